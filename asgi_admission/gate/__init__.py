@@ -1,0 +1,1 @@
+"""Who runs when. No I/O and no ASGI here: time is an argument."""

@@ -1,0 +1,124 @@
+"""The queue: one lane for each tenant, so that a capped tenant blocks nobody else."""
+
+from collections import OrderedDict
+from typing import Protocol
+
+from .ranking import Key, Ranking
+from .rules import Rules
+from .ticket import Ticket
+
+MAX_IDLE_LANES = 4096
+
+
+class Waiters:
+    """Some waiters, in arrival order and in the policy's order."""
+
+    def __init__(self) -> None:
+        self.by_arrival: Ranking[Ticket] = Ranking()
+        self.by_rank: Ranking[Ticket] = Ranking()
+
+    def __len__(self) -> int:
+        return len(self.by_arrival)
+
+    def add(self, ticket: Ticket, rank: float) -> None:
+        self.by_arrival.put(ticket, (0, ticket.number))
+        self.by_rank.put(ticket, (rank, ticket.number))
+
+    def remove(self, ticket: Ticket) -> None:
+        self.by_arrival.discard(ticket)
+        self.by_rank.discard(ticket)
+
+
+class Lane:
+    def __init__(self, tenant: str, weight: float) -> None:
+        self.tenant = tenant
+        self.weight = weight
+        self.waiters = Waiters()
+        self.running = 0
+        self.served = 0.0  # weighted tokens; kept by the fair policy
+
+    @property
+    def backlog(self) -> float:
+        return len(self.waiters) / self.weight
+
+
+class Order(Protocol):
+    def rank(self, ticket: Ticket) -> float:
+        """Within a lane, lower goes first."""
+
+    def turn(self, lane: Lane) -> Key:
+        """Among open lanes, lower goes first."""
+
+    def opening(self, lane: Lane, lanes: "Lanes") -> None:
+        """The lane is about to compete again."""
+
+
+class Lanes:
+    """A lane is open while it has waiters and is below its cap."""
+
+    def __init__(self, rules: Rules, order: Order) -> None:
+        self._rules = rules
+        self._order = order
+        self._busy: dict[str, Lane] = {}
+        # Remembered for a while, so that a pause does not clear what a tenant was served.
+        self._idle: OrderedDict[str, Lane] = OrderedDict()
+        self.waiters = Waiters()
+        self.open_by_turn: Ranking[Lane] = Ranking()
+        self.open_by_oldest: Ranking[Lane] = Ranking()
+        self.open_by_newest: Ranking[Lane] = Ranking()
+        self.by_backlog: Ranking[Lane] = Ranking()
+
+    def __len__(self) -> int:
+        return len(self._busy) + len(self._idle)
+
+    def of(self, ticket: Ticket) -> Lane:
+        tenant = ticket.tenant
+        lane = self._busy.get(tenant) or self._idle.get(tenant)
+        return lane or Lane(tenant, self._rules.tenant_weights.get(tenant.lower(), 1))
+
+    def is_capped(self, lane: Lane) -> bool:
+        cap = self._rules.tenant_max_concurrent
+        return cap is not None and lane.running >= cap
+
+    def add(self, ticket: Ticket) -> None:
+        lane, rank = self.of(ticket), self._order.rank(ticket)
+        lane.waiters.add(ticket, rank)
+        self.waiters.add(ticket, rank)
+        self._refile(lane)
+
+    def remove(self, ticket: Ticket, *, to_run: bool) -> None:
+        lane = self.of(ticket)
+        lane.waiters.remove(ticket)
+        self.waiters.remove(ticket)
+        lane.running += to_run
+        self._refile(lane)
+
+    def finish(self, ticket: Ticket) -> None:
+        lane = self.of(ticket)
+        lane.running -= 1
+        self._refile(lane)
+
+    def _refile(self, lane: Lane) -> None:
+        waiting = lane.waiters.by_arrival
+        if waiting:
+            self.by_backlog.put(lane, (lane.backlog, waiting[-1].number))
+        else:
+            self.by_backlog.discard(lane)
+
+        if waiting and not self.is_capped(lane):
+            if lane not in self.open_by_turn:
+                self._order.opening(lane, self)
+            self.open_by_turn.put(lane, self._order.turn(lane))
+            self.open_by_oldest.put(lane, (0, waiting[0].number))
+            self.open_by_newest.put(lane, (0, -waiting[-1].number))
+        else:
+            for ranking in (self.open_by_turn, self.open_by_oldest, self.open_by_newest):
+                ranking.discard(lane)
+
+        if waiting or lane.running:
+            self._idle.pop(lane.tenant, None)
+            self._busy[lane.tenant] = lane
+        else:
+            self._idle[lane.tenant] = self._busy.pop(lane.tenant)
+            if len(self._idle) > MAX_IDLE_LANES:
+                self._idle.popitem(last=False)

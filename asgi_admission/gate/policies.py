@@ -1,0 +1,143 @@
+"""Who goes next, and who makes room at a full queue. Ties go in arrival order."""
+
+from .lanes import Lane, Lanes, Waiters
+from .ranking import Key
+from .rules import PolicyName
+from .ticket import Served, Ticket
+
+
+class Fifo:
+    """Also the base of the other policies: each overrides what it does differently."""
+
+    def rank(self, ticket: Ticket) -> float:
+        return 0
+
+    def turn(self, lane: Lane) -> Key:
+        return lane.waiters.by_rank.first_key()
+
+    def next(self, lanes: Lanes) -> Ticket:
+        return lanes.open_by_turn[0].waiters.by_rank[0]
+
+    def displaced_by(self, arrival: Ticket, lanes: Lanes) -> Ticket | None:
+        return None
+
+    def ahead_of(self, ticket: Ticket, rivals: Waiters, lane: Lane) -> int:
+        """How many of its rivals are sure to go before this waiter."""
+        return rivals.by_rank.position(ticket)
+
+    def typical_ahead(self, ahead: int, rivals: Waiters) -> Ticket | None:
+        """A waiter as large as those ahead tend to be, where they differ from the rest."""
+        return None
+
+    def opening(self, lane: Lane, lanes: Lanes) -> None:
+        pass
+
+    def starting(self, ticket: Ticket, lanes: Lanes) -> None:
+        pass
+
+    def leaving(self, ticket: Ticket, served: Served | None, lanes: Lanes, now: float) -> None:
+        """It stops running, or (with nothing `served`) its client stops waiting."""
+
+
+class ShortestFirst(Fifo):
+    def rank(self, ticket: Ticket) -> float:
+        # Rounded, so that equal declared costs tie.
+        return round(ticket.cost.tokens, 6)
+
+    def typical_ahead(self, ahead: int, rivals: Waiters) -> Ticket | None:
+        return rivals.by_rank[ahead // 2]
+
+
+class Priority(Fifo):
+    def rank(self, ticket: Ticket) -> float:
+        return ticket.priority
+
+    def displaced_by(self, arrival: Ticket, lanes: Lanes) -> Ticket | None:
+        least_urgent = lanes.waiters.by_rank[-1]
+        return least_urgent if arrival.priority < least_urgent.priority else None
+
+
+class Fair(Fifo):
+    """A tenant is charged its estimate at the start, and what it really took at the end."""
+
+    def __init__(self) -> None:
+        self._level = 0.0  # what the least served tenant had, at the latest start
+
+    def turn(self, lane: Lane) -> Key:
+        return lane.served, lane.waiters.by_arrival[0].number
+
+    def displaced_by(self, arrival: Ticket, lanes: Lanes) -> Ticket | None:
+        longest = lanes.by_backlog[-1]
+        if longest.backlog <= lanes.of(arrival).backlog:
+            return None
+        return longest.waiters.by_arrival[-1]
+
+    def ahead_of(self, ticket: Ticket, rivals: Waiters, lane: Lane) -> int:
+        return lane.waiters.by_arrival.position(ticket)
+
+    def opening(self, lane: Lane, lanes: Lanes) -> None:
+        # Idleness earns no credit: a tenant comes back level with the least served one.
+        level = self._level
+        if lanes.open_by_turn:
+            level = min(level, lanes.open_by_turn[0].served)
+        lane.served = max(lane.served, level)
+
+    def starting(self, ticket: Ticket, lanes: Lanes) -> None:
+        self._level = lanes.open_by_turn[0].served
+        lane = lanes.of(ticket)
+        lane.served += _charge(ticket.cost.prompt, ticket.cost.output) / lane.weight
+
+    def leaving(self, ticket: Ticket, served: Served | None, lanes: Lanes, now: float) -> None:
+        if served is None:
+            return
+        cost, lane = ticket.cost, lanes.of(ticket)
+        prompt = cost.prompt if served.prompt_tokens is None else served.prompt_tokens
+        unreported = 0 if served.ending == "failed" else cost.output
+        output = unreported if served.output_tokens is None else served.output_tokens
+        lane.served += (_charge(prompt, output) - _charge(cost.prompt, cost.output)) / lane.weight
+
+
+def _charge(prompt: float, output: float) -> float:
+    return prompt + 2 * output
+
+
+class Adaptive(Fifo):
+    """Newest first while clients give up: the oldest waiter is the one about to leave."""
+
+    _STEP = 1 / 16
+    _ALARM = 0.1  # two clients in close succession reach it; one stray cancel does not
+
+    def __init__(self) -> None:
+        self._giving_up = 0.0  # their share of recent departures
+
+    @property
+    def newest_first(self) -> bool:
+        return self._giving_up > self._ALARM
+
+    def next(self, lanes: Lanes) -> Ticket:
+        if self.newest_first:
+            return lanes.open_by_newest[0].waiters.by_arrival[-1]
+        return super().next(lanes)
+
+    def ahead_of(self, ticket: Ticket, rivals: Waiters, lane: Lane) -> int:
+        return 0 if self.newest_first else super().ahead_of(ticket, rivals, lane)
+
+    def opening(self, lane: Lane, lanes: Lanes) -> None:
+        if len(lanes.waiters) == 1:  # the queue had emptied
+            self._giving_up = 0
+
+    def leaving(self, ticket: Ticket, served: Served | None, lanes: Lanes, now: float) -> None:
+        # A client that leaves while it runs counts if the queue had used up much of its patience.
+        gave_up = served is None or (
+            served.ending == "abandoned" and ticket.waited > (now - ticket.arrived) / 4
+        )
+        self._giving_up += (gave_up - self._giving_up) * self._STEP
+
+
+POLICIES: dict[PolicyName, type[Fifo]] = {
+    "fifo": Fifo,
+    "shortest_first": ShortestFirst,
+    "priority": Priority,
+    "fair": Fair,
+    "adaptive": Adaptive,
+}

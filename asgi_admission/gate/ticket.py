@@ -1,0 +1,87 @@
+"""A request as the gate knows it: before it runs, while it waits, and after."""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Blocker = Literal["permit", "tokens", "tenant", "engine"]
+GateRefusal = Literal[
+    "queue_full", "queue_timeout", "deadline", "displaced", "draining", "tenant_limit"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """What a body says about its cost. Amounts are rough tokens, corrected by `CostModel`."""
+
+    text: float = 0
+    non_ascii: float = 0  # what other scripts take beyond `text`
+    media: float = 0
+    token_ids: int = 0
+    prompts: int = 0  # 0: no prompt was found, and `text` stands for the body's bytes
+    choices: int = 1  # sequences to generate, over all prompts
+    max_tokens: int | None = None  # for each choice
+    runs_to_cap: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """Expected tokens."""
+
+    prompt: float = 0
+    output: float = 0  # of all choices
+
+    @property
+    def tokens(self) -> float:
+        return self.prompt + self.output
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """How a request went. A count is None where nobody knows it."""
+
+    ending: Literal["completed", "abandoned", "failed"]
+    prompt_tokens: int | None = None  # only as reported: it corrects our own estimate
+    output_tokens: int | None = None
+    hit_cap: bool = False
+    first_bytes_after: float | None = None
+
+
+class State(enum.Enum):
+    NEW = enum.auto()
+    WAITING = enum.auto()
+    RUNNING = enum.auto()
+    REFUSED = enum.auto()
+    GONE = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    route: str = ""
+    tenant: str = ""
+    priority: int = 0
+    size: Size = Size()
+    declared_tokens: float | None = None
+    # When its client stops waiting for the first bytes, and for the last.
+    answer_by: float = math.inf
+    finish_by: float = math.inf
+
+    # The rest is written by the gate.
+    state: State = State.NEW
+    number: int = 0
+    cost: Cost = Cost()
+    arrived: float = 0
+    waited: float = 0
+    queue_depth: int = 0
+    waited_for: Blocker | None = None
+    refusal: GateRefusal | None = None
+    retry_after: float = 0
+
+    @property
+    def started(self) -> float:
+        return self.arrived + self.waited
+
+    @property
+    def deadline(self) -> float:
+        return min(self.answer_by, self.finish_by)
