@@ -1,0 +1,1 @@
+"""Bytes to facts, and refusals to bytes. No I/O here."""

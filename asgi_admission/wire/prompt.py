@@ -1,0 +1,185 @@
+"""What a request's body says about its size. Any bytes give an answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ..gate.ticket import Size
+from .tokens import rough_tokens
+
+_MEDIA_TOKENS = 1000  # an image, a clip or a file, until replies tell better
+_MAX_VALUES = 50_000  # with more than this, a field is measured by its bytes
+_MAX_CAP = 10_000_000
+_MAX_CHOICES = 10_000
+_MAX_OPTION_BYTES = 65_536
+
+# Each of these holds one prompt, or a list of them.
+_BATCH_FIELDS = ("prompt", "input", "inputs", "text", "texts", "input_ids", "token_ids")
+_CONTEXT_FIELDS = (
+    *("messages", "system", "instructions", "suffix", "query", "documents", "text_1", "text_2"),
+    *("images", "image_data", "audio_data", "video_data"),
+)
+_SCHEMA_FIELDS = ("tools", "functions")
+_CAP_FIELDS = (
+    *("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"),
+    *("num_predict", "n_predict"),
+)
+_NESTS = ("sampling_params", "options", "parameters")
+_OPTION_FIELDS = ("model", "stream", "n", "best_of", "ignore_eos", *_CAP_FIELDS, *_NESTS)
+_MEDIA_FIELDS = frozenset(("images", "image_data", "audio_data", "video_data"))
+_MEDIA_TYPES = frozenset(
+    (
+        *("image", "image_url", "input_image", "image_embeds", "audio", "audio_url"),
+        *("input_audio", "video", "video_url", "file", "input_file", "base64", "url"),
+    )
+)
+
+# Fields stay undecoded until they are known to be of a harmless size.
+_decode_fields = msgspec.json.Decoder(
+    msgspec.defstruct(
+        "Fields",
+        [
+            (name, msgspec.Raw, msgspec.Raw())
+            for name in (*_BATCH_FIELDS, *_CONTEXT_FIELDS, *_SCHEMA_FIELDS, *_OPTION_FIELDS)
+        ],
+    )
+).decode
+UNREADABLE = (msgspec.MsgspecError, RecursionError, ValueError)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    size: Size
+    model: str | None = None
+    stream: bool | None = None
+
+
+def read_prompt(body: bytes, path: str) -> Prompt:
+    try:
+        return _read(_decode_fields(body.removeprefix(b"\xef\xbb\xbf")), len(body), path)
+    except UNREADABLE:
+        return Prompt(Size(text=_unread_tokens(len(body))))
+
+
+def _unread_tokens(body_bytes: int) -> float:
+    # An upload is not text: its bytes must not count as millions of tokens.
+    return min(body_bytes / 4, 32_768)
+
+
+def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
+    options = _options(fields)
+    tally = _Tally()
+    prompts = 0
+    for name in (*_BATCH_FIELDS, *_CONTEXT_FIELDS):
+        if raw := getattr(fields, name):
+            value = tally.add_field(name, bytes(raw))
+            if value is not None:
+                prompts = max(prompts, _batch_size(name, value))
+    for name in _SCHEMA_FIELDS:
+        tally.text += len(getattr(fields, name)) / 4  # a schema reaches the model as JSON
+
+    each = max(_positive(options.get(name)) or 1 for name in ("n", "best_of"))
+    caps = (_positive(options.get(name)) for name in _CAP_FIELDS)
+    size = Size(
+        text=tally.text if prompts else _unread_tokens(body_bytes),
+        non_ascii=tally.non_ascii,
+        media=tally.media * _MEDIA_TOKENS,
+        token_ids=tally.token_ids,
+        prompts=prompts,
+        choices=min(max(prompts, 1) * each, _MAX_CHOICES),
+        # Engines differ on which spelling wins, so a small one must not hide a large one.
+        max_tokens=max((cap for cap in caps if cap and cap <= _MAX_CAP), default=None),
+        runs_to_cap=options.get("ignore_eos") is True,
+    )
+    model, stream = options.get("model"), options.get("stream")
+    if stream is None:
+        stream = path.endswith(("/api/chat", "/api/generate"))  # Ollama streams unless told
+    return Prompt(
+        size,
+        model=model if isinstance(model, str) else None,
+        stream=stream if isinstance(stream, bool) else None,
+    )
+
+
+def _options(fields: Any) -> dict[str, Any]:
+    options = {
+        name: msgspec.json.decode(raw)
+        for name in _OPTION_FIELDS
+        if 0 < len(raw := getattr(fields, name)) <= _MAX_OPTION_BYTES
+    }
+    for name in _NESTS:
+        nests = options.pop(name, None)
+        # SGLang takes a list for a batch; the first stands for all.
+        nest = nests[0] if isinstance(nests, list) and nests else nests
+        if isinstance(nest, dict):
+            options = {**options, **{k: v for k, v in nest.items() if k not in ("model", "stream")}}
+    return options
+
+
+def _positive(value: object) -> int | None:
+    """As the engines' validation reads it, which also takes `"16"` and `16.0`."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        number = int(float(value))
+    except (ValueError, OverflowError):
+        return None
+    return number if number > 0 else None
+
+
+def _batch_size(name: str, value: object) -> int:
+    if isinstance(value, list) and value:
+        if name in _BATCH_FIELDS and isinstance(value[0], str | list):
+            return len(value)
+        if name == "messages" and isinstance(value[0], list):
+            return len(value)
+    return 1 if isinstance(value, str | list | dict) else 0
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.text = self.non_ascii = 0.0
+        self.media = self.token_ids = 0
+
+    def add_field(self, name: str, raw: bytes) -> object:
+        values = 1 if raw.startswith(b'"') else raw.count(b",") + raw.count(b"[")
+        if values <= _MAX_VALUES:
+            value = msgspec.json.decode(raw)
+            self._walk({name: value})
+            return value
+        if b'"' in raw:
+            self.text += len(raw) / 4
+        else:
+            self.token_ids += raw.count(b",") + 1
+        return []
+
+    def _walk(self, root: object) -> None:
+        pending = [root]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, str):
+                self._add_text(value)
+            elif isinstance(value, list):
+                if value and type(value[0]) is int:
+                    self.token_ids += len(value)
+                else:
+                    pending.extend(value)
+            elif isinstance(value, dict):
+                kind = value.get("type")
+                if isinstance(kind, str) and kind in _MEDIA_TYPES:
+                    self.media += 1
+                    continue
+                for key, inner in value.items():
+                    if key in _MEDIA_FIELDS:
+                        self.media += len(inner) if isinstance(inner, list) else inner is not None
+                    elif key != "type":
+                        pending.append(inner)
+
+    def _add_text(self, text: str) -> None:
+        if text.startswith("data:") and ";base64," in text[:128]:
+            self.media += 1
+        else:
+            plain, non_ascii = rough_tokens(text)
+            self.text += plain
+            self.non_ascii += non_ascii

@@ -1,0 +1,76 @@
+"""Reads a response's body as it passes."""
+
+from collections.abc import Iterator
+
+from .facts import ReplyFacts
+from .framing import Document, Framer, Inflater, Lines, ServerSentEvents, WholeBody
+from .shapes import decode
+
+_BATCH_BYTES = 16 << 10
+_PIECE_BYTES = 256 << 10
+_NDJSON = ("ndjson", "jsonl", "json-lines", "stream+json")
+
+
+class ReplyReader:
+    def __init__(self, content_type: str, content_encoding: str, choices: int = 1) -> None:
+        self.facts = ReplyFacts(choices)
+        self._pending = bytearray()
+        self._framer = _framer(content_type.lower())
+        self.is_stream = isinstance(self._framer, Lines | ServerSentEvents)
+        encoding = content_encoding.strip().lower()
+        self._inflater = Inflater() if encoding in ("gzip", "x-gzip", "deflate") else None
+        if self._inflater is None and encoding not in ("", "identity"):
+            self._framer = None
+
+    @property
+    def has_first_token(self) -> bool:
+        return self.is_stream and self.facts.has_output
+
+    def feed(self, chunk: bytes) -> None:
+        if self._framer is None:
+            return
+        # Once the first token is timed, events are read in batches, which is cheaper.
+        if self.facts.has_output and len(self._pending) + len(chunk) < _BATCH_BYTES:
+            self._pending += chunk
+        else:
+            self.catch_up()
+            self._read(chunk)
+
+    def close(self) -> None:
+        self.catch_up()
+        if self._framer is not None:
+            self._note(self._framer.close())
+            self._framer = None
+
+    def catch_up(self) -> None:
+        """Bring `facts` up to the last whole event."""
+        if self._pending:
+            pending, self._pending = bytes(self._pending), bytearray()
+            self._read(pending)
+
+    def _read(self, chunk: bytes) -> None:
+        assert self._framer is not None
+        for start in range(0, len(chunk), _PIECE_BYTES):
+            piece = bytes(chunk[start : start + _PIECE_BYTES])
+            for plain in self._inflater.feed(piece) if self._inflater else (piece,):
+                self._note(self._framer.feed(plain))
+
+    def _note(self, documents: Iterator[Document]) -> None:
+        for document in documents:
+            if len(document.data) < 16 and document.data.strip() == b"[DONE]":
+                self.facts.ended = True
+                continue
+            for position, event in enumerate(decode(document)):
+                # In a list, only SGLang's batch is ours to read; an `error` there is an item's.
+                if event.meta_info is not None or not document.data[:64].lstrip().startswith(b"["):
+                    self.facts.note(event, position)
+            if document.event == b"error":
+                self.facts.fail()
+
+
+def _framer(content_type: str) -> Framer | None:
+    if "event-stream" in content_type:
+        return ServerSentEvents()
+    if any(name in content_type for name in _NDJSON):
+        return Lines()
+    return WholeBody() if "json" in content_type else None

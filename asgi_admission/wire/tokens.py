@@ -1,0 +1,69 @@
+"""Token counts: reported ones, and rough ones for text that no tokenizer has seen."""
+
+from dataclasses import dataclass
+
+_MAX_COUNT = 10**12
+_LONGEST_LIKELY_TOKEN = 14  # bytes
+
+_FINISH_REASONS = {
+    **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
+    **dict.fromkeys(
+        ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"
+    ),
+    **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
+    **dict.fromkeys(("content_filter", "refusal"), "content_filter"),
+    **dict.fromkeys(("abort", "cancelled"), "abort"),
+}
+
+
+@dataclass(slots=True)
+class Usage:
+    """What one source has reported. None is unknown."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cached_tokens: int | None = None
+    finish_reason: str | None = None
+
+    def over(self, other: "Usage") -> "Usage":
+        """These figures, with the other's where these have none."""
+        return Usage(
+            first_count(self.prompt_tokens, other.prompt_tokens),
+            first_count(self.completion_tokens, other.completion_tokens),
+            first_count(self.reasoning_tokens, other.reasoning_tokens),
+            first_count(self.cached_tokens, other.cached_tokens),
+            self.finish_reason or other.finish_reason,
+        )
+
+
+def first_count(*values: object) -> int | None:
+    for value in values:
+        if type(value) is int and 0 <= value <= _MAX_COUNT:
+            return value
+    return None
+
+
+def total(counts: list[int | None]) -> int | None:
+    """The sum, if every part is known."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if known and len(known) == len(counts) else None
+
+
+def finish_reason(reported: object) -> str | None:
+    """In OpenAI's words."""
+    return _FINISH_REASONS.get(reported.lower()) if isinstance(reported, str) else None
+
+
+def rough_tokens(text: str) -> tuple[float, float]:
+    """Tokens as if it were English, and those that other scripts add."""
+    if text.isascii():
+        return len(text) / 4, 0
+    return len(text) / 4, (len(text.encode(errors="replace")) - len(text)) / 3
+
+
+def delta_tokens(text: str) -> int:
+    """Most events carry one token; a slow reader gets several merged."""
+    if len(text.encode(errors="replace")) <= _LONGEST_LIKELY_TOKEN:
+        return max(1, len(text.split()))
+    return round(sum(rough_tokens(text)))
