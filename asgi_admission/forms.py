@@ -1,0 +1,96 @@
+"""The forgiving forms of a setting's value. Each raises ValueError for what it cannot read."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+
+from .routes import normal_route
+
+_SECONDS = {
+    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+}
+_BYTES = {"": 1, "b": 1, "bytes": 1} | {
+    letter + suffix: base ** (power + 1)
+    for power, letter in enumerate("kmgt")
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_QUANTITY = re.compile(r"\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
+_QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
+
+
+def unquoted(text: str) -> str:
+    text = text.strip()
+    while len(text) >= 2 and text[0] + text[-1] in _QUOTES and text[0] not in text[1:-1]:
+        text = text[1:-1].strip()
+    return text
+
+
+def folded(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def choice(value: object) -> object:
+    return folded(value) if isinstance(value, str) else value
+
+
+def whole_number(value: object) -> int:
+    number = _quantity(value, {"": 1})
+    if number != int(number):
+        raise ValueError(value)
+    return int(number)
+
+
+def duration(value: object) -> float:
+    return value.total_seconds() if isinstance(value, timedelta) else _quantity(value, _SECONDS)
+
+
+def size(value: object) -> int:
+    return round(_quantity(value, _BYTES))
+
+
+def routes(value: object) -> tuple[str, ...]:
+    return tuple(normal_route(item) for item in _items(value))
+
+
+def weights(value: object) -> dict[str, float]:
+    if isinstance(value, str) and value.startswith("{"):
+        value = json.loads(value)
+    if isinstance(value, Mapping):
+        pairs = [(str(name), weight) for name, weight in value.items()]
+    else:
+        pairs = [item.rpartition("=")[::2] for item in _items(value)]
+    read = {unquoted(name).lower(): _quantity(weight, {"": 1}) for name, weight in pairs}
+    if "" in read or len(read) != len(pairs) or not all(read.values()):
+        raise ValueError(value)
+    return read
+
+
+def header_name(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.-]+", value, re.ASCII):
+        raise ValueError(value)
+    return folded(value).replace("_", "-")
+
+
+def log_target(value: object) -> object:
+    named = isinstance(value, str) and value.lower() in ("stderr", "stdout", "logging")
+    return choice(value) if named else value
+
+
+def _quantity(value: object, units: Mapping[str, float]) -> float:
+    found = _QUANTITY.fullmatch(unquoted(str(value)).lower())
+    if found is None or found[2] not in units or math.isinf(float(found[1]) * units[found[2]]):
+        raise ValueError(value)
+    return float(found[1]) * units[found[2]]
+
+
+def _items(value: object) -> list[str]:
+    if isinstance(value, str):
+        value = json.loads(value) if value.startswith("[") else re.split(r"[,\n]", value)
+    if not isinstance(value, list | tuple | set) or not all(isinstance(v, str) for v in value):
+        raise ValueError(value)
+    return [item for item in map(unquoted, value) if item]

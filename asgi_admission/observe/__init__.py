@@ -1,0 +1,1 @@
+"""The record of a request, and the log that it goes to."""
