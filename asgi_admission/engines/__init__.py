@@ -1,0 +1,1 @@
+"""One small protocol (`base`), and an adapter for each engine. None imports its engine."""

@@ -1,0 +1,94 @@
+"""What the middleware asks of an engine. `Engine` itself is the generic one: it knows nothing."""
+
+import abc
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from starlette.types import Message, Scope
+
+from ..gate.permits import EngineQueue
+from ..routes import EVERY_POST
+from ..wire.tokens import Usage
+
+STANDING_SECONDS = 0.5  # a queue that lasts this long is more than a pause between steps
+SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long
+
+Warn = Callable[[str, BaseException], None]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    batch_size: int  # of one data-parallel engine
+    data_parallel_size: int = 1
+    api_processes: int = 1
+    kv_cache_tokens: int | None = None  # of one data-parallel engine
+
+    @property
+    def share(self) -> int:
+        """This API process's part of all the places in all batches."""
+        return math.ceil(self.batch_size * self.data_parallel_size / self.api_processes)
+
+    @property
+    def slack(self) -> int:
+        """Requests that are being tokenized take no place yet, and processes fill unevenly."""
+        return max(2, math.ceil(self.share / (4 if self.api_processes == 1 else 2)))
+
+    @property
+    def permits(self) -> int:
+        return self.share + self.slack
+
+
+class Job(abc.ABC):
+    """What one HTTP request has put into the engine."""
+
+    # Whether cancelling the app is a safe way to keep it from submitting more.
+    cancels_at_once = False
+
+    @abc.abstractmethod
+    def usage(self) -> Usage:
+        """The counts that the engine has so far."""
+
+    @abc.abstractmethod
+    async def stop(self) -> None:
+        """Aborts what was submitted up to now, and returns when the engine has let go of it."""
+
+    @abc.abstractmethod
+    def end(self) -> None:
+        """The app has returned."""
+
+
+# How an engine's hooks know which request is calling them.
+current_job: ContextVar[Job | None] = ContextVar("admission_job", default=None)
+
+
+class Engine:
+    name = "generic"
+    version: str | None = None
+    routes: tuple[str, ...] = EVERY_POST
+
+    async def capacity(self) -> Capacity | None:
+        return None
+
+    def hook_jobs(self, on_fault: Warn) -> None:
+        """Raises if this version lacks what `begin` needs."""
+
+    def begin(self, scope: Scope) -> Job | None:
+        return None
+
+    async def queue(self, capacity: Capacity) -> EngineQueue | None:
+        return None
+
+    def is_own_request(self, scope: Scope) -> bool:
+        """Whether the engine sent it to itself, so that it must pass ungated."""
+        return False
+
+    async def own_refusal(self, scope: Scope) -> list[Message]:
+        """The answer of the engine's authentication, if that would not let the request in."""
+        return []
+
+
+def require(owner: object, *names: str) -> None:
+    for name in names:
+        getattr(owner, name)

@@ -1,0 +1,188 @@
+"""vLLM, from inside an API server that was started with `--middleware`.
+
+Everything comes from the output processor's state for each sequence. That exists on every API
+server, with or without statistics, and has an id that no client can choose.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..gate.permits import EngineQueue
+from ..layers import inner_layer
+from ..wire.tokens import Usage, first_count, total
+from .base import (
+    STANDING_SECONDS,
+    SUBMITTING_SECONDS,
+    Capacity,
+    Engine,
+    Job,
+    Warn,
+    current_job,
+    require,
+)
+
+_PATHS = (
+    *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses"),
+    *("/v1/messages", "/invocations", "/inference/v1/generate", "/generative_scoring"),
+    *("/v1/systemone", "/v1/decisions", "/cohere/v2/chat", "/v1/embeddings", "/v2/embed"),
+    *("/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations"),
+)
+
+
+class VLLM(Engine):
+    name = "vllm"
+    routes = tuple(f"POST {path}" for path in _PATHS)
+
+    @classmethod
+    def find(cls, outer_app: object, inner_app: ASGIApp) -> "VLLM | None":
+        state = getattr(outer_app, "state", None)
+        marks = sum(hasattr(state, name) for name in ("engine_client", "vllm_config", "args"))
+        return cls(state, inner_app) if marks >= 2 else None
+
+    def __init__(self, state: Any, inner_app: ASGIApp) -> None:
+        self.version = getattr(sys.modules.get("vllm"), "__version__", None)
+        self._state = state
+        self._jobs: dict[VLLMJob, None] = {}
+        self._authentication = inner_layer(
+            inner_app, lambda layer: layer.__name__ == "AuthenticationMiddleware"
+        )
+
+    async def capacity(self) -> Capacity:
+        config = self._state.vllm_config
+        parallel = config.parallel_config
+        engines = parallel.data_parallel_size
+        if getattr(parallel, "local_engines_only", False):  # a balancer outside spreads the rest
+            engines = parallel.data_parallel_size_local
+        return Capacity(
+            batch_size=int(config.scheduler_config.max_num_seqs),
+            data_parallel_size=max(1, engines),
+            api_processes=max(1, parallel._api_process_count),
+            kv_cache_tokens=first_count(getattr(config.cache_config, "kv_cache_size_tokens", None)),
+        )
+
+    def hook_jobs(self, on_fault: Warn) -> None:
+        client = self._state.engine_client
+        outputs = client.output_processor
+        require(client, "abort", "is_sleeping")
+        require(outputs, "request_states")
+        add_request = outputs.add_request
+
+        def noting_add_request(*args: Any, **kwargs: Any) -> Any:
+            known = len(outputs.request_states)
+            result = add_request(*args, **kwargs)
+            job = current_job.get()
+            if isinstance(job, VLLMJob) and len(outputs.request_states) > known:
+                try:
+                    job.add(next(reversed(outputs.request_states.values())))
+                except Exception as error:
+                    on_fault("jobs", error)
+            return result
+
+        outputs.add_request = noting_add_request
+
+    def begin(self, scope: Scope) -> Job:
+        job = VLLMJob(self._state.engine_client, scope, self._jobs.pop)
+        self._jobs[job] = None
+        return job
+
+    async def queue(self, capacity: Capacity) -> EngineQueue:
+        now = time.monotonic()
+        submitting, in_batch, newest_started = 0, 0, 0.0
+        waiting_since = []
+        for job in self._jobs:
+            if job.submitted is None:
+                submitting += now - job.admitted < SUBMITTING_SECONDS
+            elif job.is_waiting():
+                waiting_since.append(job.submitted)
+            else:
+                in_batch += len(job.live())
+                newest_started = max(newest_started, job.submitted)
+        # One that was overtaken waits for something of its own, such as its grammar.
+        queued = [since for since in waiting_since if since > newest_started]
+        standing = bool(queued) and now - min(queued) > STANDING_SECONDS
+        return EngineQueue(len(queued) + submitting, standing and in_batch < capacity.share)
+
+    async def own_refusal(self, scope: Scope) -> list[Message]:
+        # vLLM's own check decides, with nothing behind it: no request can reach the app this way.
+        if self._authentication is None:
+            if getattr(getattr(self._state, "args", None), "api_key", None):
+                raise AttributeError(name="AuthenticationMiddleware")
+            return []
+        answer: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            answer.append(message)
+
+        await self._authentication(_let_in)(scope, _no_body, keep)
+        return answer
+
+
+async def _let_in(scope: Scope, receive: Receive, send: Send) -> None:
+    pass
+
+
+async def _no_body() -> Message:
+    raise RuntimeError("authentication is not expected to read the body")
+
+
+class VLLMJob(Job):
+    def __init__(self, client: Any, scope: Scope, on_end: Callable[["VLLMJob"], None]) -> None:
+        self.admitted = time.monotonic()
+        self.submitted: float | None = None
+        self._client = client
+        self._scope_state = scope.setdefault("state", {})
+        self._on_end = on_end
+        self._sequences: list[Any] = []
+        self._confirmed = 0
+
+    def add(self, sequence: Any) -> None:
+        require(sequence, "request_id", "parent_req", "request_index", "prompt_len")
+        require(sequence, "detokenizer", "is_prefilling", "num_cached_tokens")
+        self._sequences.append(sequence)
+        self.submitted = self.submitted or time.monotonic()
+
+    def live(self) -> list[Any]:
+        states = self._client.output_processor.request_states
+        return [s for s in self._sequences if states.get(s.request_id) is s]
+
+    def is_waiting(self) -> bool:
+        # Pooling has no detokenizer, and no first token to show that it has started.
+        first = self._sequences[0]
+        return first.is_prefilling and first.detokenizer is not None and bool(self.live())
+
+    def usage(self) -> Usage:
+        final = getattr(self._scope_state.get("request_metadata"), "final_usage_info", None)
+        # The choices of one request share their prompt.
+        prompts = [s for s in self._sequences if s.parent_req is None or s.request_index == 0]
+        outputs = [
+            s.detokenizer.num_output_tokens() if s.detokenizer else 0 for s in self._sequences
+        ]
+        counted = Usage(
+            prompt_tokens=total([first_count(s.prompt_len) for s in prompts]),
+            completion_tokens=total(outputs),
+            cached_tokens=total(
+                [None if s.is_prefilling else s.num_cached_tokens for s in prompts]
+            ),
+        )
+        if final is None or self._confirmed:  # after an abort, its own tally may stop short
+            return counted
+        stated = Usage(first_count(final.prompt_tokens), first_count(final.completion_tokens))
+        return stated.over(counted)
+
+    async def stop(self) -> None:
+        if self._confirmed == len(self._sequences):
+            return
+        self._confirmed = len(self._sequences)
+        if ids := {(s.parent_req or s).request_id for s in self.live()}:
+            await self._client.abort(list(ids), internal=True)
+        # An abort has no reply. The engine takes messages in order, between steps, so the reply
+        # to any question shows that the abort has been carried out.
+        await self._client.is_sleeping()
+
+    def end(self) -> None:
+        self._on_end(self)

@@ -1,0 +1,66 @@
+"""What a request has running besides its app, and so keeps its permit out."""
+
+import threading
+from collections.abc import Callable
+
+
+class Hold:
+    """Keeps the permit until `release`, which any thread may call, any number of times."""
+
+    def __init__(self, on_release: Callable[["Hold"], None] | None = None) -> None:
+        self._on_release = on_release
+
+    def release(self) -> None:
+        on_release, self._on_release = self._on_release, None
+        if on_release is not None:
+            on_release(self)
+
+    def __enter__(self) -> "Hold":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class Work:
+    def __init__(self, on_release: Callable[[], None]) -> None:
+        self.stopped = False
+        self._interrupted = False
+        self._on_release = on_release
+        self._lock = threading.Lock()
+        self._holds: set[Hold] = set()
+        self._pool_jobs: set[Hold] = set()
+
+    def hold(self) -> Hold:
+        return self._add_to(self._holds)
+
+    def pool_job(self) -> Hold:
+        """Counts only once the request is interrupted. After a success it is background work."""
+        return self._add_to(self._pool_jobs)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def try_to_stop(self) -> bool:
+        """True once, when nothing is held. Later holds are inert, since the permit has gone."""
+        with self._lock:
+            if self.stopped or self._holds or (self._interrupted and self._pool_jobs):
+                return False
+            self.stopped = True
+            return True
+
+    def _add_to(self, holds: set[Hold]) -> Hold:
+        with self._lock:
+            if self.stopped:
+                return Hold()
+            hold = Hold(self._release)
+            holds.add(hold)
+            return hold
+
+    def _release(self, hold: Hold) -> None:
+        with self._lock:
+            mattered = self._interrupted or hold in self._holds
+            self._holds.discard(hold)
+            self._pool_jobs.discard(hold)
+        if mattered:
+            self._on_release()

@@ -1,0 +1,39 @@
+"""The app's other middleware, borrowed to answer a request that never reaches the app."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.types import ASGIApp
+
+Wrapper = Callable[[ASGIApp], ASGIApp]
+_MAX_DEPTH = 64
+
+
+def inner_layer(app: Any, is_wanted: Callable[[type], bool]) -> Wrapper | None:
+    """Finds a middleware between us and the routes, to be put around some other app."""
+    for _ in range(_MAX_DEPTH):
+        if is_wanted(type(app)):
+            return _copier(app)
+        if isinstance(app, Starlette):
+            return declared_layer(app, is_wanted)
+        app = getattr(app, "app", None)
+    return None
+
+
+def declared_layer(app: object, is_wanted: Callable[[type], bool]) -> Wrapper | None:
+    """The same, among all the middleware of a Starlette app, outside us too."""
+    declared: Any = app.user_middleware if isinstance(app, Starlette) else ()
+    found = next((m for m in declared if isinstance(m.cls, type) and is_wanted(m.cls)), None)
+    return None if found is None else lambda inner: found.cls(inner, *found.args, **found.kwargs)
+
+
+def _copier(layer: Any) -> Wrapper:
+    def around(inner: ASGIApp) -> ASGIApp:
+        twin = copy.copy(layer)
+        twin.app = inner
+        wrapped: ASGIApp = twin
+        return wrapped
+
+    return around
