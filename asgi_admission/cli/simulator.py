@@ -72,14 +72,15 @@ class SimulatedEngine:
             body = await request.json()
             prompt = sum(len(str(message["content"]).split()) for message in body["messages"])
             cap = int(body.get("max_tokens") or _MAX_TOKENS)
-            if not 0 < cap <= _MAX_TOKENS:
+            natural = int(body.get("reply_tokens") or _NATURAL_LENGTH)  # unknown to the gate
+            if not 0 < cap <= _MAX_TOKENS or natural <= 0:
                 raise ValueError
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
             message = f"Send JSON with `messages`, and a `max_tokens` from 1 to {_MAX_TOKENS}."
             return JSONResponse(
                 {"error": {"type": "invalid_request_error", "message": message}}, 400
             )
-        length = cap if body.get("ignore_eos") else min(cap, _NATURAL_LENGTH)
+        length = cap if body.get("ignore_eos") else min(cap, natural)
         reason = "length" if length == cap else "stop"
         usage = {"prompt_tokens": prompt, "completion_tokens": length}
         if body.get("stream"):

@@ -4,6 +4,7 @@ Everything comes from the output processor's state for each sequence. That exist
 server, with or without statistics, and has an id that no client can choose.
 """
 
+import asyncio
 import sys
 import time
 from collections.abc import Callable
@@ -68,7 +69,7 @@ class VLLM(Engine):
     def hook_jobs(self, on_fault: Warn) -> None:
         client = self._state.engine_client
         outputs = client.output_processor
-        require(client, "abort", "is_sleeping")
+        require(client, "abort", "is_sleeping", "errored")
         require(outputs, "request_states")
         add_request = outputs.add_request
 
@@ -175,14 +176,21 @@ class VLLMJob(Job):
         return stated.over(counted)
 
     async def stop(self) -> None:
-        if self._confirmed == len(self._sequences):
+        if self._confirmed == len(self._sequences) or self._client.errored:
             return
         self._confirmed = len(self._sequences)
         if ids := {(s.parent_req or s).request_id for s in self.live()}:
             await self._client.abort(list(ids), internal=True)
         # An abort has no reply. The engine takes messages in order, between steps, so the reply
         # to any question shows that the abort has been carried out.
-        await self._client.is_sleeping()
+        reply = asyncio.ensure_future(self._client.is_sleeping())
+        try:
+            while not self._client.errored:  # an engine that is shutting down never replies
+                if (await asyncio.wait([reply], timeout=0.1))[0]:
+                    reply.result()
+                    return
+        finally:
+            reply.cancel()
 
     def end(self) -> None:
         self._on_end(self)

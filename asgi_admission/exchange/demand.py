@@ -70,7 +70,7 @@ class Assessor:
         priority: Any = answer.priority
         checked = Demand(
             tokens=float(tokens)
-            if isinstance(tokens, Real) and 0 <= float(tokens) < 1e12
+            if isinstance(tokens, Real) and not (tokens < 0) and tokens < 1e12
             else None,
             priority=int(priority) if isinstance(priority, Integral) else None,
             tenant=None if answer.tenant is None else str(answer.tenant),

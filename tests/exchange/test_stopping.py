@@ -1,0 +1,271 @@
+"""What the app sees of a disconnect, and for how long its work keeps the permit."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+
+import pytest
+from starlette.applications import Starlette
+from starlette.background import BackgroundTask
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from asgi_admission import AdmissionMiddleware, current_request
+from tests.harness import CHAT, Call, chunk, event, start, token, turns
+
+from .test_endings import LAST, Stage, forever, sends, until_disconnect
+
+pytestmark = pytest.mark.anyio
+
+
+def starlette(endpoint):
+    return Starlette(routes=[Route("/{path:path}", endpoint, methods=["POST"])])
+
+
+class Stubborn:
+    """Blocking work that ignores the flag."""
+
+    def __init__(self):
+        self.running, self.may_return = asyncio.Event(), threading.Event()
+        self._loop = asyncio.get_running_loop()
+
+    def __call__(self):
+        self._loop.call_soon_threadsafe(self.running.set)
+        assert self.may_return.wait(30)
+
+
+async def assert_permit_kept_until(stage, let_go):
+    waiter = Call(stage.app, "b")
+    await turns(100)
+    assert stage.others.started == []
+    let_go()
+    await waiter.got_bytes.wait()
+    stage.others.finish("b")
+    await waiter
+
+
+@pytest.mark.parametrize("interruption", ["disconnect", "server cancel"])
+@pytest.mark.parametrize(
+    "in_thread",
+    [
+        run_in_threadpool,
+        asyncio.to_thread,
+        lambda work: asyncio.get_running_loop().run_in_executor(None, work),
+    ],
+)
+async def test_a_thread_that_ignores_the_flag_keeps_the_permit(log, in_thread, interruption):
+    work = Stubborn()
+    stage = Stage(sends(lambda _: in_thread(work), forever), disconnect_grace=0)
+    call = Call(stage.app)
+    await work.running.wait()
+    (call.leave if interruption == "disconnect" else call.task.cancel)()
+    await turns()
+    assert log.all(request_id="a") == []
+    await assert_permit_kept_until(stage, work.may_return.set)
+    await asyncio.wait([call.task])
+    line = await log.wait(request_id="a")
+    assert line["outcome"] == ("disconnected" if interruption == "disconnect" else "failed")
+    await stage.assert_clean()
+
+
+async def test_a_thread_keeps_the_permit_when_starlette_itself_cancels_the_stream(log):
+    work = Stubborn()
+
+    async def tokens():
+        yield await asyncio.to_thread(work)
+
+    stage = Stage(starlette(lambda _: StreamingResponse(tokens())), on_disconnect="wait")
+    call = Call(stage.app)
+    await work.running.wait()
+    call.leave()
+    await call
+    await assert_permit_kept_until(stage, work.may_return.set)
+
+
+async def test_a_background_task_in_a_pool_does_not_keep_the_permit(log):
+    work = Stubborn()
+    background = BackgroundTask(asyncio.to_thread, work)
+    stage = Stage(starlette(lambda _: Response(background=background)))
+    call = Call(stage.app)
+    await work.running.wait()
+    await Call(stage.app, "b").got_bytes.wait()
+    assert (await log.wait(request_id="a"))["outcome"] == "completed"
+    work.may_return.set()
+    stage.others.finish_all()
+    await call
+
+
+def test_the_standard_library_is_untouched_until_a_request_could_be_cancelled():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+stock = ThreadPoolExecutor.submit
+from starlette.responses import Response
+from starlette.testclient import TestClient
+from asgi_admission import AdmissionMiddleware
+client = TestClient(AdmissionMiddleware(Response("ok")))
+client.post("/login")
+assert ThreadPoolExecutor.submit is stock
+client.post("/v1/completions")
+assert ThreadPoolExecutor.submit is not stock
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("path", "settings", "cancelled"),
+    [
+        (CHAT, {}, True),
+        ("/mounted" + CHAT, {}, True),
+        ("/login", {}, False),
+        ("/api-keys/generate", {}, False),
+        ("/mine", {"routes": "/mine"}, True),
+        ("/login", {"on_disconnect": "cancel"}, True),
+        (CHAT, {"on_disconnect": "wait"}, False),
+    ],
+)
+async def test_which_apps_are_cancelled(log, path, settings, cancelled):
+    may_finish, finished = asyncio.Event(), []
+
+    async def finish(_):
+        await may_finish.wait()
+        finished.append(True)
+
+    call = Call(Stage(sends(finish), disconnect_grace=0, **settings).app, path=path)
+    await turns()
+    call.leave()
+    await turns()
+    may_finish.set()
+    await call
+    assert bool(finished) != cancelled
+    assert log.only()["outcome"] == "disconnected"
+
+
+async def test_within_its_grace_the_app_keeps_running_and_keeps_the_permit(log):
+    cleaned_up = asyncio.Event()
+    stage = Stage(sends(until_disconnect, lambda _: cleaned_up.wait()), disconnect_grace="1h")
+    call = Call(stage.app)
+    await turns()
+    call.leave()
+    await assert_permit_kept_until(stage, cleaned_up.set)
+    await call
+
+
+async def test_release_gives_the_permit_back_at_the_disconnect(log):
+    may_finish = asyncio.Event()
+    stage = Stage(sends(lambda _: may_finish.wait()), on_disconnect="release")
+    call, waiter = Call(stage.app), Call(stage.app, "b")
+    await turns()
+    call.leave()
+    await waiter.got_bytes.wait()
+    assert not call.task.done()
+    may_finish.set()
+    stage.others.finish("b")
+    await asyncio.gather(call.task, waiter.task)
+    await stage.assert_clean()
+    assert log.only(request_id="a")["overrun_ms"] is not None
+
+
+async def test_a_generator_is_closed_at_once_when_its_blocked_client_leaves(log):
+    closed = []
+
+    async def tokens():
+        try:
+            call.reading.clear()
+            while True:
+                yield token()
+                await asyncio.sleep(0)
+        finally:
+            closed.append(True)
+
+    async def endpoint(_):
+        return StreamingResponse(generator)
+
+    generator = tokens()  # held here, so that only a cancel inside it can close it
+    call = Call(AdmissionMiddleware(starlette(endpoint)))
+    await turns()
+    call.leave()
+    await call
+    assert closed == [True]
+
+
+async def test_a_generator_that_never_awaits_nor_looks_is_still_cancelled(log):
+    async def tokens():
+        call.leave()
+        while True:
+            yield token()
+
+    app = AdmissionMiddleware(starlette(lambda _: StreamingResponse(tokens())), disconnect_grace=0)
+    call = Call(app)
+    await call
+    assert log.only()["outcome"] == "disconnected"
+
+
+async def test_the_flag_the_callbacks_and_the_waiters(log):
+    seen = []
+
+    async def later():
+        seen.append("async")
+
+    async def endpoint(http):
+        request = current_request()
+        assert http.state.admission is request
+        await http.body()
+        seen.append(await http.is_disconnected())
+        request.on_disconnect(lambda: 1 / 0)
+        request.on_disconnect(lambda: seen.append(request.disconnected))
+        request.on_disconnect(later)
+        call.leave()
+        await request.wait_disconnected()
+        request.on_disconnect(lambda: seen.append("at once"))
+        seen.append(await http.is_disconnected())
+        await turns()
+        return Response()
+
+    call = Call(AdmissionMiddleware(starlette(endpoint)))
+    await call
+    assert seen == [False, True, "at once", True, "async"]
+    assert log.only("warning")["error_type"] == "ZeroDivisionError"
+
+
+async def test_a_hold_keeps_the_permit_past_the_response(log):
+    holds = []
+
+    async def take_two(_):
+        holds.extend(current_request().hold() for _ in range(2))
+
+    stage = Stage(sends(take_two, start(), LAST))
+    await Call(stage.app)
+    line = log.only(request_id="a")
+    assert (line["outcome"], line["peak_in_flight"]) == ("completed", 1)
+    with holds[0]:
+        holds[0].release()
+    await assert_permit_kept_until(stage, threading.Thread(target=holds[1].release).start)
+    holds[1].release()
+    await stage.assert_clean()
+
+
+async def test_report_wins_over_the_response_field_by_field(log):
+    async def report(_):
+        current_request().report(completion_tokens=1, finish_reason="max_tokens")
+        current_request().report(completion_tokens=80, reasoning_tokens=0, prompt_tokens=-1)
+
+    usage = chunk(event(choices=[], usage={"prompt_tokens": 12, "completion_tokens": 5}))
+    await Call(Stage(sends(report, start(), usage, LAST)).app)
+    line = log.only()
+    names = ("prompt_tokens", "completion_tokens", "reasoning_tokens", "finish_reason")
+    assert [line[name] for name in names] == [12, 80, 0, "length"]
+    assert line["tokens_exact"]
+    assert log.only("warning")["code"] == "bad_report"
+
+
+async def test_outside_a_gated_request_it_is_inert():
+    request = current_request()
+    request.report(prompt_tokens=1)
+    request.on_disconnect(pytest.fail)
+    with request.hold():
+        waiting = asyncio.ensure_future(request.wait_disconnected())
+        await turns()
+    assert waiting.cancel()
+    assert (request.id, request.disconnected) == (None, False)
