@@ -35,7 +35,8 @@ class Lane:
         self.weight = weight
         self.waiters = Waiters()
         self.running = 0
-        self.served = 0.0  # weighted tokens; kept by the fair policy
+        # Weighted tokens, kept by the fair policy: of ended requests, and of running ones.
+        self.settled = self.provisional = 0.0
 
     @property
     def backlog(self) -> float:

@@ -64,7 +64,7 @@ class Fair(Fifo):
         self._level = 0.0  # what the least served tenant had, at the latest start
 
     def turn(self, lane: Lane) -> Key:
-        return lane.served, lane.waiters.by_arrival[0].number
+        return lane.settled + lane.provisional, lane.waiters.by_arrival[0].number
 
     def displaced_by(self, arrival: Ticket, lanes: Lanes) -> Ticket | None:
         longest = lanes.by_backlog[-1]
@@ -77,15 +77,16 @@ class Fair(Fifo):
 
     def opening(self, lane: Lane, lanes: Lanes) -> None:
         # Idleness earns no credit: a tenant comes back level with the least served one.
+        # Level with what that one has really had: its estimates may yet be refunded.
         level = self._level
         if lanes.open_by_turn:
-            level = min(level, lanes.open_by_turn[0].served)
-        lane.served = max(lane.served, level)
+            level = min(level, lanes.open_by_turn[0].settled)
+        lane.settled = max(lane.settled, level - lane.provisional)
 
     def starting(self, ticket: Ticket, lanes: Lanes) -> None:
-        self._level = lanes.open_by_turn[0].served
+        self._level = lanes.open_by_turn[0].settled
         lane = lanes.of(ticket)
-        lane.served += _charge(ticket.cost.prompt, ticket.cost.output) / lane.weight
+        lane.provisional += _charge(ticket.cost.prompt, ticket.cost.output) / lane.weight
 
     def leaving(self, ticket: Ticket, served: Served | None, lanes: Lanes, now: float) -> None:
         if served is None:
@@ -94,7 +95,8 @@ class Fair(Fifo):
         prompt = cost.prompt if served.prompt_tokens is None else served.prompt_tokens
         unreported = 0 if served.ending == "failed" else cost.output
         output = unreported if served.output_tokens is None else served.output_tokens
-        lane.served += (_charge(prompt, output) - _charge(cost.prompt, cost.output)) / lane.weight
+        lane.provisional -= _charge(cost.prompt, cost.output) / lane.weight
+        lane.settled += _charge(prompt, output) / lane.weight
 
 
 def _charge(prompt: float, output: float) -> float:
