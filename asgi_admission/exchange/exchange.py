@@ -50,7 +50,7 @@ class Exchange:
         self._run: AppRun | None = None
         self._engine_stop: asyncio.Task[None] | None = None
         self._linger: asyncio.TimerHandle | None = None
-        self._last_chunk = False
+        self._last_chunk = self._only_last_chunk_left = False
         self._app_part_over = False
         self._line_due = False
         self._dropping = False
@@ -159,6 +159,8 @@ class Exchange:
         starting = message["type"] == "http.response.start"
         if starting:
             message = {**message, "headers": list(message.get("headers", ()))}
+        if last:
+            self._only_last_chunk_left = self._account.response.has_ended()
         size = self._account.response.note(message, now)
         if starting:
             self._response_starting(message)
@@ -222,7 +224,7 @@ class Exchange:
         self._outbound.abandon()
         response = self._account.response
         if self._last_chunk:  # it could not be sent; the work is over all the same
-            if reason or not response.facts().ended:
+            if reason or not self._only_last_chunk_left:
                 self._account.end_as("disconnected", reason)
         elif reason or not response.has_ended():
             self._account.end_as("disconnected", reason)

@@ -79,8 +79,9 @@ def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
     for name in _SCHEMA_FIELDS:
         tally.text += len(getattr(fields, name)) / 4  # a schema reaches the model as JSON
 
-    each = max(_positive(options.get(name)) or 1 for name in ("n", "best_of"))
-    caps = (_positive(options.get(name)) for name in _CAP_FIELDS)
+    each = max(_numbers(options, ("n", "best_of")), default=1)
+    # Engines differ on which spelling wins, so a small one must not hide a large one.
+    cap = max(_numbers(options, _CAP_FIELDS), default=None)
     size = Size(
         text=tally.text if prompts else _unread_tokens(body_bytes),
         non_ascii=tally.non_ascii,
@@ -88,8 +89,7 @@ def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
         token_ids=tally.token_ids,
         prompts=prompts,
         choices=min(max(prompts, 1) * each, _MAX_CHOICES),
-        # Engines differ on which spelling wins, so a small one must not hide a large one.
-        max_tokens=max((cap for cap in caps if cap and cap <= _MAX_CAP), default=None),
+        max_tokens=cap if cap and cap <= _MAX_CAP else None,
         runs_to_cap=options.get("ignore_eos") is True,
     )
     model, stream = options.get("model"), options.get("stream")
@@ -103,18 +103,20 @@ def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
 
 
 def _options(fields: Any) -> dict[str, Any]:
-    options = {
+    return {
         name: msgspec.json.decode(raw)
         for name in _OPTION_FIELDS
         if 0 < len(raw := getattr(fields, name)) <= _MAX_OPTION_BYTES
     }
-    for name in _NESTS:
-        nests = options.pop(name, None)
-        # SGLang takes a list for a batch; the first stands for all.
-        nest = nests[0] if isinstance(nests, list) and nests else nests
-        if isinstance(nest, dict):
-            options = {**options, **{k: v for k, v in nest.items() if k not in ("model", "stream")}}
-    return options
+
+
+def _numbers(options: dict[str, Any], names: tuple[str, ...]) -> list[int]:
+    """Every value under any of these spellings, also in nested options."""
+    places = [options]
+    for nest in map(options.get, _NESTS):
+        places.extend(nest if isinstance(nest, list) else [nest])  # SGLang: a list for a batch
+    values = (place.get(name) for place in places if isinstance(place, dict) for name in names)
+    return [number for number in map(_positive, values) if number]
 
 
 def _positive(value: object) -> int | None:

@@ -66,6 +66,7 @@ class ReplyReader:
                     self.facts.note(event, position)
             if document.event == b"error":
                 self.facts.fail()
+            self.facts.ended &= self.is_stream
 
 
 def _framer(content_type: str) -> Framer | None:

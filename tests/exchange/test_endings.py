@@ -198,6 +198,18 @@ async def test_a_send_that_raises_for_a_closed_socket_is_a_disconnect(log, error
     assert call.scope["asgi"]["spec_version"] == "2.3", "our send() does not raise"
 
 
+@pytest.mark.parametrize(
+    ("earlier", "last", "outcome"), [(DONE, b"", "completed"), (b"", DONE, "disconnected")]
+)
+async def test_a_last_chunk_that_cannot_be_sent(log, earlier, last, outcome):
+    async def close_socket(_):
+        call.send_error = OSError()
+
+    call = Call(Stage(sends(start(), chunk(earlier), close_socket, chunk(last, more=False))).app)
+    await call
+    assert log.only()["outcome"] == outcome
+
+
 async def test_a_send_that_raises_for_the_apps_mistake_still_raises(log):
     call = Call(Stage(sends(start())).app)
     call.send_error = RuntimeError("Unexpected ASGI message")
