@@ -73,7 +73,7 @@ def mixed(load, seconds):
 
 def shortest_first():
     print("Median wait of a mixed load: the time to the reply, less that of its own tokens")
-    for load, seconds in ((2, 8), (10, 1.6)):
+    for load, seconds in ((2, 20), (10, 4)):
         waits = {}
         for name in ("bare", "fifo", "shortest_first"):
             settings = {"gated": False} if name == "bare" else {"policy": name}

@@ -1,0 +1,215 @@
+"""The adapter against a double that has the shape of vLLM 0.32's API server."""
+
+import asyncio
+import itertools
+import json
+from types import SimpleNamespace as Fields
+
+import pytest
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.middleware import Middleware
+from starlette.responses import JSONResponse
+from starlette.routing import Mount
+
+from asgi_admission import AdmissionMiddleware
+from asgi_admission.engines import vllm
+from tests.harness import CHAT, DONE, Call, chunk, start, token, turns
+
+pytestmark = pytest.mark.anyio
+KEY = {"authorization": "Bearer key"}
+
+
+class AuthenticationMiddleware:
+    def __init__(self, app):
+        self.app = app
+
+    def __call__(self, scope, receive, send):
+        wrong = Headers(scope=scope).get("authorization") != KEY["authorization"]
+        if wrong and scope["path"].startswith("/v1"):
+            return JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
+        return self.app(scope, receive, send)
+
+
+class Sequence:
+    def __init__(self, request_id, parent, index):
+        self.request_id, self.parent_req, self.request_index = request_id, parent, index
+        self.prompt_len, self.num_cached_tokens, self.is_prefilling = 37, 16, True
+        self.made, self.ended = 0, asyncio.Event()
+        self.detokenizer = Fields(num_output_tokens=lambda: self.made)
+
+
+class Double:
+    """Its app never listens for a disconnect, so only an abort ends a request early."""
+
+    errored = False
+
+    def __init__(self, *, batch=4, engines=1, processes=1, local_engines=None, **settings):
+        self.sequences, self.numbers = {}, itertools.count()
+        self.between_steps = asyncio.Event()
+        self.between_steps.set()
+        self.output_processor = Fields(request_states=self.sequences, add_request=self.add_request)
+        layers = [Middleware(AdmissionMiddleware, **settings), Middleware(AuthenticationMiddleware)]
+        self.app = Starlette(routes=[Mount("", self.serve)], middleware=layers)
+        self.app.state.engine_client, self.app.state.args = self, Fields(api_key=["key"])
+        self.app.state.vllm_config = self.config = Fields(
+            scheduler_config=Fields(max_num_seqs=batch),
+            cache_config=Fields(kv_cache_size_tokens=100_000),
+            parallel_config=Fields(
+                data_parallel_size=engines,
+                data_parallel_size_local=local_engines,
+                local_engines_only=local_engines is not None,
+                _api_process_count=processes,
+            ),
+        )
+
+    def call(self, name="a", headers=KEY, **request):
+        return Call(self.app, name, headers=headers, **request)
+
+    def add_request(self, sequence):
+        self.sequences[sequence.request_id] = sequence
+
+    def step(self, tokens, finish=False):
+        for sequence in list(self.sequences.values()):
+            sequence.made, sequence.is_prefilling = sequence.made + tokens, False
+            if finish:
+                self.sequences.pop(sequence.request_id).ended.set()
+
+    async def abort(self, ids, internal=False):
+        assert internal, "any other id can be chosen by a client"
+        for sequence in list(self.sequences.values()):
+            if (sequence.parent_req or sequence).request_id in ids:
+                self.sequences.pop(sequence.request_id).ended.set()
+
+    async def is_sleeping(self):
+        await self.between_steps.wait()
+
+    async def serve(self, scope, receive, send):
+        choices = json.loads((await receive())["body"]).get("n", 1)
+        mine = []
+        if scope["path"] != "/tokenize" and scope["path"] != "/sleep":
+            parent = Fields(request_id=f"parent-{next(self.numbers)}") if choices > 1 else None
+            mine = [Sequence(f"id-{next(self.numbers)}", parent, i) for i in range(choices)]
+        for sequence in mine:
+            getattr(self, "output_processor", self).add_request(sequence)
+        await send(start())
+        await send(chunk(token()))
+        for sequence in mine:
+            await sequence.ended.wait()
+        await send(chunk(DONE, more=False))
+
+    async def finish(self, *calls):
+        while not all(call.task.done() for call in calls):
+            self.step(1, finish=True)
+            await turns()
+
+
+@pytest.mark.parametrize(
+    ("shape", "permits"),
+    [
+        ({"batch": 4}, 6),
+        ({"batch": 256}, 320),
+        ({"batch": 256, "engines": 4, "processes": 4}, 384),
+        ({"batch": 256, "engines": 8, "local_engines": 2}, 640),
+        ({"batch": 256, "max_concurrent": 3}, 3),
+    ],
+)
+async def test_permits_come_from_the_engine(log, shape, permits):
+    await Double(**shape).call(path="/sleep")
+    started = log.only("started")
+    assert started["settings"]["max_concurrent"] == permits
+    assert started["sources"]["max_concurrent"] == ("keyword" if permits == 3 else "engine")
+    assert (started["engine"]["name"], started["engine"]["batch_size"]) == ("vllm", shape["batch"])
+    assert log.all() == [], "a control route is not gated"
+
+
+@pytest.mark.parametrize("choices", [1, 3])
+async def test_tokens_are_exact_and_the_bytes_unchanged(log, choices):
+    engine = Double()
+    call = engine.call(body={"n": choices})
+    await call.got_bytes.wait()
+    engine.step(9, finish=True)
+    assert (await call).body == token() + DONE
+    names = ("prompt_tokens", "completion_tokens", "cached_tokens", "tokens_exact")
+    assert [log.only()[name] for name in names] == [37, 9 * choices, 16, True]
+
+
+@pytest.mark.parametrize("choices", [1, 2])
+async def test_an_abort_hits_only_its_own_request_and_the_permit_waits_for_it(log, choices):
+    engine = Double(max_concurrent=2, disconnect_grace="1h")
+    leaver, same_id = engine.call(body={"n": choices}), engine.call()
+    waiter = engine.call("waiter")
+    await turns()
+    engine.step(5)
+    engine.between_steps.clear()
+    leaver.leave()
+    await turns(100)
+    assert (len(engine.sequences), waiter.sent, same_id.task.done()) == (1, [], False)
+    engine.between_steps.set()
+    await waiter.got_bytes.wait()
+    await engine.finish(leaver, same_id, waiter)
+    line = log.only(outcome="disconnected")
+    assert (line["completion_tokens"], line["tokens_exact"]) == (5 * choices, True)
+
+
+async def test_an_engine_that_dies_is_not_waited_for(log):
+    engine = Double()
+    call = engine.call()
+    await call.got_bytes.wait()
+    engine.between_steps.clear()
+    call.leave()
+    await turns()
+    engine.errored = True
+    await call
+    assert (log.only()["outcome"], log.all("warning")) == ("disconnected", [])
+
+
+async def test_a_wrong_key_takes_no_place_and_is_no_way_past_the_gate(log):
+    engine = Double(max_concurrent=1, max_queue=0, max_buffered=100)
+    holder = engine.call("holder")
+    await holder.got_bytes.wait()
+    wrong = await engine.call("wrong", headers={}, body=b"x" * 1000)
+    assert (wrong.status, wrong.body) == (401, b'{"error":"Unauthorized"}')
+    assert log.only(request_id="wrong")["queue_depth"] is None
+    assert (await engine.call(headers={}, path="/invocations")).error_code == "queue_full"
+    assert len(engine.sequences) == 1
+    await engine.finish(holder)
+
+
+@pytest.mark.parametrize("overtaken", [False, True])
+async def test_requests_wait_with_us_while_the_engines_queue_stands(log, monkeypatch, overtaken):
+    monkeypatch.setattr(vllm, "STANDING_SECONDS", 0)
+    was_read, read = asyncio.Event(), vllm.VLLM.queue
+
+    async def noting_read(self, capacity):
+        was_read.set()
+        return await read(self, capacity)
+
+    monkeypatch.setattr(vllm.VLLM, "queue", noting_read)
+    engine = Double(batch=16)
+    calls = [engine.call(str(number)) for number in range(3)]
+    await turns()
+    engine.sequences["id-2" if overtaken else "id-0"].is_prefilling = False
+    was_read.clear()
+    await was_read.wait()
+    late = engine.call("late")
+    await turns()
+    assert bool(late.sent) == overtaken
+    engine.step(1)
+    await late.got_bytes.wait()
+    await engine.finish(*calls, late)
+    assert log.only(request_id="late")["waited_for"] == (None if overtaken else "engine")
+
+
+@pytest.mark.parametrize("hook", ["output_processor", "scheduler_config"])
+async def test_a_missing_hook_gives_one_warning_and_the_generic_behaviour(log, hook):
+    engine = Double(disconnect_grace=0)
+    delattr(engine if hasattr(engine, hook) else engine.config, hook)
+    for name in "ab":
+        call = engine.call(name, path=CHAT)
+        await call.got_bytes.wait()
+        call.leave()
+        await call
+    assert f"has no `{hook}`" in log.only("warning")["message"]
+    assert [line["tokens_exact"] for line in log.all()] == [hook != "output_processor"] * 2
+    assert log.only("started")["settings"]["max_concurrent"] == (8 if "config" in hook else 6)

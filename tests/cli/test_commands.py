@@ -1,0 +1,99 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from tests.processes import ServerProcess, eventually
+
+COMMAND = [sys.executable, "-m", "asgi_admission"]
+FAKE_SGLANG = {
+    "__init__.py": "",
+    "launch_server.py": """
+import os
+from sglang.srt.entrypoints.http_server import app
+def run_server(arguments):
+    print(arguments.rest, app.user_middleware[0].cls.__name__)
+    print(os.environ["SGLANG_HTTP_SERVER_APP_PATH"])
+""",
+    "srt/server_args.py": """
+from types import SimpleNamespace
+def prepare_server_args(argv):
+    return SimpleNamespace(rest=argv, grpc_mode="--grpc-mode" in argv)
+""",
+    "srt/entrypoints/http_server.py": """
+import httpx as requests
+from starlette.applications import Starlette
+app = Starlette()
+""",
+}
+
+
+def run(*arguments, **environment):
+    environment = {**os.environ, **environment}
+    return subprocess.run([*COMMAND, *arguments], env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture
+def with_sglang(tmp_path):
+    for name, source in FAKE_SGLANG.items():
+        path = tmp_path / "sglang" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source)
+    return {"PYTHONPATH": str(tmp_path)}
+
+
+def test_the_demo_shows_each_ending_whatever_the_environment_says():
+    demo = run("demo", ADMISSION_MAX_CONCURRENT="9", ADMISSION_LOG_FORMAT="text")
+    assert (demo.returncode, demo.stderr) == (0, "")
+    lines = [json.loads(line) for line in demo.stdout.splitlines() if line.startswith("{")]
+    names = ("outcome", "phase", "finish_reason", "waited_for")
+    assert [tuple(line[name] for name in names) for line in lines] == [
+        ("completed", "streaming", "stop", None),
+        ("completed", "streaming", "length", None),
+        ("disconnected", "queued", None, "permit"),
+        ("rejected", "queued", None, None),
+        ("disconnected", "streaming", None, None),
+        ("completed", "streaming", "stop", "permit"),
+    ]
+
+
+def test_the_demo_can_stay_up(tmp_path):
+    with ServerProcess([*COMMAND, "demo", "--serve", "--port", "{port}"], tmp_path) as demo:
+        eventually(lambda: "curl" in demo.output)
+        url, body = demo.url + "/v1/chat/completions", {"messages": [], "max_tokens": 2}
+        reply = httpx.post(url, json=body, trust_env=False)
+        assert reply.json()["choices"][0]["message"]["content"] == " The permit"
+        eventually(lambda: reply.headers["x-request-id"] in demo.output)
+        assert httpx.post(url, content="?", trust_env=False).status_code == 400
+
+
+def test_a_port_in_use_gets_a_clear_error():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        demo = run("demo", "--port", str(taken.getsockname()[1]))
+    assert (demo.returncode, "cannot listen on port" in demo.stderr) == (2, True)
+
+
+def test_the_launcher_passes_sglangs_arguments_through(with_sglang):
+    launched = run("sglang", "MODEL", "--port", "1", "--help", **with_sglang)
+    assert launched.stdout.splitlines() == [
+        "['--model-path', 'MODEL', '--port', '1', '--help'] AdmissionMiddleware",
+        "asgi_admission.engines.sglang_app:app",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "cause"),
+    [
+        (["--grpc-mode"], {}, "--grpc-mode"),
+        ([], {"SGLANG_RUST_SERVER": "1"}, "SGLANG_RUST_SERVER"),
+        ([], {"ADMISSION_POLICY": "lifo"}, "ADMISSION_POLICY"),
+    ],
+)
+def test_the_launcher_refuses_to_start(with_sglang, arguments, environment, cause):
+    launched = run("sglang", *arguments, **with_sglang, **environment)
+    assert (launched.returncode, launched.stdout) == (2, "")
+    assert cause in launched.stderr
