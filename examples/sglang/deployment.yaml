@@ -1,0 +1,38 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: sglang
+spec:
+  selector:
+    matchLabels: {app: sglang}
+  template:
+    metadata:
+      labels: {app: sglang}
+    spec:
+      # On SIGTERM the waiters are refused at once; running requests get this long.
+      terminationGracePeriodSeconds: 120
+      containers:
+        - name: sglang
+          image: sglang-admission
+          args:
+            - --model-path=HuggingFaceTB/SmolLM2-135M-Instruct
+            - --host=0.0.0.0
+            - --port=30000
+          env:
+            - {name: ADMISSION_QUEUE_TIMEOUT, value: 55s}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          ports:
+            - {name: http, containerPort: 30000}
+          # /health never waits in the queue, so overload restarts no pod.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 30
+            periodSeconds: 30

@@ -1,0 +1,40 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vllm
+spec:
+  selector:
+    matchLabels: {app: vllm}
+  template:
+    metadata:
+      labels: {app: vllm}
+    spec:
+      # On SIGTERM the waiters are refused at once; running requests get this long.
+      terminationGracePeriodSeconds: 120
+      containers:
+        - name: vllm
+          image: vllm-admission
+          args:
+            - HuggingFaceTB/SmolLM2-135M-Instruct
+            - --host=0.0.0.0
+            - --port=8000
+            # Without this, vLLM aborts its running requests on SIGTERM.
+            - --shutdown-timeout=110
+          env:
+            - {name: ADMISSION_QUEUE_TIMEOUT, value: 55s}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          ports:
+            - {name: http, containerPort: 8000}
+          # /health never waits in the queue, so overload restarts no pod.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 30
+            periodSeconds: 30
