@@ -1,20 +1,24 @@
 """How long a waiter will wait, and how long it can afford to."""
 
 import math
+from collections import deque
 
 from .history import History, Span
 from .lanes import Lanes
 from .policies import Fifo
 from .ranking import Ranking
 from .rules import Rules
-from .ticket import Ticket
+from .ticket import Served, Ticket
 
 _CLEAR = 0.8  # a wait is clearly too long when even this share of it is
 _MARGIN = 0.02  # of a timeout: the network, and the client's clock starting before ours
+_SAMPLES = 8
+_RECENT = 64
+_LONG_QUEUE = 4  # waiters for each running request
 
 
 class Forecast:
-    def __init__(self, rules: Rules, lanes: Lanes, policy: Fifo) -> None:
+    def __init__(self, rules: Rules, limit: int, lanes: Lanes, policy: Fifo) -> None:
         self.history = History()
         self._rules = rules
         self._lanes = lanes
@@ -22,30 +26,44 @@ class Forecast:
         self._earliest_ends: Ranking[Ticket] = Ranking()
         self._queued_seconds: dict[Ticket, float] = {}
         self._queued_total = 0.0
+        self._arrivals: deque[float] = deque(maxlen=_RECENT)
+        self._runs: deque[float] = deque(maxlen=_RECENT)
+        self.resize(limit)
+
+    def resize(self, limit: int) -> None:
+        self._limit = limit
+        self._cap = min(limit, self._rules.tenant_max_concurrent or limit)
+
+    def arrived(self, now: float) -> None:
+        self._arrivals.append(now)
 
     def waiting(self, ticket: Ticket) -> None:
         """Count a waiter's service, or count it anew."""
-        self.gone(ticket)
+        self.stopped_waiting(ticket)
         if service := self.history.of(ticket).service(ticket):
             self._queued_seconds[ticket] = service.usual
             self._queued_total += service.usual
 
+    def stopped_waiting(self, ticket: Ticket) -> None:
+        self._queued_total -= self._queued_seconds.pop(ticket, 0)
+
     def running(self, ticket: Ticket) -> None:
-        self.gone(ticket)
         service = self.history.of(ticket).service(ticket)
         end = ticket.started + (service.quick if service else 0)
         self._earliest_ends.put(ticket, (end, ticket.number))
 
-    def gone(self, ticket: Ticket) -> None:
+    def ended(self, ticket: Ticket, served: Served, now: float) -> None:
         self._earliest_ends.discard(ticket)
-        self._queued_total -= self._queued_seconds.pop(ticket, 0)
+        self.history.observe(ticket, served, now)
+        if served.ending == "completed":
+            self._runs.append(now - ticket.started)
 
-    def start_by(self, ticket: Ticket) -> float:
+    def start_by(self, ticket: Ticket, now: float) -> float:
         """The last moment at which starting it is worth a permit."""
-        route = self.history.of(ticket)
+        route, overloaded = self.history.of(ticket), self._is_overloaded(now)
         return min(
-            _start_by(ticket.arrived, ticket.finish_by, route.service(ticket)),
-            _start_by(ticket.arrived, ticket.answer_by, route.first_bytes),
+            _start_by(ticket.arrived, ticket.finish_by, route.service(ticket), overloaded),
+            _start_by(ticket.arrived, ticket.answer_by, route.first_bytes, overloaded),
         )
 
     def earliest_start(self, ticket: Ticket, now: float) -> float:
@@ -54,39 +72,57 @@ class Forecast:
             return now
         lane = self._lanes.of(ticket)
         # With caps, another tenant's waiters may well be passed.
-        rivals = lane.waiters if self._rules.tenant_max_concurrent else self._lanes.waiters
-        ahead = self._policy.ahead_of(ticket, rivals, lane)
-        each = self._mean_service()
-        usual = self._policy.typical_ahead(ahead, rivals)
-        each_ahead = each if usual is None else min(each, self._queued_seconds.get(usual, 0))
-        by_policy = self._wait(ahead, each_ahead, now)
-        by_guard = max(
-            ticket.arrived + self._rules.starvation_timeout - now,
-            self._wait(rivals.by_arrival.position(ticket), each, now),
-        )
-        return now + _CLEAR * min(by_policy, by_guard)
+        rivals = lane.waiters if self._cap < self._limit else self._lanes.waiters
+        line = self._policy.line_of(lane, rivals)
+        wait = 0 if line is None else self._wait_in(line, ticket)
+        guard_in = ticket.arrived + self._rules.starvation_timeout - now
+        if wait > guard_in:
+            wait = min(wait, max(guard_in, self._wait_in(rivals.by_arrival, ticket)))
+        # If something else holds it back, such as the engine, that may pass at any moment.
+        if len(self._earliest_ends) >= self._limit or self._lanes.is_capped(lane):
+            wait += self._first_end_in(now)
+        return now + _CLEAR * wait
 
     def retry_after(self, ticket: Ticket, now: float) -> float:
-        """The wait behind everyone who is queued now; 0 without evidence."""
-        lanes = self._lanes
-        rivals = lanes.of(ticket).waiters if self._rules.tenant_max_concurrent else lanes.waiters
-        return self._wait(len(rivals) - (ticket in rivals.by_arrival), self._mean_service(), now)
+        """The wait behind those who are queued now; 0 without evidence."""
+        lane, running = self._lanes.of(ticket), len(self._earliest_ends)
+        itself = ticket in lane.waiters.by_arrival
+        rounds = (len(lane.waiters) - itself) // self._cap
+        if running and not self._lanes.is_capped(lane):
+            rounds = max(rounds, (len(self._lanes.waiters) - itself) // running)
+        return self._first_end_in(now) + rounds * self._mean_service()
+
+    def _is_overloaded(self, now: float) -> bool:
+        running = len(self._earliest_ends)
+        if len(self._lanes.waiters) > _LONG_QUEUE * (running + 1):
+            return True
+        if not self._runs:
+            return False
+        offered = (len(self._arrivals) - 1) * sum(self._runs) / len(self._runs)
+        return offered > max(running, 1) * (now - self._arrivals[0])
+
+    def _wait_in(self, line: Ranking[Ticket], ticket: Ticket) -> float:
+        ahead = line.position(ticket)
+        if ahead < self._cap:
+            return 0
+        # Those ahead may be unlike the rest of the queue, and a sample may be unlike them.
+        sample = range(0, ahead, math.ceil(ahead / _SAMPLES))
+        sampled = sum(self._queued_seconds.get(line[place], 0) for place in sample) / len(sample)
+        return ahead // self._cap * min(sampled, self._mean_service())
 
     def _mean_service(self) -> float:
         return max(0, self._queued_total) / max(1, len(self._queued_seconds))
 
-    def _wait(self, ahead: int, each: float, now: float) -> float:
-        if not self._earliest_ends:
-            return 0
-        at_once = len(self._earliest_ends)
-        at_once = min(at_once, self._rules.tenant_max_concurrent or at_once)
-        return max(0, self._earliest_ends.first_key()[0] - now) + ahead // at_once * each
+    def _first_end_in(self, now: float) -> float:
+        return max(0, self._earliest_ends.first_key()[0] - now) if self._earliest_ends else 0
 
 
-def _start_by(arrived: float, deadline: float, need: Span | None) -> float:
+def _start_by(arrived: float, deadline: float, need: Span | None, overloaded: bool) -> float:
     if need is None or math.isinf(deadline):
         return deadline
     patience = (deadline - arrived) * (1 - _MARGIN)
+    if not overloaded:  # there is time to spare, so any fair chance is worth taking
+        return arrived + patience - need.quick
     # Under overload every request starts at its last moment, so that moment must allow for a
     # slow run. But where a slow run would be late anyway, a short wait is not what is to blame.
     return arrived + max(patience - need.slow, (patience - need.usual) / 4)

@@ -37,6 +37,7 @@ class Lane:
         self.running = 0
         # Weighted tokens, kept by the fair policy: of ended requests, and of running ones.
         self.settled = self.provisional = 0.0
+        self.is_new = False  # it came back owing nothing, and has had no turn since
 
     @property
     def backlog(self) -> float:

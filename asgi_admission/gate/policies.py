@@ -1,7 +1,7 @@
 """Who goes next, and who makes room at a full queue. Ties go in arrival order."""
 
 from .lanes import Lane, Lanes, Waiters
-from .ranking import Key
+from .ranking import Key, Ranking
 from .rules import PolicyName
 from .ticket import Served, Ticket
 
@@ -21,13 +21,9 @@ class Fifo:
     def displaced_by(self, arrival: Ticket, lanes: Lanes) -> Ticket | None:
         return None
 
-    def ahead_of(self, ticket: Ticket, rivals: Waiters, lane: Lane) -> int:
-        """How many of its rivals are sure to go before this waiter."""
-        return rivals.by_rank.position(ticket)
-
-    def typical_ahead(self, ahead: int, rivals: Waiters) -> Ticket | None:
-        """A waiter as large as those ahead tend to be, where they differ from the rest."""
-        return None
+    def line_of(self, lane: Lane, rivals: Waiters) -> Ranking[Ticket] | None:
+        """Waiters in an order that is sure to hold for those of this lane, if there is one."""
+        return rivals.by_rank
 
     def opening(self, lane: Lane, lanes: Lanes) -> None:
         pass
@@ -44,9 +40,6 @@ class ShortestFirst(Fifo):
         # Rounded, so that equal declared costs tie.
         return round(ticket.cost.tokens, 6)
 
-    def typical_ahead(self, ahead: int, rivals: Waiters) -> Ticket | None:
-        return rivals.by_rank[ahead // 2]
-
 
 class Priority(Fifo):
     def rank(self, ticket: Ticket) -> float:
@@ -62,6 +55,7 @@ class Fair(Fifo):
 
     def __init__(self) -> None:
         self._level = 0.0  # what the least served tenant had, at the latest start
+        self._usual_charge = 0.0
 
     def turn(self, lane: Lane) -> Key:
         return lane.settled + lane.provisional, lane.waiters.by_arrival[0].number
@@ -72,20 +66,24 @@ class Fair(Fifo):
             return None
         return longest.waiters.by_arrival[-1]
 
-    def ahead_of(self, ticket: Ticket, rivals: Waiters, lane: Lane) -> int:
-        return lane.waiters.by_arrival.position(ticket)
+    def line_of(self, lane: Lane, rivals: Waiters) -> Ranking[Ticket] | None:
+        return lane.waiters.by_arrival
 
     def opening(self, lane: Lane, lanes: Lanes) -> None:
-        # Idleness earns no credit: a tenant comes back level with the least served one.
-        # Level with what that one has really had: its estimates may yet be refunded.
+        # Idleness earns no credit: a tenant comes back level with the least served one,
+        # by what that one has really had, since its estimates may yet be refunded.
         level = self._level
-        if lanes.open_by_turn:
+        if lanes.open_by_turn and not lanes.open_by_turn[0].is_new:
             level = min(level, lanes.open_by_turn[0].settled)
+        lane.is_new = not lane.running and lane.settled <= level
         lane.settled = max(lane.settled, level - lane.provisional)
 
     def starting(self, ticket: Ticket, lanes: Lanes) -> None:
-        self._level = lanes.open_by_turn[0].settled
+        least = lanes.open_by_turn[0]
+        # A newcomer's turn counts, or a flow of newcomers would keep the level down for ever.
+        self._level = least.settled + least.is_new * self._usual_charge / least.weight
         lane = lanes.of(ticket)
+        lane.is_new = False
         lane.provisional += _charge(ticket.cost.prompt, ticket.cost.output) / lane.weight
 
     def leaving(self, ticket: Ticket, served: Served | None, lanes: Lanes, now: float) -> None:
@@ -97,6 +95,7 @@ class Fair(Fifo):
         output = unreported if served.output_tokens is None else served.output_tokens
         lane.provisional -= _charge(cost.prompt, cost.output) / lane.weight
         lane.settled += _charge(prompt, output) / lane.weight
+        self._usual_charge += (_charge(prompt, output) - self._usual_charge) / 8
 
 
 def _charge(prompt: float, output: float) -> float:
@@ -121,8 +120,8 @@ class Adaptive(Fifo):
             return lanes.open_by_newest[0].waiters.by_arrival[-1]
         return super().next(lanes)
 
-    def ahead_of(self, ticket: Ticket, rivals: Waiters, lane: Lane) -> int:
-        return 0 if self.newest_first else super().ahead_of(ticket, rivals, lane)
+    def line_of(self, lane: Lane, rivals: Waiters) -> Ranking[Ticket] | None:
+        return None if self.newest_first else rivals.by_rank
 
     def opening(self, lane: Lane, lanes: Lanes) -> None:
         if len(lanes.waiters) == 1:  # the queue had emptied

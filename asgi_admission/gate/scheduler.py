@@ -32,7 +32,7 @@ class Gate:
         self._policy = POLICIES[rules.policy]()
         self._lanes = Lanes(rules, self._policy)
         self._waiters = self._lanes.waiters.by_arrival
-        self._forecast = Forecast(rules, self._lanes, self._policy)
+        self._forecast = Forecast(rules, limit, self._lanes, self._policy)
         self._by_last_start: Ranking[Ticket] = Ranking()
         self._numbers = itertools.count(1)
         self._decided: list[Ticket] = []
@@ -49,6 +49,7 @@ class Gate:
     def arrive(self, ticket: Ticket, now: float) -> list[Ticket]:
         ticket.number, ticket.arrived, ticket.queue_depth = next(self._numbers), now, self.queued
         ticket.cost = self._forecast.history.cost(ticket)
+        self._forecast.arrived(now)
         if self.draining:
             self._refuse(ticket, "draining", now)
             return self._take_decided()
@@ -73,10 +74,14 @@ class Gate:
             self.permits.give_back(ticket)
             self._policy.leaving(ticket, served, self._lanes, now)
             self._lanes.finish(ticket)
-            self._forecast.gone(ticket)
-            self._forecast.history.observe(ticket, served, now)
+            self._forecast.ended(ticket, served, now)
             self._new_evidence = bool(self._waiters)
         return self._decide(now)
+
+    def resize(self, limit: int) -> None:
+        """At start-up, once the engine has said how large it is."""
+        self.permits.limit = limit
+        self._forecast.resize(limit)
 
     def read_engine(self, queue: EngineQueue, now: float) -> list[Ticket]:
         self.permits.read(queue)
@@ -139,7 +144,7 @@ class Gate:
         if ticket not in self._by_last_start:  # it has no deadline, or has not waited
             return False
         # With nobody else to use the permit, even a poor chance is worth taking.
-        return now >= (self._forecast.start_by(ticket) if self.queued > 1 else ticket.deadline)
+        return now >= (self._forecast.start_by(ticket, now) if self.queued > 1 else ticket.deadline)
 
     def _start(self, ticket: Ticket, now: float) -> None:
         if ticket.waited_for == "permit":
@@ -155,7 +160,7 @@ class Gate:
         capped = self._lanes.is_capped(lane)
         overfull = self.queued > self._rules.max_queue
         self._forecast.waiting(ticket)
-        if capped and len(lane.waiters) > self._tenant_queue_share():
+        if lane.running + len(lane.waiters) > self._tenant_allowance():
             self._refuse(ticket, "tenant_limit", now)
         elif overfull and displaced is None:
             self._refuse(ticket, "queue_full", now)
@@ -166,15 +171,17 @@ class Gate:
             if overfull and displaced is not None:
                 self._refuse(displaced, "displaced", now)
 
-    def _tenant_queue_share(self) -> int:
-        """The same share of the queue as its cap is of the permits."""
-        cap, limit = self._rules.tenant_max_concurrent or 0, self.permits.limit
-        return math.ceil(self._rules.max_queue * min(cap, limit) / limit)
+    def _tenant_allowance(self) -> float:
+        """Its cap, and the same share of the queue as that is of the permits."""
+        cap, limit = self._rules.tenant_max_concurrent, self.permits.limit
+        if cap is None:
+            return math.inf
+        return cap + math.ceil(self._rules.max_queue * min(cap, limit) / limit)
 
     def _check_deadline(self, ticket: Ticket, now: float) -> None:
         if math.isinf(ticket.deadline):
             return
-        start_by = self._forecast.start_by(ticket)
+        start_by = self._forecast.start_by(ticket, now)
         if self._forecast.earliest_start(ticket, now) >= start_by:
             self._refuse(ticket, "deadline", now)
         else:
@@ -201,5 +208,5 @@ class Gate:
         if ticket.state is State.WAITING:
             self._lanes.remove(ticket, to_run=state is State.RUNNING)
             self._by_last_start.discard(ticket)
-            self._forecast.gone(ticket)
+            self._forecast.stopped_waiting(ticket)
         ticket.state, ticket.waited = state, now - ticket.arrived

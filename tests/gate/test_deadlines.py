@@ -50,11 +50,12 @@ def test_those_ahead_count_and_give_the_retry_hint():
     [
         ({"policy": "priority"}, {"priority": -1}),
         ({"policy": "fair"}, {"tenant": "quiet"}),
-        ({"tenant_max_concurrent": 1}, {"tenant": "quiet"}),
+        ({"limit": 2, "tenant_max_concurrent": 1}, {"tenant": "quiet"}),
     ],
 )
 def test_a_queue_that_it_may_pass_is_no_cause_for_refusal(rules, fields):
     driver = experienced(**rules)
+    driver.arrive(10, tenant="other")
     for _ in range(20):
         driver.arrive(10)
     assert driver.arrive(10, timeout=25, **fields).state is State.WAITING
@@ -144,3 +145,32 @@ def test_a_plain_queue_wastes_most_of_it():
 @pytest.mark.parametrize(("lengths", "timeout"), [(even, 6), (long_tailed, 15)])
 def test_below_capacity_nothing_is_refused(lengths, timeout):
     assert not any(ticket.refusal for ticket in steady_load(0.7, True, lengths, timeout)[1])
+
+
+def test_a_burst_that_the_engine_holds_back_for_a_moment_is_not_refused():
+    driver = experienced(20, limit=320)
+    driver.gate.permits.reserve, driver.gate.permits.cache_tokens = 16, 10_000
+    tickets = [driver.arrive(20, timeout=120) for _ in range(1000)]
+    assert tickets[-1].waited_for == "engine"
+    assert not any(ticket.refusal for ticket in tickets)
+
+
+@pytest.mark.parametrize("policy", ["priority", "fair"])
+def test_long_work_behind_it_is_no_cause_for_refusal(policy):
+    driver = experienced(0.5, policy=policy)
+    driver.learn(60, route="/batch")
+    driver.arrive(0.5)
+    for _ in range(100):
+        driver.arrive(60, route="/batch", priority=10, tenant="batch")
+    assert not any(driver.arrive(0.5, timeout=20).refusal for _ in range(10))
+
+
+def test_below_capacity_a_fair_chance_is_taken():
+    driver = Driver()
+    for seconds in (1, 2, 9, 1, 2):
+        driver.learn(seconds, times=1)
+        driver.advance(20)
+    driver.arrive(5)
+    waiter = driver.arrive(2, timeout=10)
+    driver.advance(10)
+    assert waiter in driver.completed

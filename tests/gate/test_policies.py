@@ -171,3 +171,21 @@ def test_a_burst_enters_the_engine_one_cache_at_a_time():
     # With a shared prefix they all fit after all, and the engine starts them.
     driver.note(driver.gate.read_engine(EngineQueue(0, standing=False), 0))
     assert len(driver.started) == 8
+
+
+def test_under_fair_a_flow_of_new_tenants_does_not_starve_a_regular_one():
+    driver = Driver(policy="fair", starvation_timeout=10**6)
+    for _ in range(100):
+        driver.arrive(1, tenant="regular")
+    for number in range(203):
+        driver.arrive(1, tenant=str(number))
+        driver.advance(number > 2)
+    assert Counter(t.tenant for t in driver.started)["regular"] >= 10
+
+
+def test_a_tenant_that_others_keep_below_its_cap_still_gets_only_its_share():
+    driver = Driver(4, tenant_max_concurrent=1, max_queue=8)
+    for tenant in "abcd":
+        driver.arrive(tenant=tenant)
+    refusals = [driver.arrive(tenant="flood").refusal for _ in range(4)]
+    assert refusals == [None, None, None, "tenant_limit"]
