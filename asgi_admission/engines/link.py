@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Iterator
 from contextvars import Context
 
@@ -17,6 +18,7 @@ from .sglang import SGLang
 from .vllm import VLLM
 
 _READ_EVERY = 0.02
+_MAX_SHARE_OF_LOOP = 0.02  # a reading looks at every running request
 _STOP_TIMEOUT = 60  # far beyond any engine step: an engine that is silent this long has died
 _WITHOUT = {
     "sizing": "the permits are not taken from its batch size",
@@ -99,11 +101,13 @@ class EngineLink:
     async def _read_queue(self) -> None:
         assert self._on_reading is not None
         assert self.capacity is not None
+        pause = _READ_EVERY
         while True:
-            await asyncio.sleep(_READ_EVERY)
-            reading = None
+            await asyncio.sleep(pause)
+            reading, began = None, time.thread_time()
             with self.guarded("queue"):
                 reading = await self.engine.queue(self.capacity)
+            pause = max(_READ_EVERY, (time.thread_time() - began) / _MAX_SHARE_OF_LOOP)
             self._on_reading(reading or EngineQueue(0, standing=False))
             if not (self._live_jobs and self.reads_queue):
                 return

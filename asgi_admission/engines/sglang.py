@@ -19,7 +19,7 @@ _PATHS = (
     *_PUT_PATHS,
     *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/classify", "/v1/score"),
     *("/v1/decisions", "/v1/systemone", "/v1/responses", "/v1/messages"),
-    *("/v1/audio/transcriptions", "/invocations"),
+    *("/v1/audio/transcriptions", "/invocations", "/v2/embed"),
 )
 _MOVABLE_PATHS = {
     "SGLANG_OLLAMA_CHAT_ROUTE": "/api/chat",
@@ -93,7 +93,9 @@ class SGLang(Engine):
         waiting = sum(load.num_waiting_reqs for load in loads) / capacity.api_processes
         has_room = any(load.num_running_reqs < load.max_running_requests for load in loads)
         standing = has_room and now - self._last_seen_empty > STANDING_SECONDS
-        return EngineQueue(round(waiting) + unseen, standing)
+        # A request that waits for its LoRA adapter is skipped, and keeps nobody else out.
+        skips = getattr(self._manager.server_args, "enable_lora", False)
+        return EngineQueue(round(waiting) + unseen, standing and not skips)
 
     def is_own_request(self, scope: Scope) -> bool:
         return is_warm_up(scope)

@@ -2,6 +2,8 @@
 
 import importlib
 
+from starlette.middleware import Middleware
+
 from ..middleware import AdmissionMiddleware
 from ..observe.log import tell_operator
 from .sglang import SERVER_MODULE
@@ -15,4 +17,8 @@ if not mark_warm_up(_server):
     )
 
 app = _server.app
-app.add_middleware(AdmissionMiddleware)
+# Inside the API key check, so that a wrong key takes no place. Some versions have added that by
+# now; the others add it later, which also puts it outside.
+_names = [getattr(layer.cls, "__name__", "") for layer in app.user_middleware]
+_position = next((i + 1 for i, name in enumerate(_names) if "ApiKey" in name), 0)
+app.user_middleware.insert(_position, Middleware(AdmissionMiddleware))

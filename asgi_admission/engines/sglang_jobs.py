@@ -1,10 +1,11 @@
 """Follows a request inside SGLang's tokenizer manager.
 
 SGLang aborts by prefix, and clients may choose their `rid`: leaving `req-1` would end `req-10`.
-So a chosen id gets a unique suffix inside the engine, and loses it again on the way out.
+So a chosen id gets a unique mark inside the engine, and loses it again on the way out.
 """
 
 import asyncio
+import hashlib
 import re
 import time
 import uuid
@@ -15,7 +16,7 @@ from ..wire.tokens import Usage, first_count, total
 from .base import Job, Warn, current_job, require
 
 _MARK = "~adm"
-_SUFFIX = re.compile(_MARK + "[0-9a-f]{16}")
+_MARKED = re.compile(_MARK + "[0-9a-f]{16}")
 _COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens", "cached_tokens")
 _POLL_SECONDS = 0.01
 
@@ -61,13 +62,13 @@ def hook_manager(manager: Any, on_fault: Warn) -> None:
 
 
 def _as_chosen(rid: str) -> str:
-    return _SUFFIX.sub("", rid) if _MARK in rid else rid
+    return _MARKED.sub("", rid) if _MARK in rid else rid
 
 
-def _made_unique(rid: object) -> object:
+def _renamed(rid: object, rename: Callable[[str], str]) -> object:
     if isinstance(rid, list):
-        return [_made_unique(one) for one in rid]
-    return f"{rid}{_MARK}{uuid.uuid4().hex[:16]}" if isinstance(rid, str) else rid
+        return [_renamed(one, rename) for one in rid]
+    return rename(rid) if isinstance(rid, str) else rid
 
 
 class _Sequence(asyncio.Event):
@@ -106,9 +107,15 @@ class SGLangJob(Job):
 
     def prepare(self, request: Any) -> None:
         self._requests.append(request)
-        # A session's later turns name its earlier ones by their ids.
-        if not getattr(request, "session_params", None):
-            request.rid = _made_unique(request.rid)
+        session = getattr(request, "session_params", None)
+        if isinstance(session, dict) and session.get("id"):
+            # Its turns name one another by their ids, so they all get the same mark.
+            mark = _MARK + hashlib.sha256(ascii(session["id"]).encode()).hexdigest()[:16]
+            request.rid = _renamed(request.rid or uuid.uuid4().hex, lambda rid: mark + rid)
+            if session.get("rid"):
+                request.session_params = {**session, "rid": f"{mark}{session['rid']}"}
+        else:
+            request.rid = _renamed(request.rid, lambda rid: rid + _MARK + uuid.uuid4().hex[:16])
 
     def add(self, request: Any) -> None:
         self.submitted = self.submitted or time.monotonic()

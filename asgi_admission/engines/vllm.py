@@ -106,7 +106,11 @@ class VLLM(Engine):
         # One that was overtaken waits for something of its own, such as its grammar.
         queued = [since for since in waiting_since if since > newest_started]
         standing = bool(queued) and now - min(queued) > STANDING_SECONDS
-        return EngineQueue(len(queued) + submitting, standing and in_batch < capacity.share)
+        # A request that waits for its LoRA adapter or a remote cache keeps nobody else out.
+        config = self._state.vllm_config
+        skips = any(getattr(config, name, None) for name in ("lora_config", "kv_transfer_config"))
+        standing = standing and in_batch < capacity.share and not skips
+        return EngineQueue(len(queued) + submitting, standing)
 
     async def own_refusal(self, scope: Scope) -> list[Message]:
         # vLLM's own check decides, with nothing behind it: no request can reach the app this way.

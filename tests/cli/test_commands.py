@@ -16,7 +16,7 @@ FAKE_SGLANG = {
 import os
 from sglang.srt.entrypoints.http_server import app
 def run_server(arguments):
-    print(arguments.rest, app.user_middleware[0].cls.__name__)
+    print(arguments.rest, *(layer.cls.__name__ for layer in app.user_middleware))
     print(os.environ["SGLANG_HTTP_SERVER_APP_PATH"])
 """,
     "srt/server_args.py": """
@@ -28,6 +28,7 @@ def prepare_server_args(argv):
 import httpx as requests
 from starlette.applications import Starlette
 app = Starlette()
+app.add_middleware(type("_ApiKeyASGIMiddleware", (), {}))
 """,
 }
 
@@ -78,9 +79,9 @@ def test_a_port_in_use_gets_a_clear_error():
 
 
 def test_the_launcher_passes_sglangs_arguments_through(with_sglang):
-    launched = run("sglang", "MODEL", "--port", "1", "--help", **with_sglang)
+    launched = run("sglang", "MODEL", "--help", **with_sglang)
     assert launched.stdout.splitlines() == [
-        "['--model-path', 'MODEL', '--port', '1', '--help'] AdmissionMiddleware",
+        "['--model-path', 'MODEL', '--help'] _ApiKeyASGIMiddleware AdmissionMiddleware",
         "asgi_admission.engines.sglang_app:app",
     ]
 

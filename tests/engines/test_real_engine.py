@@ -175,6 +175,23 @@ def test_abort_request_still_takes_the_id_that_the_client_chose(engine):
     assert engine.line("by-hand")["finish_reason"] == "abort"
 
 
+@only_sglang
+def test_a_sessions_turns_still_name_one_another(engine):
+    session = engine.client.post("/open_session", json={"capacity_of_str_len": 1000}).json()
+    earlier, prompts = None, []
+    for rid in ("turn-1", None, "turn-10"):
+        body = {"text": "One two", "rid": rid, "sampling_params": {"max_new_tokens": 2}}
+        response, _ = ask(
+            engine, "/generate", {**body, "session_params": {"id": session, "rid": earlier}}
+        )
+        meta = response.json()["meta_info"]
+        assert meta["id"] == (rid or meta["id"][:32])
+        earlier = meta["id"]
+        prompts.append(meta["prompt_tokens"])
+    engine.client.post("/close_session", json={"session_id": session})
+    assert prompts == sorted(set(prompts)), "each turn builds on the one before"
+
+
 def test_with_the_kv_cache_full_requests_wait_with_us_and_the_batch_stays_busy(engine):
     def long_request(number):
         # Over half of the cache, so that only one runs at a time.
