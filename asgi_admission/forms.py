@@ -77,6 +77,8 @@ def header_name(value: object) -> str:
 
 
 def log_target(value: object) -> object:
+    if choice(value) in ("_", "off", "on", "none", "null", "false", "true", "no", "yes", "0", "1"):
+        raise ValueError(value)  # nobody means a file of that name
     named = isinstance(value, str) and value.lower() in ("stderr", "stdout", "logging")
     return choice(value) if named else value
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive
 
 Wrapper = Callable[[ASGIApp], ASGIApp]
 _MAX_DEPTH = 64
@@ -27,6 +27,10 @@ def declared_layer(app: object, is_wanted: Callable[[type], bool]) -> Wrapper | 
     declared: Any = app.user_middleware if isinstance(app, Starlette) else ()
     found = next((m for m in declared if isinstance(m.cls, type) and is_wanted(m.cls)), None)
     return None if found is None else lambda inner: found.cls(inner, *found.args, **found.kwargs)
+
+
+def is_base_http(receive: Receive) -> bool:
+    return getattr(receive, "__qualname__", "").startswith("BaseHTTPMiddleware.")
 
 
 def _copier(layer: Any) -> Wrapper:

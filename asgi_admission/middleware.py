@@ -5,7 +5,7 @@ import contextlib
 import math
 import threading
 from importlib import metadata
-from typing import Any
+from typing import Any, overload
 
 import anyio
 from starlette.middleware.base import BaseHTTPMiddleware
@@ -18,7 +18,7 @@ from .exchange.demand import Assessor, Classify
 from .exchange.door import Door, running_loop
 from .exchange.exchange import Exchange, Mode
 from .exchange.inbound import BodyBudget
-from .exchange.request import current_request
+from .exchange.request import current_request, put_in_state
 from .exchange.shared import Shared
 from .gate.rules import Rules
 from .gate.scheduler import Gate
@@ -34,7 +34,18 @@ _DEFAULT_PERMITS = 8
 class AdmissionMiddleware:
     """Admission control for an ASGI app. Every setting is a lower-case keyword."""
 
-    def __init__(self, app: ASGIApp, *, classify: Classify | None = None, **settings: Any) -> None:
+    # Type checkers need `app` to be positional for `add_middleware`. Older Starlettes name it.
+    @overload
+    def __init__(
+        self, app: ASGIApp, /, *, classify: Classify | None = None, **settings: Any
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self, *, app: ASGIApp, classify: Classify | None = None, **settings: Any
+    ) -> None: ...
+
+    def __init__(self, app: ASGIApp, *, classify: Classify | None = None, **settings: Any) -> None:  # type: ignore[misc]
         self.app = app
         self._classify = classify
         self._keywords = settings
@@ -66,7 +77,7 @@ class AdmissionMiddleware:
                 if shared.door.gate.draining:  # the process may end at any moment, by its signal
                     await self._flush_log()
         else:
-            scope.setdefault("state", {})["admission"] = current_request()
+            put_in_state(scope, current_request())
             await self.app(scope, receive, send)
 
     def _is_gated(self, shared: Shared, scope: Scope) -> bool:
@@ -150,11 +161,12 @@ class AdmissionMiddleware:
         permits, capacity = shared.door.gate.permits, shared.engine.capacity
         if capacity is None:
             return
-        permits.limit = self._settings.max_concurrent or capacity.permits
+        shared.door.gate.resize(self._settings.max_concurrent or capacity.permits)
         if shared.engine.reads_queue:
             permits.reserve = max(2, math.ceil(capacity.share / 16))
             if capacity.kv_cache_tokens:
-                permits.cache_tokens = capacity.kv_cache_tokens * capacity.data_parallel_size
+                all_caches = capacity.kv_cache_tokens * capacity.data_parallel_size
+                permits.cache_tokens = all_caches // capacity.api_processes
 
     def _started_fields(self, shared: Shared, drains: bool) -> dict[str, object]:
         engine = shared.engine
@@ -179,6 +191,8 @@ class AdmissionMiddleware:
         }
 
     async def _flush_log(self) -> None:
+        for write_line in list(self._shared.owed_lines if self._shared else ()):
+            write_line()
         give_up = anyio.current_time() + 2
         with anyio.CancelScope(shield=True):
             while not self._log.flush(0) and anyio.current_time() < give_up:

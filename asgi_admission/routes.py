@@ -38,6 +38,7 @@ def normal_route(text: str) -> str:
             method = path = ""
     if method not in _METHODS or not path.startswith(("/", "*")):
         raise ValueError(text)
+    path = re.sub(r"\{[^/]*\}", "*", path)  # as pasted from a route's decorator
     return f"{method} {path.rstrip('/') or '/'}"
 
 

@@ -59,7 +59,9 @@ class Settings(BaseSettings):
     queue_timeout: Duration = 600.0
     reject_status: Annotated[Literal[503, 429], _whole, Field(description="503 or 429")] = 503
     routes: Annotated[
-        tuple[str, ...] | None, BeforeValidator(forms.routes), Field(description=_ROUTES)
+        tuple[str, ...] | None,
+        BeforeValidator(forms.routes),
+        Field(min_length=1, description=_ROUTES),
     ] = None
     exempt_routes: Annotated[
         tuple[str, ...], BeforeValidator(forms.routes), Field(description=_ROUTES)

@@ -50,6 +50,7 @@ def fastapi(**settings):
         ({"routes": "/v1/*"}, "GET", "/v1/models", False),
         ({"routes": "get /stream"}, "GET", "/stream/", True),
         ({"routes": "/generate"}, "POST", "/generate%0A", True),
+        ({"routes": "/models/{name}/run"}, "POST", "/models/x/run", True),
         ({"routes": "/a[b]"}, "POST", "/ab", False),
         ({"routes": "* /*"}, "GET", "/health", False),
         ({"routes": "/v1/*", "exempt_routes": "/v1/files*"}, "POST", "/v1/files/1", False),

@@ -70,8 +70,9 @@ def test_a_keyword_wins_whole(monkeypatch):
         ("MAX_BODY", ["0", "5 parsecs"], "512MiB"),
         ("REJECT_STATUS", ["500"], "503 or 429"),
         ("POLICY", ["lifo"], "fair or adaptive"),
-        ("ROUTES", ["v1/*", "FETCH /a", "POST /a /b", "[1]", '["/a"'], "POST /v1/*"),
+        ("ROUTES", [",", "[]", "v1/*", "FETCH /a", "POST /a /b", "[1]", '["/a"'], "POST /v1/*"),
         ("TENANT_WEIGHTS", ["gold", "gold=0", "gold=-1", "=1", "a=1,A=2", "{"], "gold=4"),
+        ("LOG", ["off", "None", "-"], "stderr, stdout"),
         ("PRIORITY_HEADER", ["x priority"], "header"),
     ],
 )

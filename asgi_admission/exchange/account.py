@@ -36,6 +36,7 @@ class Account:
         self.ticket = Ticket(route=clipped(route_path(scope)))
         self.response = Response(log)
         self.job: LinkedJob | None = None
+        self.in_background = False
         self.written = False
         self._may_stream = True
         self._caller = caller
@@ -45,7 +46,7 @@ class Account:
     def describe(self, prompt: Prompt, demand: Demand) -> None:
         record, ticket = self.record, self.ticket
         record.model = prompt.model and clipped(prompt.model)
-        record.stream = prompt.stream
+        record.stream, self.in_background = prompt.stream, prompt.in_background
         if demand.tenant is not None:
             record.tenant = clipped(demand.tenant)
         if demand.priority is not None:

@@ -14,6 +14,7 @@ import anyio
 from starlette.types import Message, Receive, Scope, Send
 
 from ..gate.ticket import State
+from ..layers import is_base_http
 from ..observe.record import milliseconds
 from ..wire.refusal import refusal
 from .account import Account
@@ -21,9 +22,9 @@ from .answers import answer_nobody, refusal_messages
 from .caller import Caller, sane_id
 from .door import call_on
 from .inbound import BodyRefused, Inbound
-from .outbound import Outbound
+from .outbound import Outbound, hear_disconnects
 from .pools import current_work, watch_thread_pools
-from .request import LiveRequest, current
+from .request import LiveRequest, current, put_in_state
 from .response import is_last
 from .run import AppRun
 from .shared import Shared
@@ -31,6 +32,7 @@ from .watchdog import Watchdog
 from .work import Work
 
 Mode = Literal["cancel", "wait", "release"]
+_LONG_SILENCE = 0.02
 _LINGER = 0.1  # after the last chunk, for an exception right behind it
 
 
@@ -46,6 +48,8 @@ class Exchange:
         self._work = Work(on_release=lambda: call_on(self._loop, self._settle))
         self._request = LiveRequest(self._record.request_id, self._work, shared.log)
         self._stall = Watchdog(settings.stall_warning, self._warn_of_stall)
+        # One on a parent app shows only in the `receive` that it hands down.
+        self._must_answer = shared.must_always_answer or is_base_http(receive)
         self._admission = anyio.CancelScope()
         self._run: AppRun | None = None
         self._engine_stop: asyncio.Task[None] | None = None
@@ -55,13 +59,14 @@ class Exchange:
         self._line_due = False
         self._dropping = False
         self._dropped_since_cancel = 0
+        self._left_after_end_at: float | None = None
         self._stopped_at: float | None = None
 
     async def serve(self) -> None:
         try:
             if await self._get_permit():
                 await self._run_app()
-            if self._shared.must_always_answer and self._record.status is None:
+            if self._must_answer and self._record.status is None:
                 await self._answer_departed_client()
         except asyncio.CancelledError:
             self._server_cancelled()
@@ -130,10 +135,11 @@ class Exchange:
     async def _run_app(self) -> None:
         self._record.phase = "running"
         self._stall.restart(time.monotonic())
-        self._account.job = self._shared.engine.begin(self._scope)
-        if self._mode == "cancel" and self._account.job is None:
-            watch_thread_pools()
-        self._scope.setdefault("state", {})["admission"] = self._request
+        put_in_state(self._scope, self._request)
+        if not self._account.in_background:  # such a job is meant to outlive its client
+            self._account.job = self._shared.engine.begin(self._scope)
+        if self._mode == "cancel" or self._record.stream:
+            self._could_be_cancelled()
         if self._scope.get("asgi", {}).get("spec_version", "2.0") not in ("2.0", "2.1", "2.2"):
             # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
             self._scope["asgi"] = {**self._scope["asgi"], "spec_version": "2.3"}
@@ -155,8 +161,10 @@ class Exchange:
             current_work.reset(work_token)
 
     async def _send(self, message: Message) -> None:
-        now, last = time.monotonic(), is_last(message)
         starting = message["type"] == "http.response.start"
+        if starting and self._may_have_blocked_the_loop():
+            await hear_disconnects()
+        now, last = time.monotonic(), is_last(message)
         if starting:
             message = {**message, "headers": list(message.get("headers", ()))}
         if last:
@@ -185,6 +193,11 @@ class Exchange:
                 self._account.ended_at = time.monotonic()
             self._linger = self._loop.call_later(_LINGER, self._make_line_due)
 
+    def _may_have_blocked_the_loop(self) -> bool:
+        """Then its own client and the waiters' may have left unheard. An engine never blocks."""
+        ran_for = time.monotonic() - self._account.ticket.started
+        return self._run is not None and self._account.job is None and ran_for > _LONG_SILENCE
+
     def _response_starting(self, message: Message) -> None:
         response = self._account.response
         if "x-request-id" in response.headers:  # the log must have the id that the client sees
@@ -194,10 +207,19 @@ class Exchange:
             message["headers"].append((b"x-request-id", self._record.request_id.encode()))
         if self._run is not None and not self._dropping and response.length is None:
             self._record.phase = "streaming"
-            if self._mode == "wait" and self._account.job is None:
-                watch_thread_pools()  # Starlette itself cancels a stream whose client left
+            self._could_be_cancelled()  # Starlette itself cancels a stream whose client left
+
+    def _could_be_cancelled(self) -> None:
+        if self._account.job is None and self._mode != "release":
+            watch_thread_pools()
 
     async def _drop(self, last: bool) -> None:
+        if self._left_after_end_at is not None and not last:
+            left_for = time.monotonic() - self._left_after_end_at
+            if not self._account.response.has_ended():  # it was the end of one turn only
+                self._abandoned(None, self._left_after_end_at)
+            elif left_for > self._shared.settings.disconnect_grace:  # keep-alives, for ever
+                self._interrupt()
         if self._run is not None and self._run.cancelled and not last:
             # A generator that never awaits gives the cancel nowhere else to land.
             self._dropped_since_cancel += 1
@@ -227,10 +249,15 @@ class Exchange:
             if reason or not self._only_last_chunk_left:
                 self._account.end_as("disconnected", reason)
         elif reason or not response.has_ended():
-            self._account.end_as("disconnected", reason)
-            self._account.left_at = time.monotonic()
-            self._interrupt()
+            self._abandoned(reason, time.monotonic())
+        else:
+            self._left_after_end_at = time.monotonic()
         self._inbound.close()
+
+    def _abandoned(self, reason: str | None, when: float) -> None:
+        self._account.end_as("disconnected", reason)
+        self._account.left_at = when
+        self._interrupt()
 
     def _server_cancelled(self) -> None:
         if not self._app_part_over or (self._last_chunk and self._linger is None):
@@ -250,7 +277,7 @@ class Exchange:
             return
         if self._request.disconnected or self._work.stopped:
             return
-        self._work.interrupt()
+        self._work.count_pool_jobs()
         grace, job = self._shared.settings.disconnect_grace, self._account.job
         if job is not None and (self._mode != "wait" or self._record.reason == "cancelled"):
             hold = self._work.hold()
@@ -285,6 +312,8 @@ class Exchange:
     def _end_app_part(self) -> None:
         self._app_part_over = True
         self._account.response.close()
+        if self._record.outcome == "failed" or (self._account.response.status or 0) >= 500:
+            self._work.count_pool_jobs()  # such as one that the app gave up waiting for
         if self._run is not None:
             self._run.spare()
         self._settle()
@@ -300,11 +329,15 @@ class Exchange:
             self._give_back()
         # An interrupted request's line says how long its work went on, so it waits for that.
         if self._line_due and (self._work.stopped or not self._request.disconnected):
-            if self._linger is not None:
-                self._linger.cancel()
-            peak = self._shared.door.peak_in_flight(self._account.ticket)
-            self._record.peak_in_flight = self._record.peak_in_flight or peak
-            self._account.write(self._request, self._stopped_at)
+            self._write_line()
+
+    def _write_line(self) -> None:
+        self._shared.owed_lines.discard(self._write_line)
+        if self._linger is not None:
+            self._linger.cancel()
+        peak = self._shared.door.peak_in_flight(self._account.ticket)
+        self._record.peak_in_flight = self._record.peak_in_flight or peak
+        self._account.write(self._request, self._stopped_at)
 
     def _give_back(self) -> None:
         ticket, door = self._account.ticket, self._shared.door
@@ -326,3 +359,5 @@ class Exchange:
             self._dropping = True
             self._inbound.close()
             self._outbound.close()
+            if not self._account.written:
+                self._shared.owed_lines.add(self._write_line)

@@ -18,6 +18,12 @@ _HOGGING_SECONDS = 0.002
 _TURNS_TO_HEAR_A_DISCONNECT = 12
 
 
+async def hear_disconnects() -> None:
+    with anyio.CancelScope(shield=True):
+        for _ in range(_TURNS_TO_HEAR_A_DISCONNECT):
+            await asyncio.sleep(0)
+
+
 class Outbound:
     def __init__(self, send: Send, timeout: float, on_lost: Callable[[str | None], None]) -> None:
         self._send = send
@@ -52,9 +58,7 @@ class Outbound:
         """`send()` seldom yields. In a loop of blocking steps nothing else could turn the flag."""
         since = self._unyielding_since
         if since is not None and time.monotonic() - since > _HOGGING_SECONDS:
-            with anyio.CancelScope(shield=True):
-                for _ in range(_TURNS_TO_HEAR_A_DISCONNECT):
-                    await asyncio.sleep(0)
+            await hear_disconnects()
 
     def returning_to_app(self) -> None:
         if self._unyielding_since is None:

@@ -1,11 +1,14 @@
 """What the app sees."""
 
 import asyncio
+import functools
 import inspect
 import operator
 import threading
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+
+from starlette.types import Scope
 
 from ..observe.log import Log
 from ..wire import tokens
@@ -63,7 +66,8 @@ class LiveRequest(AdmittedRequest):
                 self._callbacks.pop(left, None)
 
     def on_disconnect(self, callback: Callable[[], object]) -> None:
-        self._subscribe(object(), callback)
+        # In the caller's context, so that `current_request()` works in it.
+        self._subscribe(object(), functools.partial(copy_context().run, self._call, callback))
 
     def report(
         self,
@@ -92,14 +96,14 @@ class LiveRequest(AdmittedRequest):
             self.disconnected = True
             callbacks, self._callbacks = self._callbacks, {}
         for callback in callbacks.values():
-            self._call(callback)
+            callback()
 
     def _subscribe(self, key: object, callback: Callable[[], object]) -> None:
         with self._lock:
             if not self.disconnected:
                 self._callbacks[key] = callback
                 return
-        self._call(callback)
+        callback()
 
     def _call(self, callback: Callable[[], object]) -> None:
         try:
@@ -135,6 +139,13 @@ class LiveRequest(AdmittedRequest):
 _async_callbacks: set[object] = set()  # the loop keeps only weak references to tasks
 _INERT = AdmittedRequest()
 current: ContextVar[AdmittedRequest] = ContextVar("admission_request", default=_INERT)
+
+
+def put_in_state(scope: Scope, request: AdmittedRequest) -> None:
+    state = scope.setdefault("state", {})
+    if state.get("admission", current.get()) is not current.get():
+        state = scope["state"] = dict(state)  # asgi-lifespan gives all requests the same one
+    state["admission"] = request
 
 
 def current_request() -> AdmittedRequest:

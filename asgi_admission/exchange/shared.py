@@ -1,6 +1,7 @@
 """What all the exchanges of one middleware share."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp
 
@@ -25,3 +26,5 @@ class Shared:
     cors: Wrapper | None
     # BaseHTTPMiddleware raises if nothing is sent, even to a client that has left.
     must_always_answer: bool
+    # Of abandoned requests whose threads still run, which the server does not wait for.
+    owed_lines: set[Callable[[], None]] = field(default_factory=set)

@@ -25,7 +25,7 @@ class Hold:
 class Work:
     def __init__(self, on_release: Callable[[], None]) -> None:
         self.stopped = False
-        self._interrupted = False
+        self._pool_jobs_count = False
         self._on_release = on_release
         self._lock = threading.Lock()
         self._holds: set[Hold] = set()
@@ -35,16 +35,16 @@ class Work:
         return self._add_to(self._holds)
 
     def pool_job(self) -> Hold:
-        """Counts only once the request is interrupted. After a success it is background work."""
+        """Counts only after `count_pool_jobs`. After a success it is background work."""
         return self._add_to(self._pool_jobs)
 
-    def interrupt(self) -> None:
-        self._interrupted = True
+    def count_pool_jobs(self) -> None:
+        self._pool_jobs_count = True
 
     def try_to_stop(self) -> bool:
         """True once, when nothing is held. Later holds are inert, since the permit has gone."""
         with self._lock:
-            if self.stopped or self._holds or (self._interrupted and self._pool_jobs):
+            if self.stopped or self._holds or (self._pool_jobs_count and self._pool_jobs):
                 return False
             self.stopped = True
             return True
@@ -59,7 +59,7 @@ class Work:
 
     def _release(self, hold: Hold) -> None:
         with self._lock:
-            mattered = self._interrupted or hold in self._holds
+            mattered = self._pool_jobs_count or hold in self._holds
             self._holds.discard(hold)
             self._pool_jobs.discard(hold)
         if mattered:

@@ -6,7 +6,7 @@ from typing import Any
 from .shapes import Choice, Delta, Event, Meta
 from .tokens import Usage, delta_tokens, finish_reason, first_count, total
 
-_ERROR_TYPE = re.compile(r"[\w .:-]{1,64}", re.ASCII)
+_ERROR_TYPE = re.compile(r"[\w.:-]{1,64}( [A-Z]\w{1,15}){0,3}", re.ASCII)  # a name, no message
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 _MAX_SEQUENCES = 10_000
 
@@ -38,7 +38,8 @@ class ReplyFacts:
             for choice in event.choices:
                 self._note_choice(choice)
             # `transformers serve` has no [DONE]: its last event is the one with both.
-            self.ended |= bool(event.choices and event.usage and self._unfinished_choices <= 0)
+            if event.choices and event.usage and self._unfinished_choices <= 0:
+                self.ended |= event.choices[-1].finish_reason in ("stop", "length")
         elif kind.startswith("response."):
             self._note_responses_event(kind, event)
         elif event.object == "response":
@@ -165,7 +166,7 @@ class ReplyFacts:
 
     def _count(self, tokens: int) -> None:
         if tokens:
-            self.has_output = True
+            self.has_output, self.ended = True, False
             self._tokens_since_report += tokens
 
     def _finish(self, reported: object) -> None:

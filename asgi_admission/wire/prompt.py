@@ -1,5 +1,7 @@
 """What a request's body says about its size. Any bytes give an answer."""
 
+import contextlib
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +15,14 @@ _MAX_VALUES = 50_000  # with more than this, a field is measured by its bytes
 _MAX_CAP = 10_000_000
 _MAX_CHOICES = 10_000
 _MAX_OPTION_BYTES = 65_536
+_MAX_MENDED_BYTES = 4 << 20
+_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 
 # Each of these holds one prompt, or a list of them.
 _BATCH_FIELDS = ("prompt", "input", "inputs", "text", "texts", "input_ids", "token_ids")
 _CONTEXT_FIELDS = (
     *("messages", "system", "instructions", "suffix", "query", "documents", "text_1", "text_2"),
-    *("images", "image_data", "audio_data", "video_data"),
+    *("items", "images", "image_data", "audio_data", "video_data"),
 )
 _SCHEMA_FIELDS = ("tools", "functions")
 _CAP_FIELDS = (
@@ -26,7 +30,8 @@ _CAP_FIELDS = (
     *("num_predict", "n_predict"),
 )
 _NESTS = ("sampling_params", "options", "parameters")
-_OPTION_FIELDS = ("model", "stream", "n", "best_of", "ignore_eos", *_CAP_FIELDS, *_NESTS)
+_SWITCHES = ("stream", "ignore_eos", "background")
+_OPTION_FIELDS = ("model", "n", "best_of", *_SWITCHES, *_CAP_FIELDS, *_NESTS)
 _MEDIA_FIELDS = frozenset(("images", "image_data", "audio_data", "video_data"))
 _MEDIA_TYPES = frozenset(
     (
@@ -53,13 +58,17 @@ class Prompt:
     size: Size
     model: str | None = None
     stream: bool | None = None
+    in_background: bool = False
 
 
 def read_prompt(body: bytes, path: str) -> Prompt:
-    try:
-        return _read(_decode_fields(body.removeprefix(b"\xef\xbb\xbf")), len(body), path)
-    except UNREADABLE:
-        return Prompt(Size(text=_unread_tokens(len(body))))
+    body = body.removeprefix(b"\xef\xbb\xbf")
+    with contextlib.suppress(*UNREADABLE):
+        return _read(_decode_fields(body), len(body), path)
+    if len(body) <= _MAX_MENDED_BYTES:
+        with contextlib.suppress(*UNREADABLE):  # half an emoji, as JavaScript's `slice` leaves it
+            return _read(_decode_fields(_SURROGATE.sub(rb"\\ufffd", body)), len(body), path)
+    return Prompt(Size(text=_unread_tokens(len(body))))
 
 
 def _unread_tokens(body_bytes: int) -> float:
@@ -90,7 +99,7 @@ def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
         prompts=prompts,
         choices=min(max(prompts, 1) * each, _MAX_CHOICES),
         max_tokens=cap if cap and cap <= _MAX_CAP else None,
-        runs_to_cap=options.get("ignore_eos") is True,
+        runs_to_cap=True in _values(options, ("ignore_eos",)),
     )
     model, stream = options.get("model"), options.get("stream")
     if stream is None:
@@ -99,6 +108,7 @@ def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
         size,
         model=model if isinstance(model, str) else None,
         stream=stream if isinstance(stream, bool) else None,
+        in_background=options.get("background") is True and path.endswith("/responses"),
     )
 
 
@@ -110,13 +120,16 @@ def _options(fields: Any) -> dict[str, Any]:
     }
 
 
-def _numbers(options: dict[str, Any], names: tuple[str, ...]) -> list[int]:
+def _values(options: dict[str, Any], names: tuple[str, ...]) -> list[object]:
     """Every value under any of these spellings, also in nested options."""
-    places = [options]
+    places: list[object] = [options]
     for nest in map(options.get, _NESTS):
         places.extend(nest if isinstance(nest, list) else [nest])  # SGLang: a list for a batch
-    values = (place.get(name) for place in places if isinstance(place, dict) for name in names)
-    return [number for number in map(_positive, values) if number]
+    return [place.get(name) for place in places if isinstance(place, dict) for name in names]
+
+
+def _numbers(options: dict[str, Any], names: tuple[str, ...]) -> list[int]:
+    return [number for number in map(_positive, _values(options, names)) if number]
 
 
 def _positive(value: object) -> int | None:
@@ -154,7 +167,8 @@ class _Tally:
             self.text += len(raw) / 4
         else:
             self.token_ids += raw.count(b",") + 1
-        return []
+        # It stands for a batch as large as any that we count, or for one prompt.
+        return [""] * _MAX_CHOICES if raw[1:64].lstrip().startswith(b'"') else []
 
     def _walk(self, root: object) -> None:
         pending = [root]

@@ -7,7 +7,8 @@ from .framing import Document, Framer, Inflater, Lines, ServerSentEvents, WholeB
 from .shapes import decode
 
 _BATCH_BYTES = 16 << 10
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 32 << 10
+_PATIENCE = 64  # documents
 _NDJSON = ("ndjson", "jsonl", "json-lines", "stream+json")
 
 
@@ -15,6 +16,7 @@ class ReplyReader:
     def __init__(self, content_type: str, content_encoding: str, choices: int = 1) -> None:
         self.facts = ReplyFacts(choices)
         self._pending = bytearray()
+        self._documents = 0
         self._framer = _framer(content_type.lower())
         self.is_stream = isinstance(self._framer, Lines | ServerSentEvents)
         encoding = content_encoding.strip().lower()
@@ -51,18 +53,22 @@ class ReplyReader:
     def _read(self, chunk: bytes) -> None:
         assert self._framer is not None
         for start in range(0, len(chunk), _PIECE_BYTES):
+            foreign = self._documents > _PATIENCE and not self.facts.recognised
+            if foreign and len(chunk) - start > 2 * _PIECE_BYTES:
+                continue  # a bulk export: only its end, where a marker would be, is worth the time
             piece = bytes(chunk[start : start + _PIECE_BYTES])
             for plain in self._inflater.feed(piece) if self._inflater else (piece,):
                 self._note(self._framer.feed(plain))
 
     def _note(self, documents: Iterator[Document]) -> None:
         for document in documents:
-            if len(document.data) < 16 and document.data.strip() == b"[DONE]":
+            self._documents += 1
+            opening = document.data[:64].strip()
+            if opening == b"[DONE]":
                 self.facts.ended = True
-                continue
-            for position, event in enumerate(decode(document)):
-                # In a list, only SGLang's batch is ours to read; an `error` there is an item's.
-                if event.meta_info is not None or not document.data[:64].lstrip().startswith(b"["):
+            # Of lists, only SGLang's batch is ours to read; an `error` in another is an item's.
+            elif not opening.startswith(b"[") or b'"meta_info"' in document.data:
+                for position, event in enumerate(decode(document)):
                     self.facts.note(event, position)
             if document.event == b"error":
                 self.facts.fail()

@@ -213,3 +213,12 @@ async def test_a_missing_hook_gives_one_warning_and_the_generic_behaviour(log, h
     assert f"has no `{hook}`" in log.only("warning")["message"]
     assert [line["tokens_exact"] for line in log.all()] == [hook != "output_processor"] * 2
     assert log.only("started")["settings"]["max_concurrent"] == (8 if "config" in hook else 6)
+
+
+async def test_a_background_response_outlives_its_client(log):
+    engine = Double(disconnect_grace=0)
+    call = engine.call(path="/v1/responses", body={"background": True, "stream": True})
+    await call.got_bytes.wait()
+    call.leave()
+    await call
+    assert len(engine.sequences) == 1

@@ -19,6 +19,8 @@ from tests.processes import eventually
 
 from .load import Shot, arrivals, play
 
+MEAN_TOKENS = 24
+
 
 @contextlib.contextmanager
 def servers(engine, variants, processes=1):
@@ -43,15 +45,15 @@ def turn_of(server):
 def requests(times, rng, prefix=(), **options):
     def body():
         prompt = [*prefix, *(rng.randrange(1000, 9000) for _ in range(12))]
-        cap = rng.randint(12, 36)
+        cap = rng.randint(MEAN_TOKENS // 2, MEAN_TOKENS * 3 // 2)
         return {"model": MODEL, "prompt": prompt, "max_tokens": cap, "ignore_eos": True}
 
     return [Shot(at, body(), path="/v1/completions", **options) for at in times]
 
 
 def patient_round(port, seed, prefix=()):
-    """Tokens and seconds, for 24 requests by 16 clients."""
-    shots = requests([0] * 24, random.Random(seed), prefix)
+    """Tokens and seconds, for 20 requests by 16 clients."""
+    shots = requests([0] * 20, random.Random(seed), prefix)
     # A stagger keeps the order of arrival the same for every server.
     for position, shot in enumerate(shots):
         shot.at = position * 0.005
@@ -60,10 +62,9 @@ def patient_round(port, seed, prefix=()):
     return sum(shot.tokens for shot in shots), max(shot.ended for shot in shots)
 
 
-def throughput(engine, processes="1", rounds=4):
+def throughput(engine, processes="1", rounds=6):
     # Four long prompts fit in the cache only because they share their prefix.
     variants = {"bare": {"gated": False}, "default": {}}
-    variants["no slack"] = {"max_concurrent": BATCH // int(processes)}
     variants = {name: {**settings, "cache_tokens": 1536} for name, settings in variants.items()}
     with servers(engine, variants, int(processes)) as started:
         for workload, prefix in (("short prompts", ()), ("shared prefix", range(1000, 1640))):
@@ -83,22 +84,27 @@ def throughput(engine, processes="1", rounds=4):
 
 
 def overload(engine, seconds=90, timeout=10):
+    def capacity_of(server):
+        """Tokens a second with the batch always full, from the first reply to the last."""
+        with turn_of(server) as port:
+            shots = play(port, requests([0] * 200, random.Random(1)), until=30, clients=16)
+        first, *rest = sorted((shot for shot in shots if shot.status), key=lambda s: s.ended)[3:]
+        return sum(shot.tokens for shot in rest) / (rest[-1].ended - first.ended)
+
     variants = {"bare": {"gated": False}, "fifo": {}, "adaptive": {"policy": "adaptive"}}
     with servers(engine, variants) as started:
-        with turn_of(started["bare"]) as port:
-            shots = play(port, requests([0] * 200, random.Random(1)), until=40, clients=16)
-        done = [shot for shot in shots if shot.status]
-        tokens = sum(shot.tokens for shot in done)
-        capacity = tokens / max(shot.ended for shot in done)
-        print(f"capacity {capacity:.1f} tokens/s; at 2x with a {timeout} s timeout:")
+        capacities, delivered = [capacity_of(started["bare"])], {}
         for name, server in started.items():
             rng = random.Random(2)
-            times = list(arrivals(2 * capacity * len(done) / tokens, seconds, rng))
+            times = list(arrivals(2 * capacities[0] / MEAN_TOKENS, seconds, rng))
             headers = {} if name == "adaptive" else {"x-stainless-read-timeout": timeout}
             with turn_of(server) as port:
                 shots = play(port, requests(times, rng, headers=headers, patience=timeout), seconds)
-            share = sum(shot.tokens for shot in shots) / capacity / seconds
-            print(f"  {name}: {share:.1%} of capacity delivered in time")
+            delivered[name] = sum(shot.tokens for shot in shots) / seconds
+        capacities.append(capacity_of(started["bare"]))
+    print("capacity before and after:", *(f"{capacity:.1f}" for capacity in capacities))
+    for name, rate in delivered.items():
+        print(f"{name}: {rate:.1f} tokens/s in time, {rate / max(capacities):.1%} of the higher")
 
 
 if __name__ == "__main__":

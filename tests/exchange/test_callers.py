@@ -42,7 +42,7 @@ async def order_of_starts(requests, **settings):
         b"[" * 100_000,
         b'{"messages":' + b"[" * 100_000 + b"]" * 100_000 + b"}",
         b'{"messages": 5, "model": [], "stream": "yes", "max_tokens": {}, "n": 1e999}',
-        b'{"model": "\\ud800", "prompt": [null, 1.5, {"type": []}]}',
+        b'{"model": null, "text": "\\ud800", "prompt": [null, 1.5, {"type": []}]}',
     ],
     ids=range(6),
 )

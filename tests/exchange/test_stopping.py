@@ -4,16 +4,19 @@ import asyncio
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import Response, StreamingResponse
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 
 from asgi_admission import AdmissionMiddleware, current_request
-from tests.harness import CHAT, Call, chunk, event, start, token, turns
+from tests.harness import CHAT, DONE, Call, chunk, client_of, event, start, token, turns
 
 from .test_endings import LAST, Stage, forever, sends, until_disconnect
 
@@ -51,6 +54,7 @@ async def assert_permit_kept_until(stage, let_go):
     "in_thread",
     [
         run_in_threadpool,
+        lambda work: asyncio.ensure_future(run_in_threadpool(work)),
         asyncio.to_thread,
         lambda work: asyncio.get_running_loop().run_in_executor(None, work),
     ],
@@ -214,7 +218,7 @@ async def test_the_flag_the_callbacks_and_the_waiters(log):
         await http.body()
         seen.append(await http.is_disconnected())
         request.on_disconnect(lambda: 1 / 0)
-        request.on_disconnect(lambda: seen.append(request.disconnected))
+        request.on_disconnect(lambda: seen.append(current_request().disconnected))
         request.on_disconnect(later)
         call.leave()
         await request.wait_disconnected()
@@ -269,3 +273,84 @@ async def test_outside_a_gated_request_it_is_inert():
         await turns()
     assert waiting.cancel()
     assert (request.id, request.disconnected) == (None, False)
+
+
+async def test_a_thread_that_the_app_gave_up_on_keeps_the_permit(log):
+    work = Stubborn()
+
+    async def give_up(_):
+        job = asyncio.ensure_future(asyncio.to_thread(work))
+        await work.running.wait()
+        job.cancel()
+
+    stage = Stage(sends(give_up, start(504), LAST))
+    await Call(stage.app)
+    assert log.only()["status"] == 504
+    await assert_permit_kept_until(stage, work.may_return.set)
+
+
+async def test_at_shutdown_a_request_whose_thread_still_runs_gets_its_line(log):
+    work = Stubborn()
+
+    async def endpoint(_):
+        await asyncio.to_thread(work)
+
+    app = AdmissionMiddleware(starlette(endpoint), disconnect_grace=0)
+    async with client_of(app):
+        call = Call(app)
+        await work.running.wait()
+        call.leave()
+        await call
+    assert (log.only()["outcome"], log.only()["overrun_ms"]) == ("disconnected", None)
+    work.may_return.set()
+
+
+@pytest.mark.parametrize(("more", "outcome"), [(token(), "disconnected"), (b":\n\n", "completed")])
+async def test_an_app_that_goes_on_sending_after_its_end_marker_is_stopped(log, more, outcome):
+    async def app(scope, receive, send):
+        await sends(start(), chunk(token()), chunk(DONE), until_disconnect)(scope, receive, send)
+        while not current_request().disconnected:
+            await send(chunk(more))
+
+    call = Call(AdmissionMiddleware(app, disconnect_grace=0))
+    await turns()
+    call.leave()
+    await call
+    assert log.only()["outcome"] == outcome
+
+
+async def test_clients_that_left_while_an_endpoint_blocked_the_loop_are_heard(log):
+    async def block(_):
+        await turns()
+        call.leave()
+        waiter.leave()
+        time.sleep(0.03)  # the blocking work itself
+
+    stage = Stage(sends(block, start(), LAST))
+    call, waiter = Call(stage.app), Call(stage.app, "b")
+    await asyncio.gather(call.task, waiter.task)
+    assert (len(log.all(outcome="disconnected")), stage.others.started) == (2, [])
+
+
+async def test_a_base_http_middleware_on_a_parent_app_gets_its_response(log):
+    outside = Middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request))
+    inner = Starlette(routes=[Mount("", Stage(sends(until_disconnect)).app)])
+    call = Call(Starlette(routes=[Mount("", inner)], middleware=[outside]))
+    await turns()
+    call.leave()
+    assert ((await call).status, log.only()["status"]) == (499, None)
+
+
+async def test_requests_that_share_a_state_each_see_their_own(log):
+    both_started, seen = asyncio.Event(), []
+
+    async def endpoint(http):
+        if current_request().id == "b":
+            both_started.set()
+        await both_started.wait()
+        seen.append(http.state.admission is current_request())
+        return Response()
+
+    async with client_of(AdmissionMiddleware(starlette(endpoint))) as client:
+        await asyncio.gather(*(client.post("/", headers={"x-request-id": name}) for name in "ab"))
+    assert seen == [True, True]

@@ -110,3 +110,13 @@ def test_any_json_gives_a_sane_size(body):
     read = size(**body)
     assert min(read.text, read.non_ascii, read.media, read.token_ids, read.choices - 1) >= 0
     assert read.max_tokens is None or read.max_tokens > 0
+
+
+def test_half_an_emoji_spoils_nothing():
+    assert size(prompt="cut \ud83d", max_tokens=5).max_tokens == 5
+
+
+def test_less_common_shapes():
+    assert size(text="x", sampling_params={"ignore_eos": True}).runs_to_cap
+    assert size(query="", items=["word" * 100]).text == 100
+    assert size(prompt=["a"] * 60_000).choices == size(prompt=["a"] * 40_000).choices

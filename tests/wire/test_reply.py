@@ -101,6 +101,7 @@ def test_any_other_body_has_no_facts(content_type, body):
     ("failure", "error_type"),
     [
         (event(error="my prompt was bad"), None),
+        (event(error={"code": "my prompt was bad"}), None),
         (event(error={"type": "x\ny", "code": "busy"}), "busy"),
         (event(type="error", code="server_error", message="m"), "server_error"),
         (event(type="response.failed", response={"error": {"code": "boom"}}), "boom"),
@@ -175,3 +176,9 @@ ODD = st.recursive(
 @given(st.dictionaries(st.sampled_from(NAMES), ODD, max_size=3))
 def test_an_event_of_odd_types_spoils_no_other(odd):
     assert read(SSE, event(**odd), event(usage=USAGE)).usage.completion_tokens == 9
+
+
+def test_of_a_bulk_export_only_the_ends_are_read():
+    rows = event(row=1) * 50_000
+    facts = read(SSE, rows + event(error="in the middle") + rows + b"data: [DONE]\n\n")
+    assert (facts.failed, facts.ended) == (False, True)
