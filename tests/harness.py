@@ -32,7 +32,7 @@ def token(text="Hi"):
     return event(choices=[{"index": 0, "delta": {"content": text}}])
 
 
-async def turns(count=30):
+async def turns(count=200):
     """Lets all that is ready run. No time has to pass."""
     for _ in range(count):
         await asyncio.sleep(0)

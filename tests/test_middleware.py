@@ -109,7 +109,7 @@ def test_the_limit_holds_across_the_event_loops_of_a_threaded_test_client(log):
 
     async def exclusive(scope, receive, send):
         assert alone.acquire(blocking=False)
-        await turns(200)
+        await turns()
         alone.release()
         await Response()(scope, receive, send)
 

@@ -93,7 +93,7 @@ async def test_an_abort_spares_an_id_with_the_same_prefix_and_keeps_the_permit(l
     engine.step(5)
     await turns()
     leaver.leave()
-    await turns(100)
+    await turns()
     assert (len(engine.aborts) > 0, waiter.sent) == (True, [])
     engine.step()
     await leaver

@@ -143,7 +143,7 @@ async def test_an_abort_hits_only_its_own_request_and_the_permit_waits_for_it(lo
     engine.step(5)
     engine.between_steps.clear()
     leaver.leave()
-    await turns(100)
+    await turns()
     assert (len(engine.sequences), waiter.sent, same_id.task.done()) == (1, [], False)
     engine.between_steps.set()
     await waiter.got_bytes.wait()

@@ -18,7 +18,7 @@ async def held():
     app = HeldApp()
     yield app
     app.finish_all()
-    await turns(200)
+    await turns()
 
 
 async def occupied(held, **settings):

@@ -41,7 +41,7 @@ class Stubborn:
 
 async def assert_permit_kept_until(stage, let_go):
     waiter = Call(stage.app, "b")
-    await turns(100)
+    await turns()
     assert stage.others.started == []
     let_go()
     await waiter.got_bytes.wait()
