@@ -1,6 +1,7 @@
 """A real engine, bare and behind the middleware. `tests/engines/run` installs the engines.
 
     python -m tests.benchmarks.real_engine throughput vllm|sglang [API_PROCESSES]
+    python -m tests.benchmarks.real_engine paired vllm
     python -m tests.benchmarks.real_engine overload vllm|sglang
 
 The servers take turns. Those that wait are paused, since an idle engine can spin a core.
@@ -10,6 +11,7 @@ import contextlib
 import os
 import random
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -20,6 +22,8 @@ from tests.processes import eventually
 from .load import Shot, arrivals, play
 
 MEAN_TOKENS = 24
+# Four long prompts fit in the cache only because they share their prefix.
+WORKLOADS = {"short prompts": (), "shared prefix": range(1000, 1640)}
 
 
 @contextlib.contextmanager
@@ -63,11 +67,10 @@ def patient_round(port, seed, prefix=()):
 
 
 def throughput(engine, processes="1", rounds=6):
-    # Four long prompts fit in the cache only because they share their prefix.
     variants = {"bare": {"gated": False}, "default": {}}
     variants = {name: {**settings, "cache_tokens": 1536} for name, settings in variants.items()}
     with servers(engine, variants, int(processes)) as started:
-        for workload, prefix in (("short prompts", ()), ("shared prefix", range(1000, 1640))):
+        for workload, prefix in WORKLOADS.items():
             for server in started.values():
                 with turn_of(server) as port:
                     play(port, requests([0], random.Random(0), prefix))
@@ -81,6 +84,35 @@ def throughput(engine, processes="1", rounds=6):
                 each = " ".join(f"{tokens / seconds:.1f}" for tokens, seconds in rates[name])
                 share = rate / overall["bare"]
                 print(f"{workload}, {name}: {rate:.1f} tokens/s, {share:.1%} of bare ({each})")
+
+
+def paired(engine, rounds=14):
+    """One vLLM, through a gated route and an exempt one: two processes never run quite alike.
+
+    The engine's steps are counted too, which the machine's noise does not move.
+    """
+    paths = {"bare": "/invocations", "gated": "/v1/completions"}
+    variants = {"one": {"exempt_routes": paths["bare"], "cache_tokens": 1536}}
+    with servers(engine, variants) as started, turn_of(server := started["one"]) as port:
+        for workload, prefix in WORKLOADS.items():
+            play(port, requests([0], random.Random(0), prefix))
+            seconds, steps = ({name: [] for name in paths} for _ in range(2))
+            for seed in range(1, rounds + 1):
+                for name in list(paths)[:: 1 if seed % 2 else -1]:
+                    shots = requests([i * 0.005 for i in range(10)], random.Random(seed), prefix)
+                    for shot in shots:
+                        shot.path = paths[name]
+                        shot.body["prompt"][len(prefix)] += name == "bare"  # not the other's cache
+                    before = server.metric("iteration_tokens_total_count")
+                    assert {shot.status for shot in play(port, shots)} == {200}
+                    seconds[name].append(max(shot.ended for shot in shots))
+                    steps[name].append(server.metric("iteration_tokens_total_count") - before)
+            ratios = [b / g for b, g in zip(seconds["bare"], seconds["gated"], strict=True)]
+            print(
+                f"{workload}: {sum(seconds['bare']) / sum(seconds['gated']):.1%} of bare "
+                f"(standard error {statistics.stdev(ratios) / rounds**0.5:.1%}); "
+                f"steps {sum(steps['gated']):.0f} gated, {sum(steps['bare']):.0f} bare"
+            )
 
 
 def overload(engine, seconds=90, timeout=10):
@@ -109,5 +141,5 @@ def overload(engine, seconds=90, timeout=10):
 
 if __name__ == "__main__":
     began = time.monotonic()
-    {"throughput": throughput, "overload": overload}[sys.argv[1]](*sys.argv[2:])
+    {"throughput": throughput, "paired": paired, "overload": overload}[sys.argv[1]](*sys.argv[2:])
     print(f"({time.monotonic() - began:.0f} s)")
