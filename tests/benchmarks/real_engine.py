@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.real_engine throughput vllm|sglang [API_PROCESSES]
     python -m tests.benchmarks.real_engine paired vllm
-    python -m tests.benchmarks.real_engine overload vllm|sglang
+    python -m tests.benchmarks.real_engine overload vllm [bare] [fifo] [adaptive]
 
 The servers take turns. Those that wait are paused, since an idle engine can spin a core.
 """
@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from tests.engines.launch import BATCH, MODEL, RealEngine
 from tests.processes import eventually
@@ -115,28 +116,39 @@ def paired(engine, rounds=14):
             )
 
 
-def overload(engine, seconds=90, timeout=10):
-    def capacity_of(server):
-        """Tokens a second with the batch always full, from the first reply to the last."""
-        with turn_of(server) as port:
-            shots = play(port, requests([0] * 200, random.Random(1)), until=30, clients=16)
-        first, *rest = sorted((shot for shot in shots if shot.status), key=lambda s: s.ended)[3:]
-        return sum(shot.tokens for shot in rest) / (rest[-1].ended - first.ended)
+def overload(engine, *names, seconds=90, turns=4):
+    """At twice the capacity, with a timeout of some times what a request takes in a full batch.
 
+    A shared machine's speed drifts, so capacity is counted in the engine's own steps: each could
+    have made a token for every place in the batch. Time spent idle counts as lost.
+    """
     variants = {"bare": {"gated": False}, "fifo": {}, "adaptive": {"policy": "adaptive"}}
-    with servers(engine, variants) as started:
-        capacities, delivered = [capacity_of(started["bare"])], {}
+    with servers(engine, {name: variants[name] for name in names or variants}) as started:
         for name, server in started.items():
-            rng = random.Random(2)
-            times = list(arrivals(2 * capacities[0] / MEAN_TOKENS, seconds, rng))
-            headers = {} if name == "adaptive" else {"x-stainless-read-timeout": timeout}
             with turn_of(server) as port:
-                shots = play(port, requests(times, rng, headers=headers, patience=timeout), seconds)
-            delivered[name] = sum(shot.tokens for shot in shots) / seconds
-        capacities.append(capacity_of(started["bare"]))
-    print("capacity before and after:", *(f"{capacity:.1f}" for capacity in capacities))
-    for name, rate in delivered.items():
-        print(f"{name}: {rate:.1f} tokens/s in time, {rate / max(capacities):.1%} of the higher")
+                before = server.metric("iteration_tokens_total_count")
+                play(port, requests([0] * 50, random.Random(1)), until=8, clients=8)
+                rate = BATCH * (server.metric("iteration_tokens_total_count") - before) / 8
+                eventually(lambda server=server: server.gauges() == (0, 0))
+
+                rng, timeout = random.Random(2), turns * MEAN_TOKENS * BATCH / rate
+                times = list(arrivals(2 * rate / MEAN_TOKENS, seconds, rng))
+                headers = {} if name == "adaptive" else {"x-stainless-read-timeout": timeout}
+                shots = requests(times, rng, headers=headers, patience=timeout)
+                before, busy = server.metric("iteration_tokens_total_count"), []
+                with ThreadPoolExecutor(1) as pool:
+                    playing = pool.submit(play, port, shots, seconds)
+                    while not wait([playing], timeout=0.5).done:
+                        busy.append(server.gauges()[0] > 0)
+                    playing.result()
+                steps = server.metric("iteration_tokens_total_count") - before
+            capacity = BATCH * steps / statistics.mean(busy)
+            print(
+                f"{name}: {sum(shot.tokens for shot in shots) / capacity:.1%} of capacity in time; "
+                f"load {MEAN_TOKENS * len(shots) / capacity:.1f}x, timeout {timeout:.1f} s, "
+                f"{rate:.0f} tokens/s before and {capacity / seconds:.0f} during, "
+                f"busy {statistics.mean(busy):.0%}"
+            )
 
 
 if __name__ == "__main__":
