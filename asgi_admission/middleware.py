@@ -23,7 +23,7 @@ from .exchange.shared import Shared
 from .gate.rules import Rules
 from .gate.scheduler import Gate
 from .layers import declared_layer, inner_layer
-from .observe.log import Log, tell_operator
+from .observe.log import FLUSH_SECONDS, Log, tell_operator
 from .observe.sinks import open_sink
 from .routes import WELL_KNOWN_INFERENCE, Routes
 from .settings import Settings, SettingsError, origin, unknown_variables
@@ -175,7 +175,8 @@ class AdmissionMiddleware:
             "routes": self._routes,
             "drain_on_sigterm": drains,
         }
-        sources = {name: origin(name, self._keywords) or "default" for name in in_force}
+        sources = {name: source for name in in_force if (source := origin(name, self._keywords))}
+        sources.setdefault("max_concurrent", "default")
         if engine.capacity is not None and self._settings.max_concurrent is None:
             sources["max_concurrent"] = "engine"
         if engine.engine.name != "generic" and self._settings.routes is None:
@@ -185,15 +186,14 @@ class AdmissionMiddleware:
         return {
             "version": _version(),
             "settings": in_force,
-            "sources": {name: source for name, source in sources.items() if source != "default"}
-            | {"max_concurrent": sources["max_concurrent"]},
+            "sources": sources,
             "engine": engine.describe(),
         }
 
     async def _flush_log(self) -> None:
         for write_line in list(self._shared.owed_lines if self._shared else ()):
             write_line()
-        give_up = anyio.current_time() + 2
+        give_up = anyio.current_time() + FLUSH_SECONDS
         with anyio.CancelScope(shield=True):
             while not self._log.flush(0) and anyio.current_time() < give_up:
                 await asyncio.sleep(0.002)

@@ -15,7 +15,7 @@ from .sinks import Logger, Sink, StandardStream
 
 MAX_WAITING = 10_000
 _IDLE_SECONDS = 5
-_FLUSH_SECONDS = 2
+FLUSH_SECONDS = 2
 _MAX_WARNING_KINDS = 256
 
 _Item = tuple[float, str, Entry]
@@ -60,7 +60,7 @@ class Log:
             self._warned.add(kind)
             self.emit("warning", {"code": code, "message": message, "error_type": error_type})
 
-    def flush(self, timeout: float = _FLUSH_SECONDS) -> bool:
+    def flush(self, timeout: float = FLUSH_SECONDS) -> bool:
         """Blocks until all is written, or for the timeout."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._unwritten, timeout)
