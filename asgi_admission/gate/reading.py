@@ -1,0 +1,16 @@
+"""Device memory at one moment, as the gate needs it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """In bytes."""
+
+    total: int
+    free: int  # with what this process has cached and can reuse
+    # What this process holds and cannot reuse. Where that cannot be measured, it is all that is
+    # not known to be another's, which is still good for seeing it grow.
+    own: int
+    own_is_exact: bool = False
+    own_may_be_cache: bool = False  # its allocator is one that we cannot ask

@@ -1,0 +1,62 @@
+"""What a source of memory readings gives, and the source that a user writes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..gate.reading import Reading
+
+
+class DeviceError(Exception):
+    """Its message names the cause, and is fit for a log."""
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    id: str
+    name: str
+    total: int
+    free: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    reading: Reading
+    cards: tuple[Card, ...]  # those that the reading stands for, the tightest first
+    reusable: int = 0  # the part of `reading.free` that is this process's cache
+    # Bytes on the tightest card by PID, as the driver names them. None is unknown.
+    processes: Mapping[int, int | None] | None = None
+    why_no_processes: str | None = None
+
+
+class Device(Protocol):
+    name: str
+
+    def sample(self) -> Sample:
+        """Called in a thread. It may block, and it may raise."""
+
+
+@dataclass(frozen=True)
+class MemoryReading:
+    """What a `memory_monitor` returns, in bytes. `free` includes what the app can reuse."""
+
+    total: int
+    free: int
+
+
+class Monitor:
+    name = "memory_monitor"
+
+    def __init__(self, monitor: Callable[[], MemoryReading]) -> None:
+        self._monitor = monitor
+
+    def sample(self) -> Sample:
+        answer = self._monitor()
+        if not isinstance(answer, MemoryReading) or not 0 <= answer.free <= answer.total > 0:
+            raise DeviceError("memory_monitor must return a MemoryReading with 0 <= free <= total")
+        total, free = int(answer.total), int(answer.free)
+        return Sample(
+            Reading(total, free, own=total - free),
+            (Card(self.name, self.name, total, free),),
+            why_no_processes="memory_monitor gives no figures for each process",
+        )

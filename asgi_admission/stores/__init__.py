@@ -1,0 +1,1 @@
+"""Limits that several processes share: one small protocol (`base`), files and Redis."""
