@@ -83,6 +83,27 @@ def log_target(value: object) -> object:
     return choice(value) if named else value
 
 
+def store_url(value: object) -> str:
+    scheme, _, rest = str(value).partition("://")
+    if scheme.lower() not in ("file", "redis", "rediss") or not rest:
+        raise ValueError(scheme)
+    return f"{scheme.lower()}://{rest}"
+
+
+def path_prefix(value: object) -> str:
+    if value is False or choice(value) in ("off", "false", "no", "none", "0"):
+        return "off"
+    if not isinstance(value, str) or not re.fullmatch(r"/?([\w.~-]+/)*[\w.~-]*", value, re.ASCII):
+        raise ValueError(value)
+    return "/" + value.strip("/")
+
+
+def bearer_token(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
+        raise ValueError
+    return value
+
+
 def _quantity(value: object, units: Mapping[str, float]) -> float:
     found = _QUANTITY.fullmatch(unquoted(str(value)).lower())
     if found is None or found[2] not in units or math.isinf(float(found[1]) * units[found[2]]):

@@ -26,7 +26,7 @@ from .layers import declared_layer, inner_layer
 from .observe.log import FLUSH_SECONDS, Log, tell_operator
 from .observe.sinks import open_sink
 from .routes import WELL_KNOWN_INFERENCE, Routes
-from .settings import Settings, SettingsError, origin, unknown_variables
+from .settings import Settings, SettingsError, origins, unknown_variables
 
 _DEFAULT_PERMITS = 8
 
@@ -175,7 +175,7 @@ class AdmissionMiddleware:
             "routes": self._routes,
             "drain_on_sigterm": drains,
         }
-        sources = {name: source for name in in_force if (source := origin(name, self._keywords))}
+        sources = origins(self._keywords)
         sources.setdefault("max_concurrent", "default")
         if engine.capacity is not None and self._settings.max_concurrent is None:
             sources["max_concurrent"] = "engine"

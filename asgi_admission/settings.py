@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import (
     BaseSettings,
     InitSettingsSource,
@@ -21,6 +21,9 @@ PREFIX = "ADMISSION_"
 
 _choice = BeforeValidator(forms.choice)
 _whole = BeforeValidator(forms.whole_number)
+_size = BeforeValidator(forms.size)
+_SIZE = "such as 1048576, 512MiB or 1.5 GB"
+_SECRETS = ("shared", "admin_token")
 _DURATION = "such as 30, 30s, 500ms or 2m"
 _ROUTES = "routes with commas between them, such as POST /v1/*, GET /stream"
 
@@ -34,11 +37,8 @@ Timeout = Annotated[
     BeforeValidator(forms.duration),
     Field(gt=0, description=f"a duration above zero, {_DURATION}"),
 ]
-Bytes = Annotated[
-    int,
-    BeforeValidator(forms.size),
-    Field(gt=0, description="a size above zero, such as 1048576, 512MiB or 1.5 GB"),
-]
+Bytes = Annotated[int, _size, Field(gt=0, description=f"a size above zero, {_SIZE}")]
+OptionalBytes = Annotated[int | None, _size, Field(gt=0, description=f"a size above zero, {_SIZE}")]
 Switch = Annotated[bool, _choice, Field(description="true or false")]
 Header = Annotated[
     str | None, BeforeValidator(forms.header_name), Field(description="the name of an HTTP header")
@@ -100,6 +100,42 @@ class Settings(BaseSettings):
         Field(description="a weight above zero for each tenant, once, such as gold=4,free=1"),
     ] = None
     token_budget: Limit = None
+    memory: Annotated[
+        Literal["off", "nvml", "mlx"], _choice, Field(description="off, nvml or mlx")
+    ] = "off"
+    headroom: Annotated[int, _size, Field(description=f"a size, {_SIZE}")] = 1 << 30
+    model: Annotated[
+        str | None, Field(description="a config.json, its folder or a cached hub name")
+    ] = None
+    kv_bytes_per_token: OptionalBytes = None
+    request_memory: OptionalBytes = None
+    consumers: Annotated[str | None, Field(description="the path of a TOML file")] = None
+    shared: Annotated[
+        SecretStr | None,
+        BeforeValidator(forms.store_url),
+        Field(description="file:///dir, redis://host:port/db or rediss://host:port/db"),
+    ] = None
+    pool: Annotated[str, Field(max_length=100, description="a name of up to 100 characters")] = (
+        "default"
+    )
+    shared_fallback: Annotated[
+        Literal["local", "reject"], _choice, Field(description="local or reject")
+    ] = "local"
+    shared_lease: Annotated[
+        float,
+        BeforeValidator(forms.duration),
+        Field(ge=0.1, description=f"a duration of 100ms or more, {_DURATION}"),
+    ] = 10.0
+    admin_prefix: Annotated[
+        str,
+        BeforeValidator(forms.path_prefix),
+        Field(description="a path such as /admission, or off"),
+    ] = "/admission"
+    admin_token: Annotated[
+        SecretStr | None,
+        BeforeValidator(forms.bearer_token),
+        Field(description="printable ASCII characters with no spaces"),
+    ] = None
 
     def __init__(self, **keywords: Any) -> None:
         given = _cleaned(keywords)
@@ -126,11 +162,11 @@ class Settings(BaseSettings):
         return init_settings, InitSettingsSource(settings_cls, values)
 
 
-def origin(name: str, keywords: Mapping[str, object]) -> str | None:
-    """Where a setting's value came from, unless it is the default."""
-    if name in _cleaned(keywords):
-        return "keyword"
-    return "environment" if name in _cleaned(_environment()) else None
+def origins(keywords: Mapping[str, object]) -> dict[str, str]:
+    """Where each setting's value came from, unless it is the default."""
+    found = dict.fromkeys(_cleaned(_environment()), "environment")
+    found |= dict.fromkeys(_cleaned(keywords), "keyword")
+    return {name: found[name] for name in Settings.model_fields if name in found}
 
 
 def unknown_variables() -> list[str]:
@@ -156,6 +192,8 @@ def _environment() -> dict[str, str]:
 def _cleaned(values: Mapping[str, object]) -> dict[str, Any]:
     cleaned = {}
     for name, value in values.items():
+        if isinstance(value, SecretStr):
+            value = value.get_secret_value()
         if isinstance(value, str | os.PathLike):
             value = forms.unquoted(os.fspath(value)) or None
         if value is not None:
@@ -173,4 +211,5 @@ def _problem(name: str, value: object, is_keyword: bool) -> str:
         return f"The keyword {name} is not a setting. The nearest is {_nearest(name)}."
     variable = PREFIX + name.upper()
     subject = f"The keyword {name} ({variable})" if is_keyword else variable
-    return f"{subject} is {value!r}. It accepts {field.description}."
+    shown = "not usable" if name in _SECRETS else repr(value)
+    return f"{subject} is {shown}. It accepts {field.description}."
