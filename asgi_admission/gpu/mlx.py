@@ -1,0 +1,44 @@
+"""Readings of the memory that MLX may use, which on a Mac it shares with every other program."""
+
+import importlib
+from typing import Any
+
+import psutil
+
+from ..gate.reading import Reading
+from .device import Card, DeviceError, Sample
+
+# Metal's default limit is above the working set that it can keep resident.
+_CEILINGS = ("max_recommended_working_set_size", "memory_size", "total_memory")
+
+
+class Mlx:
+    name = "mlx"
+
+    def __init__(self) -> None:
+        try:
+            self._core: Any = importlib.import_module("mlx.core")
+        except ImportError as error:
+            raise DeviceError(f"the mlx package cannot be imported: {error}") from error
+        if not hasattr(self._core, "get_memory_limit"):
+            raise DeviceError("this mlx is too old: it has no mlx.core.get_memory_limit")
+
+    def sample(self) -> Sample:
+        try:
+            device = self._core.device_info() if hasattr(self._core, "device_info") else {}
+            limit = self._core.get_memory_limit()
+            active = self._core.get_active_memory()
+            cached = self._core.get_cache_memory()
+            system = psutil.virtual_memory()
+        except Exception as error:
+            raise DeviceError(f"MLX cannot read its memory: {error}") from error
+        ceilings = [device[key] for key in _CEILINGS if device.get(key)] or [system.total]
+        total = min(limit or system.total, *ceilings)
+        unclaimed = device.get("free_memory", system.available)  # the first, on a CUDA card
+        free = max(0, min(total - active, unclaimed + cached))
+        return Sample(
+            Reading(total, free, own=active, own_is_exact=True),
+            (Card(self.name, device.get("device_name", "MLX"), total, free),),
+            reusable=min(cached, free),
+            why_no_processes="MLX gives no figures for each process",
+        )

@@ -1,0 +1,3 @@
+from .fake_card import card
+
+__all__ = ["card"]
