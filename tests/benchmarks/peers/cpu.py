@@ -6,6 +6,7 @@ bare one shows what difference means nothing.
 """
 
 import contextlib
+import os
 import random
 import statistics
 from collections import defaultdict
@@ -22,7 +23,7 @@ from .server import running
 
 BARE_AGAIN = "bare-again"
 NAMES = (BARE, BARE_AGAIN, *list(CONTENDERS)[1:])
-ROUNDS = 150
+ROUNDS = 90
 ROUNDS_PER_START = 30
 WARM_UP_ROUNDS = 3
 CLIENTS = 8  # the default permits, so that nobody waits
@@ -63,13 +64,24 @@ def measure(names, workloads, rounds):
     costs = {workload: defaultdict(list) for workload in workloads}
     rng = random.Random(1)
     for done in range(0, rounds, ROUNDS_PER_START):
-        with running(plans) as servers:
+        with _on_one_core(), running(plans) as servers:
             for workload in workloads:
                 now = min(ROUNDS_PER_START, rounds - done)
                 for name, seconds in _play(servers, WORKLOADS[workload], now, rng).items():
                     costs[workload][name] += seconds
     for workload in workloads:
         _report(WORKLOADS[workload], costs[workload])
+
+
+@contextlib.contextmanager
+def _on_one_core():
+    """Clients and servers. Waking another core gives the same ratios with thrice the spread."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def _play(servers, workload, rounds, rng):
