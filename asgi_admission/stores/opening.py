@@ -1,0 +1,91 @@
+"""From the URL in `SHARED` to a store. No message from here shows a password."""
+
+import re
+from pathlib import Path
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from .base import Membership, Store
+
+_ACCEPTED = "file:///dir, redis://host:port/db or rediss://host:port/db"
+_ESCAPING = "percent-encode any of / ? # @ [ ] in a password"
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_OPTION = re.compile(r"[?&;#]([^?&;#=]*)=")
+
+
+def open_store(url: str, membership: Membership) -> Store:
+    """Checks the URL. The store holds no descriptor and no thread until it is used."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        # The library's message can quote the password.
+        raise _bad(url, f"it is not a URL; {_ESCAPING}") from None
+    if parts.scheme == "file":
+        return _open_directory(url, parts, membership)
+    if parts.scheme in ("redis", "rediss"):
+        return _open_redis(url, parts, membership)
+    raise _bad(url, f"expected {_ACCEPTED}")
+
+
+def without_password(url: str) -> str:
+    """It does not parse, so that it hides too much of a malformed URL, never too little."""
+    scheme = match[0] if (match := _SCHEME.match(url)) else ""
+    rest, hidden_tail = url[len(scheme) :], ""
+    has_credentials = "@" in rest and not rest.startswith("/")
+    end_of_credentials = rest.rfind("@") if has_credentials else -1
+    for option in _OPTION.finditer(rest):
+        if "pass" in unquote(option[1]).lower():
+            rest, hidden_tail = rest[: option.end()], "***"
+            break
+    if end_of_credentials >= len(rest):
+        # The last @ is in a password option, or that option is part of a password.
+        return f"{scheme}***"
+    if has_credentials:
+        user, colon, _ = rest[:end_of_credentials].partition(":")
+        rest = (f"{user}:***" if colon else "***") + rest[end_of_credentials:]
+    elif not rest.startswith("/"):
+        # With the host left out, a password stands where the port should.
+        rest = re.sub(r"^(\[[^]]*\]|[^:[]*):(?!\d{1,5}(?:[/?]|$)).*", r"\1:***", rest, flags=re.S)
+    return scheme + rest + hidden_tail
+
+
+def _open_directory(url: str, parts: SplitResult, membership: Membership) -> Store:
+    is_local = parts.netloc in ("", "localhost") and parts.path.startswith("/")
+    if not is_local or parts.query or parts.fragment:
+        raise _bad(url, "expected an absolute path after file://, as in file:///run/admission")
+    try:
+        from .file import FileStore, prepare
+    except ImportError:
+        raise _bad(url, "this system has no flock; use Redis") from None
+    directory = Path(unquote(parts.path))
+    try:
+        prepare(directory)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise _bad(url, f"the directory cannot be made or written: {cause}") from None
+    return FileStore(directory, membership)
+
+
+def _open_redis(url: str, parts: SplitResult, membership: Membership) -> Store:
+    try:
+        _ = parts.port
+    except ValueError:
+        raise _bad(url, f"the port is not a number up to 65535; {_ESCAPING}") from None
+    options_have_values = not parts.query or all("=" in each for each in parts.query.split("&"))
+    if parts.fragment or not options_have_values or not re.fullmatch(r"/?|/[0-9]+/?", parts.path):
+        raise _bad(url, f"only a database number and options may follow the host; {_ESCAPING}")
+    if not parts.hostname:
+        raise _bad(url, "it names no host")
+    try:
+        from .redis import RedisStore
+    except ImportError:
+        raise _bad(
+            url, "it needs redis-py 5 or later: pip install 'asgi-admission[redis]'"
+        ) from None
+    try:
+        return RedisStore(parts.scheme + url[url.index(":") :], membership)
+    except Exception:
+        raise _bad(url, "redis-py does not accept its options") from None
+
+
+def _bad(url: str, cause: str) -> ValueError:
+    return ValueError(f"cannot use {without_password(url)}: {cause}")

@@ -1,0 +1,179 @@
+"""Limits shared through Redis or Valkey. Each call is one run of `redis.lua`."""
+
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from importlib import resources
+from typing import Any
+
+from redis import ConnectionPool, Redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.exceptions import NoScriptError
+from redis.retry import Retry
+
+from .base import (
+    FORMAT,
+    PLACE_SECONDS,
+    Answer,
+    Census,
+    Change,
+    Claim,
+    Forgotten,
+    Membership,
+    Verdict,
+)
+from .names import digest
+from .subscription import Subscription
+
+PREFIX = f"{{asgi-admission}}:{FORMAT}:"
+_SCRIPT = resources.files(__package__).joinpath("redis.lua").read_bytes()
+_SCRIPT_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+
+
+class RedisStore:
+    name = "redis"
+    shares_memory = False
+
+    def __init__(self, url: str, membership: Membership) -> None:
+        self._connections = _connections(url, membership.timeout)
+        # Made now, though not connected, because that is what checks the URL's options.
+        self._listening_connection = self._new_connection()
+        self._client: Any = Redis(connection_pool=self._connections)
+        self._membership = membership
+        self._pool_line = f"pool:{digest(membership.pool)}"
+        self._subscription: Subscription | None = None
+        self._epoch = 0
+        self._held: set[str] = set()
+        # Those in whose lines we may hold a place, so that a call names only the ones to leave.
+        self._tenants_waiting: set[str] = set()
+
+    def join(self, held: Sequence[Claim]) -> None:
+        self._epoch += 1
+        self._held = set()
+        self._run("join", register=_encoded(held))
+        self._held = set(_ids(held))
+        self._tenants_waiting = set()
+
+    def settle(self, change: Change) -> Answer:
+        released = _ids(change.release)
+        self._held.difference_update(released)
+        leaving = self._tenants_waiting - change.keep_tenant_places
+        give_up = [
+            *map(_tenant_line, leaving),
+            *([] if change.keep_pool_place else [self._pool_line]),
+        ]
+        staying = self._tenants_waiting - leaving
+        # If the reply is lost, any of these may have taken a place.
+        self._tenants_waiting.update(claim.tenant for claim in change.ask)
+        decided, retry_ms = self._run(
+            "settle",
+            release=released,
+            register=_encoded(change.register),
+            give_up=give_up,
+            ask=_encoded(change.ask),
+        )
+        replies = iter(decided)
+        verdicts: list[Verdict] = [
+            next(replies).decode() if claim.permit else "granted" for claim in change.ask
+        ]
+        outcomes = list(zip(change.ask, verdicts, strict=True))
+        self._held.update(_ids(change.register))
+        self._held.update(_ids(claim for claim, verdict in outcomes if verdict == "granted"))
+        staying.update(claim.tenant for claim, verdict in outcomes if verdict == "tenant")
+        self._tenants_waiting = staying
+        return Answer(verdicts, None if retry_ms is None else retry_ms / 1000)
+
+    def beat(self, held: Sequence[Claim], note: bytes, report: bytes | None) -> Sequence[bytes]:
+        # A permit is lost only if it was ours before the call and still is: a `settle` beside
+        # this one may register or release it meanwhile.
+        ours = self._held.intersection(_ids(held))
+        posts = [note] if report is None else [note, report]
+        missing, notes = self._run("beat", *posts, renew=_ids(held))
+        if any(id in ours and id in self._held for id in map(bytes.decode, missing)):
+            raise Forgotten("the lease of a running request has expired")
+        return list(notes)
+
+    def census(self) -> Census:
+        permits, tokens, reports = self._run("census")
+        return Census(permits, sum(map(int, tokens)), reports)
+
+    def listen(self, wake: Callable[[], None], is_waiting: Callable[[], bool]) -> None:
+        channel = f"{PREFIX}wake:{self._membership.process}"
+        self._subscription = Subscription(self._listening_connection, channel, wake)
+
+    def eviction_turn(self) -> AbstractContextManager[bool]:
+        return contextlib.nullcontext(True)
+
+    def close(self) -> None:
+        if self._subscription is not None:
+            self._subscription.close()
+        if self._epoch:
+            with contextlib.suppress(Exception):
+                self._run("leave")
+        with contextlib.suppress(Exception):
+            self._connections.disconnect()
+
+    def _new_connection(self) -> Any:
+        return self._connections.connection_class(**self._connections.connection_kwargs)
+
+    def _run(self, name: str, *posts: bytes, **details: object) -> Any:
+        member = self._membership
+        call = {
+            "name": name,
+            "process": member.process,
+            "epoch": self._epoch,
+            "pool": self._pool_line,
+            "lease": math.ceil(member.lease * 1000),
+            "place": math.ceil(PLACE_SECONDS * 1000),
+            "permits": member.permits,
+            "tokens": member.tokens,
+            "tenant_permits": member.tenant_permits,
+            **details,
+        }
+        # JSON's null is true in Lua.
+        encoded = json.dumps({key: value for key, value in call.items() if value is not None})
+        try:
+            reply = self._client.evalsha(_SCRIPT_SHA, 1, PREFIX, encoded, *posts)
+        except NoScriptError:
+            reply = self._client.eval(_SCRIPT, 1, PREFIX, encoded, *posts)
+        if reply is None:
+            raise Forgotten("Redis does not know this process")
+        return reply
+
+
+def _connections(url: str, timeout: float) -> ConnectionPool:
+    read_options: Callable[[str], Any] = parse_url
+    # The URL's options cannot override these: a retry or a longer wait would break the deadline.
+    options: dict[str, Any] = {
+        **read_options(url),
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "retry": Retry(NoBackoff(), 0),
+        "retry_on_timeout": False,
+        "retry_on_error": [],
+        "health_check_interval": 0,
+        "decode_responses": False,
+        "protocol": 2,
+    }
+    return ConnectionPool(**options)
+
+
+def _tenant_line(tenant: str) -> str:
+    return f"tenant:{digest(tenant)}"
+
+
+def _ids(claims: Iterable[Claim]) -> list[str]:
+    return [claim.id for claim in claims if claim.permit]
+
+
+def _encoded(claims: Iterable[Claim]) -> list[dict[str, str]]:
+    # Tokens go as text, which Lua stores without rounding.
+    return [
+        {"id": claim.id, "tenant": _tenant_line(claim.tenant), "tokens": str(claim.tokens)}
+        for claim in claims
+        if claim.permit
+    ]

@@ -1,0 +1,66 @@
+"""Several members of one store in the test's own process."""
+
+import itertools
+import threading
+
+from asgi_admission.stores.base import Change, Claim, Membership
+from asgi_admission.stores.opening import open_store
+
+_numbers = itertools.count()
+
+
+def membership(pool="pool", lease=60, timeout=10, permits=1, tokens=None, tenant_permits=None):
+    return Membership(f"p{next(_numbers)}", pool, lease, timeout, permits, tokens, tenant_permits)
+
+
+def claim(tenant="tenant", tokens=1, **fields):
+    return Claim(f"c{next(_numbers)}", tenant, tokens, **fields)
+
+
+def ask(store, *claims, **change):
+    """The verdicts, of a process that keeps the places it has for these claims."""
+    kept = {"keep_pool_place": True, "keep_tenant_places": frozenset(c.tenant for c in claims)}
+    return list(store.settle(Change(ask=claims, **{**kept, **change})).verdicts)
+
+
+def take(store, **fields):
+    wanted = claim(**fields)
+    assert ask(store, wanted) == ["granted"]
+    return wanted
+
+
+def release(store, *claims):
+    store.settle(Change(release=claims))
+
+
+class Wakes:
+    def __init__(self, store):
+        self._woken = threading.Semaphore(0)
+        store.listen(self._woken.release, lambda: True)
+        if store.name == "redis":
+            self.expect()  # it has subscribed
+
+    def expect(self):
+        assert self._woken.acquire(timeout=20)
+
+
+class Members:
+    def __init__(self, url):
+        self.url = url
+        self._stores = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for store in self._stores:
+            store.close()
+
+    def open(self, **limits):
+        self._stores.append(open_store(self.url, membership(**limits)))
+        return self._stores[-1]
+
+    def join(self, *held, **limits):
+        store = self.open(**limits)
+        store.join(held)
+        return store
