@@ -30,7 +30,8 @@ def without_password(url: str) -> str:
     """It does not parse, so that it hides too much of a malformed URL, never too little."""
     scheme = match[0] if (match := _SCHEME.match(url)) else ""
     rest, hidden_tail = url[len(scheme) :], ""
-    has_credentials = "@" in rest and not rest.startswith("/")
+    is_path = rest.startswith("/") and scheme.lower() in ("", "file://")
+    has_credentials = "@" in rest and not is_path
     end_of_credentials = rest.rfind("@") if has_credentials else -1
     for option in _OPTION.finditer(rest):
         if "pass" in unquote(option[1]).lower():
@@ -42,7 +43,7 @@ def without_password(url: str) -> str:
     if has_credentials:
         user, colon, _ = rest[:end_of_credentials].partition(":")
         rest = (f"{user}:***" if colon else "***") + rest[end_of_credentials:]
-    elif not rest.startswith("/"):
+    elif not is_path:
         # With the host left out, a password stands where the port should.
         rest = re.sub(r"^(\[[^]]*\]|[^:[]*):(?!\d{1,5}(?:[/?]|$)).*", r"\1:***", rest, flags=re.S)
     return scheme + rest + hidden_tail
