@@ -101,6 +101,11 @@ local function give_up_place(line)
   if line == pool then redis.call('HDEL', places, 'tokens') end
 end
 
+-- The hash's own expiry can come a millisecond after the others have stopped counting it.
+local function drop_lapsed_places()
+  if (tonumber(redis.call('ZSCORE', waiting, me)) or 0) <= now then redis.call('DEL', places) end
+end
+
 local function renew_places()
   if redis.call('PEXPIRE', places, call.place) == 1 then
     redis.call('ZADD', waiting, now + call.place, me)
@@ -195,6 +200,7 @@ end
 
 function calls.settle()
   if not known_epoch or is_outdated then return false end
+  drop_lapsed_places()
   for _, id in ipairs(call.release) do release(id) end
   for _, claim in ipairs(call.register) do hold(claim) end
   for _, line in ipairs(call.give_up) do give_up_place(line) end
