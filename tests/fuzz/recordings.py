@@ -1,0 +1,5 @@
+import json
+from pathlib import Path
+
+_FOLDER = Path(__file__).parent.parent / "wire" / "recorded"
+RECORDINGS = [json.loads(file.read_text()) for file in sorted(_FOLDER.glob("*.json"))]
