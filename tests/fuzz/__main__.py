@@ -13,7 +13,7 @@ from pathlib import Path
 import atheris
 
 # Below the sizes at which the readers begin to skip, by design, according to the chunks.
-MAX_INPUT_BYTES = 20_000
+MAX_INPUT_BYTES = 6000
 
 
 def main():

@@ -6,6 +6,7 @@ An input is one byte each for the content type, the encoding and the cuts, and t
 import gzip
 import itertools
 import random
+import re
 
 from asgi_admission.wire.reply import ReplyReader
 
@@ -18,8 +19,14 @@ _PLAIN, _COMPRESSED, _SAID_TO_BE_COMPRESSED = range(3)
 def seeds():
     for position, recording in enumerate(RECORDINGS):
         content_type = dict(recording["headers"])["content-type"].partition(";")[0]
-        body = "".join(recording["chunks"]).encode()
-        yield bytes([CONTENT_TYPES.index(content_type), _PLAIN, position]) + body
+        head = bytes([CONTENT_TYPES.index(content_type), position % 2, position])
+        chunks = [chunk.encode() for chunk in recording["chunks"]]
+        yield head + b"".join(chunks)
+        # Short ones run faster. An event of several lines shows a CRLF that is read as two ends.
+        yield from (head + chunk for chunk in chunks[1:2] + chunks[-3:])
+        if content_type == "text/event-stream":
+            folded = b"".join(chunks[-3:]).replace(b',"', b',\ndata: "', 1)
+            yield head + folded.replace(b"\n", b"\r\n")
     yield bytes([0, _SAID_TO_BE_COMPRESSED, 0]) + gzip.compress(b"data: [DONE]\n\n", mtime=0) * 2
 
 
@@ -60,7 +67,7 @@ def facts_of(chunks, content_type, encoding="", looks_after_each=False):
 
 def _cut(body, rng):
     """Anywhere, but mostly beside the ends of lines. Some pieces are empty."""
-    line_ends = [at for at, byte in enumerate(body) if byte in b"\r\n"] or [0]
+    line_ends = [found.start() for found in re.finditer(rb"[\r\n]", body)] or [0]
     cuts = [rng.randint(0, len(body)) for _ in range(rng.randrange(8))]
     cuts += [rng.choice(line_ends) + rng.randrange(2) for _ in range(rng.randrange(24))]
     edges = [0, *sorted(cuts), len(body)]
