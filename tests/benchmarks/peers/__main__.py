@@ -11,9 +11,9 @@ from pathlib import Path
 import asgi_admission
 from tests.processes import ROOT
 
-from . import cpu
+from . import cpu, large, memory, overload
 
-PARTS = {"cpu": cpu}
+PARTS = {"cpu": cpu, "memory": memory, "large": large, "overload": overload}
 
 
 def parse_arguments():

@@ -46,7 +46,7 @@ async def chat(request: ChatRequest):
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time())}
     head["model"] = request.model
     if request.stream:
-        return StreamingResponse(_chunks(head, request.max_tokens), media_type="text/event-stream")
+        return StreamingResponse(chunks(head, request.max_tokens), media_type="text/event-stream")
     await asyncio.sleep(0)  # the model's turn
     text = "".join(WORDS[position % len(WORDS)] for position in range(request.max_tokens))
     prompt_tokens = sum(len(message.content) for message in request.messages) // 4
@@ -63,7 +63,7 @@ async def chat(request: ChatRequest):
     }
 
 
-async def _chunks(head, tokens):
+async def chunks(head, tokens):
     for position in range(tokens):
         await asyncio.sleep(0)  # the model's turn
         choice = {

@@ -7,10 +7,12 @@ import os
 import sys
 import tempfile
 import time
+from http.client import HTTPConnection
+from pathlib import Path
 
 from fastapi import FastAPI
 
-from tests.processes import ServerProcess
+from tests.processes import ServerProcess, eventually
 
 from ..load import CHAT
 from .contenders import CONTENDERS
@@ -35,7 +37,6 @@ async def _health():
 class Server(ServerProcess):
     def __init__(self, folder, contender, app, permits=8, queue_timeout=600, **our_settings):
         """`permits` and `queue_timeout` are for the peers, and default to ours."""
-        self.contender = contender
         plan = {"contender": contender, "app": app}
         plan |= {"permits": permits, "queue_timeout": queue_timeout}
         environment = {
@@ -51,6 +52,25 @@ class Server(ServerProcess):
     def cpu_seconds(self):
         """Of all threads, to the nanosecond: Linux's `clock_getcpuclockid`."""
         return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def memory(self, name="VmRSS"):
+        """In bytes. `VmHWM` is the peak."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition(f"{name}:")[2].split()[0]) * 1024
+
+    def wait_until_idle(self):
+        def is_idle():
+            before = self.cpu_seconds()
+            self.get("/health")  # it is not merely waiting for a core
+            time.sleep(0.2)
+            return self.cpu_seconds() - before < 0.05
+
+        eventually(is_idle, 120)
+
+    def get(self, path):
+        with contextlib.closing(HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            connection.request("GET", path)
+            return json.load(connection.getresponse())
 
     def logged_requests(self):
         return self.output.count('"event":"request"')
