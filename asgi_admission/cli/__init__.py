@@ -1,25 +1,65 @@
-"""The `asgi-admission` command."""
+"""The `asgi-admission` command.
+
+Each command's module has `add_arguments(parser)` and `run(options)`, and imports what only the
+[cli] extra provides once it runs.
+"""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 
 from ..observe.log import tell_operator
 from ..settings import SettingsError
+from . import demo, gpu, report, top
+from .errors import CommandError
+from .wording import printable
+
+_COMMANDS = {
+    "demo": (demo, "play clients against a simulated engine"),
+    "top": (top, "watch a server's permits, queue and requests"),
+    "report": (report, "sum up a log, or tell one request's story"),
+    "gpu": (gpu, "show who holds the GPU's memory, and what a request needs"),
+}
+_CLI_EXTRA = ("rich", "uvicorn")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        if arguments[:1] == ["sglang"]:  # the rest is SGLang's, `--help` included
-            from .sglang import launch
-
-            return launch(arguments[1:])
-        options = _parser().parse_args(arguments)
-        return _demo(options.serve, options.port)
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except SettingsError as error:
         tell_operator(str(error))
         return 2
+    except CommandError as error:
+        tell_operator(printable(str(error)))
+        return error.exit_status
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["sglang"]:  # the rest is SGLang's, `--help` included
+        from .sglang import launch
+
+        return launch(arguments[1:])
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a tenant's name may not fit the locale
+    try:
+        exit_status: int = options.run(options)
+        sys.stdout.flush()
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _CLI_EXTRA:
+            raise
+        raise CommandError(
+            f"{options.command} needs {package}: install this package with its [cli] extra"
+        ) from None
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`; the flush at exit must not raise it again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return exit_status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,17 +67,9 @@ def _parser() -> argparse.ArgumentParser:
         prog="asgi-admission", description="Admission control for inference servers."
     )
     commands = parser.add_subparsers(required=True, dest="command")
-    demo = commands.add_parser("demo", help="play clients against a simulated engine")
-    demo.add_argument("--serve", action="store_true", help="then keep it up, for curl")
-    demo.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: any free one)")
+    for name, (module, purpose) in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
     commands.add_parser("sglang", help="start SGLang behind the middleware, with its own arguments")
     return parser
-
-
-def _demo(serve: bool, port: int) -> int:
-    try:
-        from .demo import run_demo
-    except ModuleNotFoundError as error:
-        tell_operator(f"the demo needs {error.name}: install this package with its [cli] extra")
-        return 2
-    return run_demo(serve=serve, port=port)

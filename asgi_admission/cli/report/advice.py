@@ -1,0 +1,134 @@
+"""What the figures suggest. Each rule speaks only past a threshold, and gives its evidence."""
+
+from collections.abc import Iterator
+
+from ..wording import counted, duration, share
+from .figures import Advice, Report
+
+LONG_OVERRUN_MS = 5000
+_ENOUGH_REQUESTS = 20
+_ENOUGH_CASES = 5
+
+_FOR_WAITING = {
+    "permit": "If the engine has room for a larger batch, raise MAX_CONCURRENT; else add capacity.",
+    "tokens": "If the KV cache has room, raise TOKEN_BUDGET; else have clients lower max_tokens.",
+    "memory": "Free some GPU memory, or check HEADROOM and what each request is taken to need.",
+    "tenant": "If permits stood idle meanwhile, raise TENANT_MAX_CONCURRENT.",
+    "engine": "The engine itself was full, so more permits would not help: add capacity.",
+}
+_FOR_REFUSALS = {
+    "queue_full": "For bursts, raise MAX_QUEUE (or MAX_BUFFERED, if bodies are large). "
+    "For steady overload, add capacity.",
+    "queue_timeout": "Add capacity, or raise QUEUE_TIMEOUT if clients will wait longer.",
+    "deadline": "Add capacity, or have clients allow more time.",
+    "displaced": "The queue was full, and others ranked higher: raise MAX_QUEUE or add capacity.",
+    "tenant_limit": "Slow those tenants down, or raise TENANT_MAX_CONCURRENT.",
+    "insufficient_memory": "See what else holds GPU memory, and list it in CONSUMERS if it may go.",
+    "too_large": "These can never fit: have clients send less, or check HEADROOM.",
+    "body_too_large": "If such bodies are expected, raise MAX_BODY.",
+    "body_timeout": "Uploads went silent: look at the network, or raise BODY_TIMEOUT.",
+    "shared_unavailable": "Check the shared store. SHARED_FALLBACK=local serves without it.",
+    "draining": "Take a server out of the load balancer before it drains.",
+}
+
+
+def advise(report: Report) -> Iterator[Advice]:
+    for rule in (_waiting, _refusals, _giving_up, _one_tenant, _overruns, _caps, _faults):
+        yield from rule(report)
+
+
+def _is_common(cases: int, among: int, least_share: float) -> bool:
+    return cases >= _ENOUGH_CASES and cases >= among * least_share
+
+
+def _waits_dominate(report: Report) -> bool:
+    waited, generated = report.queue_ms.sum or 0, report.generation_ms.sum or 0
+    return report.generation_ms.count >= _ENOUGH_REQUESTS and waited > generated
+
+
+def _waiting(report: Report) -> Iterator[Advice]:
+    if not _waits_dominate(report):
+        return
+    waited, generated = report.queue_ms.sum or 0, report.generation_ms.sum or 0
+    text = f"Requests that ran spent {share(waited, waited + generated)} of their time waiting"
+    cause = next(iter(report.waited_for), "")
+    remedy = f", most often for `{cause}`. {_FOR_WAITING[cause]}" if cause in _FOR_WAITING else "."
+    yield Advice("waiting", text + remedy)
+
+
+def _refusals(report: Report) -> Iterator[Advice]:
+    for reason, count in report.reasons["rejected"].items():
+        if reason in _FOR_REFUSALS and _is_common(count, report.requests, 0.01):
+            evidence = f"{share(count, report.requests)} of requests were refused with `{reason}`."
+            yield Advice(reason, f"{evidence} {_FOR_REFUSALS[reason]}")
+
+
+def _giving_up(report: Report) -> Iterator[Advice]:
+    count = report.abandoned.before_running
+    # Clients that leave an empty queue left during their upload, which no policy helps.
+    queued = any(period.peak_queue_depth for period in report.load.periods)
+    if queued and _is_common(count, report.requests, 0.05):
+        text = (
+            f"{share(count, report.requests)} of clients left before their turn. "
+            "A QUEUE_TIMEOUT below their patience would tell them when to retry."
+        )
+        if report.policy == "fifo":
+            text += " POLICY=adaptive serves those who are still likely to stay."
+        yield Advice("giving_up", text)
+
+
+def _one_tenant(report: Report) -> Iterator[Advice]:
+    if report.policy != "fifo" or len(report.tenants) < 2 or not _waits_dominate(report):
+        return
+    heaviest = max(report.tenants, key=lambda tenant: tenant.generation_ms or 0)
+    used, generated = heaviest.generation_ms or 0, report.generation_ms.sum or 0
+    if heaviest.tenant and used > generated * 2 / 3:
+        yield Advice(
+            "one_tenant",
+            f"The tenant {heaviest.tenant} took {share(used, generated)} of the generation time. "
+            "POLICY=fair would keep the others from waiting behind it.",
+        )
+
+
+def _overruns(report: Report) -> Iterator[Advice]:
+    abandoned = report.abandoned
+    if _is_common(abandoned.long_overruns, abandoned.while_running, 0.1):
+        yield Advice(
+            "overruns",
+            f"{counted(abandoned.long_overruns, 'request')} ran on for over "
+            f"{duration(LONG_OVERRUN_MS)} after the client left. Have the app check "
+            "`current_request().disconnected` as it generates, and see ON_DISCONNECT.",
+        )
+
+
+def _caps(report: Report) -> Iterator[Advice]:
+    capped, reported = report.finish_reasons.get("length", 0), sum(report.finish_reasons.values())
+    if reported >= _ENOUGH_REQUESTS and _is_common(capped, reported, 0.2):
+        yield Advice(
+            "length",
+            f"{share(capped, reported)} of replies with a finish reason were cut at their length "
+            "cap. Unless that is meant, have clients raise max_tokens.",
+        )
+
+
+def _faults(report: Report) -> Iterator[Advice]:
+    failed = report.reasons["failed"]
+    broken = sum(failed.get(reason, 0) for reason in ("exception", "truncated", "stream_error"))
+    if _is_common(broken, report.requests, 0.01):
+        yield Advice(
+            "failures",
+            f"{share(broken, report.requests)} of requests broke off in the app. "
+            "Its own log has the errors' messages.",
+        )
+    if stalls := report.events.get("stalled"):
+        yield Advice(
+            "stalled",
+            f"The log has {counted(stalls, 'stall')}: a request kept its permit and showed no "
+            "progress. `asgi-admission top` shows whether any is stalled now.",
+        )
+    if report.dropped_lines:
+        yield Advice(
+            "dropped_lines",
+            f"The server could not write {counted(report.dropped_lines, 'log line')}, so these "
+            "figures are short. Check the disk or pipe behind LOG.",
+        )

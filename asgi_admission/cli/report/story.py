@@ -1,0 +1,186 @@
+"""Finds one request's entries, and tells what they say."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from ..errors import CommandError
+from ..wording import counted, duration, number, share
+from .entry import Entry, utc
+from .figures import InputAccount
+
+_MAX_ENTRIES = 100  # a client can send the same id for ever
+
+_WAITED_FOR = {
+    "permit": "a permit",
+    "tokens": "room in the token budget",
+    "memory": "GPU memory",
+    "tenant": "room under its tenant's cap",
+    "engine": "room in the engine",
+}
+_FINISHES = {
+    "stop": "It finished by itself.",
+    "length": "It hit its length cap.",
+    "tool_calls": "It finished with a tool call.",
+    "content_filter": "A content filter ended it.",
+    "abort": "The engine aborted it.",
+}
+_FAILURES = {
+    "http_error": "the app answered with an error status",
+    "stream_error": "its stream carried an error",
+    "exception": "the app raised an exception",
+    "truncated": "the app returned without ending its response",
+    "cancelled": "the server cancelled it",
+}
+
+
+class Step(msgspec.Struct):
+    time: datetime | None
+    text: str
+
+
+class Story(msgspec.Struct):
+    request_id: str
+    requests: int
+    steps: list[Step]
+    entries: list[dict[str, Any]]
+    entries_omitted: int
+    input: InputAccount
+
+
+def find_story(entries: Iterable[Entry], wanted: str, account: InputAccount) -> Story:
+    found, requests, omitted = _find(entries, wanted.strip(), account)
+    found.sort(key=lambda entry: entry.logged_at or 0)
+    steps = [step for entry in found for step in _steps(entry)]
+    steps.sort(key=lambda step: step.time.timestamp() if step.time else 0)
+    if not requests:
+        steps.append(Step(None, "The log has no end for it: it may still be running."))
+    fields = [msgspec.to_builtins(entry) for entry in found]
+    return Story(found[0].request_id or wanted, requests, steps, fields, omitted, account)
+
+
+def _find(
+    entries: Iterable[Entry], wanted: str, account: InputAccount
+) -> tuple[list[Entry], int, int]:
+    """The id itself, else the only one that begins so. Also its requests, and entries left out."""
+    chosen = rival = None
+    found: list[Entry] = []
+    requests = seen = 0
+    for entry in entries:
+        if not entry.request_id or not entry.request_id.startswith(wanted):
+            continue
+        if chosen is None or entry.request_id == wanted != chosen:
+            chosen, found, requests, seen = entry.request_id, [], 0, 0
+        if entry.request_id != chosen:
+            rival = entry.request_id
+            continue
+        seen += 1
+        requests += entry.event == "request"
+        if len(found) < _MAX_ENTRIES:
+            found.append(entry)
+    if chosen is None:
+        raise CommandError(
+            f"no request {wanted!r} in {counted(account.lines, 'line')} "
+            f"({number(account.skipped_lines)} skipped). A request is logged when it ends.",
+            exit_status=1,
+        )
+    if rival is not None and chosen != wanted:
+        raise CommandError(f"several ids begin with {wanted!r}, such as {chosen} and {rival}")
+    return found, requests, seen - len(found)
+
+
+def _steps(entry: Entry) -> Iterator[Step]:
+    def step(ms_before_the_line: float, text: str) -> Step:
+        logged_at = entry.logged_at
+        return Step(None if logged_at is None else utc(logged_at - ms_before_the_line / 1000), text)
+
+    if entry.event != "request":
+        yield step(0, _event(entry))
+        return
+    yield step(entry.total_ms or 0, _arrival(entry))
+    if (generation_ms := entry.generation_ms) is not None:
+        yield step(generation_ms, _admission(entry))
+        if entry.ttft_ms is not None:
+            text = f"Its first token came {duration(entry.ttft_ms)} after it started."
+            yield step(max(0, generation_ms - entry.ttft_ms), text)
+    if entry.outcome == "disconnected" and entry.overrun_ms is not None:
+        yield step(entry.overrun_ms, _departure(entry))
+    yield step(0, " ".join(filter(None, (_ending(entry), _tokens(entry), _verdict(entry)))))
+
+
+def _event(entry: Entry) -> str:
+    if entry.event == "stalled":
+        left = ", and its client had left" if entry.disconnected else ""
+        return f"It stalled: it had been silent for {duration(entry.silent_ms)}{left}."
+    return f"Warning {entry.code}: {entry.message or entry.error_type or 'no message'}"
+
+
+def _arrival(request: Entry) -> str:
+    details = {"model": request.model, "tenant": request.tenant, "priority": request.priority}
+    known = [f"{name} {value}" for name, value in details.items() if value]
+    route = " ".join(filter(None, (request.method, request.path)))
+    described = ", ".join(filter(None, (route, *known)))
+    text = f"It arrived: {described}." if described else "It arrived."
+    if request.queue_depth:
+        text += f" The queue held {counted(request.queue_depth, 'waiter')}."
+    return text
+
+
+def _admission(request: Entry) -> str:
+    if not request.queue_ms and not request.waited_for:
+        return "It got a permit at once."
+    return f"It started after {_wait(request)}."
+
+
+def _wait(request: Entry) -> str:
+    cause = _WAITED_FOR.get(request.waited_for or "", request.waited_for)
+    return f"waiting {duration(request.queue_ms)}" + (f" for {cause}" if cause else "")
+
+
+def _departure(request: Entry) -> str:
+    if request.reason == "slow_client":
+        return "It was abandoned: its client stopped reading."
+    return "It was abandoned: its client left."
+
+
+def _ending(request: Entry) -> str:
+    status = f" (status {request.status})" if request.status else ""
+    after_waiting = f" after {_wait(request)}" if request.queue_ms else ""
+    if request.outcome == "rejected":
+        return f"It was refused with {request.reason or 'no reason'}{status}{after_waiting}."
+    if request.outcome == "failed":
+        cause = _FAILURES.get(request.reason or "", request.reason or "no reason was logged")
+        error_type = f", {request.error_type}" if request.error_type else ""
+        return f"It failed: {cause}{error_type}{status}."
+    if request.outcome == "completed":
+        finish = request.finish_reason
+        unusual = f"It completed, with the finish reason {finish}." if finish else "It completed."
+        return _FINISHES.get(finish or "", unusual)
+    if request.phase == "receiving":
+        return "It was abandoned: its client left during the upload."
+    if not request.ran:
+        return f"It was abandoned: its client left{after_waiting}. It never ran."
+    if request.overrun_ms is None:
+        return f"{_departure(request)} When its work stopped is not known."
+    return f"Its work stopped {duration(request.overrun_ms)} later."
+
+
+def _tokens(request: Entry) -> str | None:
+    counts = {
+        "prompt": request.prompt_tokens,
+        "cached": request.cached_tokens,
+        "completion": request.completion_tokens,
+        "reasoning": request.reasoning_tokens,
+    }
+    known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
+    return f"Tokens{'' if request.tokens_exact else ' (estimated)'}: {known}." if known else None
+
+
+def _verdict(request: Entry) -> str | None:
+    generation_ms, queue_ms, total_ms = request.generation_ms, request.queue_ms, request.total_ms
+    if generation_ms is None or queue_ms is None or not total_ms:
+        return None
+    part, activity = max((queue_ms, "waiting"), (generation_ms, "generating"))
+    return f"Of its {duration(total_ms)}, {share(part, total_ms)} went on {activity}."

@@ -1,0 +1,223 @@
+"""The report and the story, for a terminal."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..drawing import OUTCOME_STYLES, foreign, open_console
+from ..wording import counted, duration, number, printable, share
+from .chart import load_chart
+from .figures import InputAccount, Report, Tokens
+from .story import Story
+from .tallies import KEPT_NAMES
+
+_LISTED_LABELS = 8
+_LABEL_LENGTH = 60
+_MAX_WIDTH = 136
+
+
+def show(result: Report | Story) -> None:
+    console = open_console()
+    console.width = min(console.width, _MAX_WIDTH)
+    sections = _story(result) if isinstance(result, Story) else _report(console, result)
+    for index, section in enumerate(sections):
+        if index:
+            console.print()
+        console.print(section)
+
+
+def _report(console: Console, report: Report) -> Iterator[RenderableType]:
+    yield Group(_headline(report), _input(report.input))
+    if report.requests:
+        yield _outcomes(report)
+    if report.total_ms.count:
+        yield _times(report)
+    if report.load.periods:
+        yield load_chart(console, report.load)
+    if facts := list(_facts(report)):
+        yield _labelled(facts, label_style="bold")
+    if any(tenant.tenant for tenant in report.tenants):
+        yield _tenants(report, console.width)
+    if report.slowest:
+        yield _slowest(report, console.width)
+    if report.advice:
+        advice = [("  -", advice.text) for advice in report.advice]
+        yield Group(Text("Advice", "bold"), _labelled(advice, gap=1))
+
+
+def _story(story: Story) -> Iterator[RenderableType]:
+    headline = Text(f"Request {printable(story.request_id)}", "bold")
+    if day := next((step.time for step in story.steps if step.time), None):
+        headline.append(f", {day:%Y-%m-%d} UTC", "not bold")
+    yield Group(headline, _input(story.input))
+    if story.requests > 1:
+        yield Text(f"{story.requests:,} requests have this id. Their steps may mingle.", "yellow")
+    rows = [
+        (f"{step.time:%H:%M:%S.%f}"[:-3] if step.time else "", step.text) for step in story.steps
+    ]
+    yield _labelled(rows, label_style="dim")
+    if story.entries_omitted:
+        yield Text(f"Not shown: {counted(story.entries_omitted, 'more line')} with this id.")
+
+
+def _headline(report: Report) -> Text:
+    text = Text.assemble((counted(report.requests, "request"), "bold"))
+    if (first := report.first_arrival) and (last := report.last_end):
+        end = f"{last:%H:%M:%S}" if last.date() == first.date() else f"{last:%Y-%m-%d %H:%M:%S}"
+        span = duration((last - first).total_seconds() * 1000)
+        text.append(f" in {span}, {first:%Y-%m-%d %H:%M:%S} to {end} UTC")
+    return text
+
+
+def _input(account: InputAccount) -> Text:
+    read = f"Read {counted(account.lines, 'line')}, skipped {account.skipped_lines:,}"
+    why = " (other output, or damaged)." if account.skipped_lines else "."
+    text = Text.assemble((read + why, "dim"))
+    if count := account.lines_with_bad_fields:
+        text.append(f"\nIgnored unusable fields in {counted(count, 'line')}.", "yellow")
+    for name in account.damaged_files:
+        text.append(f"\n{printable(name)} is cut short or damaged; read up to there.", "yellow")
+    return text
+
+
+def _table(title: str, *figures: str) -> Table:
+    table = Table(box=None, padding=(0, 0, 0, 2), pad_edge=False, header_style="dim")
+    table.add_column(Text(title, "not dim bold"), no_wrap=True)
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _labelled(rows: list[tuple[str, str]], label_style: str = "", gap: int = 2) -> Table:
+    table = Table.grid(padding=(0, gap, 0, 0))
+    table.add_column(style=label_style, no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(label, printable(text))
+    return table
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    items = [f"{label[:_LABEL_LENGTH]} {count:,}" for label, count in counts.items()]
+    if (hidden := len(items) - _LISTED_LABELS) > 0:
+        items[_LISTED_LABELS:] = [f"and {hidden} more"]
+    return printable(", ".join(items))
+
+
+def _outcomes(report: Report) -> Table:
+    table = _table("Outcomes", "requests", "share")
+    table.add_column(overflow="fold")
+    for outcome, count in report.outcomes.items():
+        label = Text(f"  {outcome}", OUTCOME_STYLES[outcome] if count else "dim")
+        reasons = _listed(report.reasons[outcome])
+        table.add_row(label, number(count), share(count, report.requests), reasons)
+    return table
+
+
+def _times(report: Report) -> Table:
+    table = _table(f"Time of the {report.total_ms.count:,} that ran", "p50", "p90", "p99", "max")
+    table.add_column("share", justify="right")
+    whole = (report.queue_ms.sum or 0) + (report.generation_ms.sum or 0)
+    for label, spread, is_part in (
+        ("waiting", report.queue_ms, True),
+        ("generating", report.generation_ms, True),
+        ("  to first token", report.ttft_ms, False),
+        ("total", report.total_ms, False),
+    ):
+        if spread.count:
+            figures = map(duration, (spread.p50, spread.p90, spread.p99, spread.max))
+            table.add_row(f"  {label}", *figures, share(spread.sum, whole) if is_part else "")
+    return table
+
+
+def _facts(report: Report) -> Iterator[tuple[str, str]]:
+    if tokens := _tokens(report.tokens):
+        yield "Tokens", tokens
+    if report.outcomes["disconnected"]:
+        yield from _waste(report)
+    for label, counts in (
+        ("Finish reasons", report.finish_reasons),
+        ("Waited for", report.waited_for),
+        ("Errors", report.error_types),
+        ("Other events", report.events),
+        ("Evictions", report.evictions),
+        ("Warnings", report.warnings),
+    ):
+        if counts:
+            yield label, _listed(counts)
+    if report.policy and report.max_concurrent:
+        yield "Last start", f"{counted(report.max_concurrent, 'permit')}, policy {report.policy}"
+
+
+def _tokens(tokens: Tokens) -> str:
+    counts = {
+        name: getattr(tokens, name) for name in ("prompt", "cached", "completion", "reasoning")
+    }
+    known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
+    doubts = {"estimated": tokens.estimated_requests, "unknown": tokens.unknown_requests}
+    notes = [f"{doubt} for {counted(count, 'request')}" for doubt, count in doubts.items() if count]
+    return "; ".join(filter(None, (known, *notes)))
+
+
+def _waste(report: Report) -> Iterator[tuple[str, str]]:
+    abandoned = report.abandoned
+    yield (
+        "Abandoned",
+        f"{abandoned.before_running:,} before running, {abandoned.while_running:,} while running",
+    )
+    if abandoned.generation_ms is not None:
+        part = share(abandoned.generation_ms, report.generation_ms.sum)
+        text = f"{duration(abandoned.generation_ms)} of generating ({part} of all)"
+        if abandoned.overrun_ms is not None:
+            text += f", {duration(abandoned.overrun_ms)} after clients left"
+        yield "  wasted time", text
+    if tokens := _tokens(abandoned.tokens):
+        yield "  wasted tokens", tokens
+
+
+def _tenants(report: Report, width: int) -> Table:
+    title = "Tenants"
+    if (report.tenant_count or 0) > len(report.tenants):
+        title = f"Tenants ({report.tenant_count:,})"
+    rows = [
+        (
+            tenant.tenant,
+            *map(number, (tenant.requests, tenant.rejected, tenant.disconnected)),
+            number(tenant.completion_tokens),
+            share(tenant.generation_ms, report.generation_ms.sum),
+            duration(tenant.max_queue_ms),
+        )
+        for tenant in report.tenants
+    ]
+    headings = (title, "requests", "refused", "left", "tokens out", "gen time", "max wait")
+    table = _named_rows(headings, rows, width)
+    if report.tenant_count is None:
+        table.caption = f"  Of over {2 * KEPT_NAMES:,}. With so many, these are lower bounds."
+        table.caption_justify = "left"
+    return table
+
+
+def _slowest(report: Report, width: int) -> Table:
+    rows = [
+        (
+            request.request_id,
+            request.outcome,
+            duration(request.queue_ms),
+            duration(request.generation_ms),
+            number(request.completion_tokens),
+        )
+        for request in report.slowest
+    ]
+    return _named_rows(("Slowest", "outcome", "waiting", "generating", "tokens"), rows, width)
+
+
+def _named_rows(headings: Sequence[str], rows: Sequence[Sequence[str | None]], width: int) -> Table:
+    """Each row is a name and its figures. Where they do not fit, it is the name that is cut."""
+    _, *figures = zip(headings, *rows, strict=True)
+    taken = sum(2 + max(len(cell or "") for cell in column) for column in figures)
+    table = _table(*headings)
+    for name, *cells in rows:
+        table.add_row(Text("  ") + foreign(name, width=max(8, width - taken - 2)), *cells)
+    return table

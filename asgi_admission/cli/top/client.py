@@ -1,0 +1,92 @@
+"""Asks a server for its status."""
+
+import time
+
+import httpx
+import msgspec
+
+from ..errors import CommandError
+from .status import Status
+
+TIMEOUT_SECONDS = 3.0
+MAX_ANSWER_BYTES = 16 << 20
+
+
+class NoStatus(Exception):
+    """Its message says why. It quotes nothing of the answer, which could echo the token."""
+
+
+def status_url(given: str, admin_prefix: str) -> httpx.URL:
+    given = given.strip()
+    if given.removeprefix(":").isdigit():
+        given = f"127.0.0.1:{given.removeprefix(':')}"
+    try:
+        url = httpx.URL(given if "://" in given else f"http://{given}")
+        url.host.encode("idna")
+    except (httpx.InvalidURL, UnicodeError):
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
+        raise CommandError("that is no server's address. Give host:port, or an http(s):// URL.")
+    path = url.path.rstrip("/")
+    if path.endswith("/status"):
+        return url.copy_with(path=path)
+    if admin_prefix == "off":
+        raise CommandError("ADMISSION_ADMIN_PREFIX is off. Give the status route's whole URL.")
+    prefix = admin_prefix.rstrip("/")
+    root = path.removesuffix("/v1").removesuffix(prefix)  # an OpenAI client's base URL has /v1
+    return url.copy_with(path=f"{root}{prefix}/status")
+
+
+class StatusClient:
+    def __init__(self, url: httpx.URL, token: str | None) -> None:
+        self._url = url
+        self.address = str(url.copy_with(userinfo=b"", query=None, fragment=None))
+        self.has_token = token is not None
+        self._http = httpx.Client(
+            headers={"authorization": f"Bearer {token}"} if token else {},
+            timeout=TIMEOUT_SECONDS,
+            # With a transport of its own, no HTTP_PROXY is handed the token. No redirect is
+            # followed, so plain HTTP can do without the slow loading of certificates.
+            transport=httpx.HTTPTransport(verify=url.scheme == "https"),
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def fetch(self) -> Status:
+        try:
+            return msgspec.json.decode(self._download(), type=Status)
+        except httpx.ConnectError as error:
+            raise NoStatus(f"cannot connect ({error})") from None
+        except httpx.TimeoutException:
+            raise NoStatus(f"no answer within {TIMEOUT_SECONDS:g} s") from None
+        except httpx.HTTPError as error:
+            raise NoStatus(
+                f"the answer broke off, or is not HTTP ({type(error).__name__})"
+            ) from None
+        except msgspec.ValidationError as error:
+            raise NoStatus(f"the answer is not this middleware's status ({error})") from None
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            raise NoStatus("the answer is not JSON") from None
+
+    def _download(self) -> bytearray:
+        give_up, body = time.monotonic() + TIMEOUT_SECONDS, bytearray()
+        with self._http.stream("GET", self._url) as response:
+            if response.status_code != 200:
+                raise NoStatus(_refusal(response.status_code))
+            for piece in response.iter_bytes():
+                body += piece
+                if len(body) > MAX_ANSWER_BYTES or time.monotonic() > give_up:
+                    raise NoStatus("the answer does not end")
+        return body
+
+
+def _refusal(status: int) -> str:
+    hint = ""
+    if status in (404, 405):
+        hint = ". Is the middleware installed there, and with this ADMISSION_ADMIN_PREFIX?"
+    elif status in (401, 403):
+        hint = ". Something in front of the middleware wants a credential of its own."
+    elif 300 <= status < 400:
+        hint = ". Redirects are not followed: give the final URL."
+    return f"it answers {status} {httpx.codes.get_reason_phrase(status)}".rstrip() + hint

@@ -1,0 +1,44 @@
+"""Figures and other people's text, as they are shown to a person."""
+
+UNKNOWN = "-"
+
+
+def printable(text: str) -> str:
+    """With escapes in place of what could steer a terminal, turn a line around or hide in it."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def number(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def counted(value: int, noun: str) -> str:
+    return f"{value:,} {noun}{'' if value == 1 else 's'}"
+
+
+def share(part: float | None, whole: float | None) -> str:
+    """It reads 0% or 100% only where that is exact."""
+    if part is None or not whole:
+        return UNKNOWN
+    percent = 100 * part / whole
+    if 0 < percent < 1:
+        return "<1%"
+    return ">99%" if 99 < percent < 100 else f"{percent:.0f}%"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return UNKNOWN
+    if ms < 999.5:
+        return f"{ms:.0f} ms"
+    seconds = ms / 1000
+    for unit, length, until in (("s", 1, 99.95), ("min", 60, 99.95), ("h", 3600, 48)):
+        if seconds / length < until:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds / 86400:,.1f} d"
+
+
+def size(value: int | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value / 2**30:,.1f} GiB" if value >= 2**30 else f"{value / 2**20:.0f} MiB"
