@@ -2,7 +2,15 @@
 
 from .exchange.demand import Demand
 from .exchange.request import AdmittedRequest, current_request
+from .gpu.device import MemoryReading
 from .middleware import AdmissionMiddleware
 from .settings import Settings
 
-__all__ = ["AdmissionMiddleware", "AdmittedRequest", "Demand", "Settings", "current_request"]
+__all__ = [
+    "AdmissionMiddleware",
+    "AdmittedRequest",
+    "Demand",
+    "MemoryReading",
+    "Settings",
+    "current_request",
+]

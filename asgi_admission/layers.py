@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.types import ASGIApp, Receive
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.types import ASGIApp, Receive, Scope
 
 Wrapper = Callable[[ASGIApp], ASGIApp]
 _MAX_DEPTH = 64
@@ -29,8 +30,13 @@ def declared_layer(app: object, is_wanted: Callable[[type], bool]) -> Wrapper | 
     return None if found is None else lambda inner: found.cls(inner, *found.args, **found.kwargs)
 
 
-def is_base_http(receive: Receive) -> bool:
-    return getattr(receive, "__qualname__", "").startswith("BaseHTTPMiddleware.")
+def is_behind_base_http(scope: Scope, receive: Receive) -> bool:
+    # One on a parent app shows only in the `receive` that it hands down.
+    if getattr(receive, "__qualname__", "").startswith("BaseHTTPMiddleware."):
+        return True
+    return bool(
+        declared_layer(scope.get("app"), lambda layer: issubclass(layer, BaseHTTPMiddleware))
+    )
 
 
 def _copier(layer: Any) -> Wrapper:

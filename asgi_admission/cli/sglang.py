@@ -5,7 +5,7 @@ import importlib.util
 import os
 from typing import Any
 
-from ..middleware import configure
+from ..configuration import Configuration, Hooks
 from ..observe.log import tell_operator
 
 _APP_MODULE = "asgi_admission.engines.sglang_app"
@@ -17,7 +17,7 @@ _BYPASSING_VARIABLES = ("SGLANG_RUST_SERVER", "SGLANG_GRPC_PORT")
 
 
 def launch(argv: list[str]) -> int:
-    configure({})  # a bad setting should not have to wait for a model to load
+    Configuration({}, Hooks())  # a bad setting should not have to wait for a model to load
     if importlib.util.find_spec("sglang") is None:
         tell_operator("SGLang is not installed here. Install this package into its environment.")
         return 2

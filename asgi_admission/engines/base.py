@@ -31,6 +31,12 @@ class Capacity:
         return math.ceil(self.batch_size * self.data_parallel_size / self.api_processes)
 
     @property
+    def cache_share(self) -> int | None:
+        """This API process's part of all KV caches, in tokens."""
+        all_caches = (self.kv_cache_tokens or 0) * self.data_parallel_size
+        return all_caches // self.api_processes or None
+
+    @property
     def slack(self) -> int:
         """Requests that are being tokenized take no place yet, and processes fill unevenly."""
         return max(2, math.ceil(self.share / (4 if self.api_processes == 1 else 2)))

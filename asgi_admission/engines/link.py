@@ -36,14 +36,15 @@ class EngineLink:
     def __init__(self, engine: Engine, log: Log) -> None:
         self.engine = engine
         self.capacity: Capacity | None = None
+        self.checks_keys = type(engine).own_refusal is not Engine.own_refusal
+        self.is_generic = type(engine) is Engine
+        self.on_reading: Callable[[EngineQueue], None] = lambda queue: None
         self._log = log
         self._broken: set[str] = set()
         self._live_jobs = 0
-        self._on_reading: Callable[[EngineQueue], None] | None = None
         self._reader: asyncio.Task[None] | None = None
 
-    async def connect(self, on_reading: Callable[[EngineQueue], None]) -> None:
-        self._on_reading = on_reading
+    async def connect(self) -> None:
         with self.guarded("jobs"):
             self.engine.hook_jobs(self._report)
         with self.guarded("sizing"):
@@ -67,7 +68,7 @@ class EngineLink:
 
     def begin(self, scope: Scope) -> "LinkedJob | None":
         job = None
-        if "jobs" not in self._broken:
+        if not self.is_generic and "jobs" not in self._broken:
             with self.guarded("jobs"):
                 job = self.engine.begin(scope)
         if job is None:
@@ -99,7 +100,6 @@ class EngineLink:
             self._log.warn("engine_hook_missing", f"{engine} {cause}: {_WITHOUT[feature]}.", error)
 
     async def _read_queue(self) -> None:
-        assert self._on_reading is not None
         assert self.capacity is not None
         pause = _READ_EVERY
         while True:
@@ -108,7 +108,7 @@ class EngineLink:
             with self.guarded("queue"):
                 reading = await self.engine.queue(self.capacity)
             pause = max(_READ_EVERY, (time.thread_time() - began) / _MAX_SHARE_OF_LOOP)
-            self._on_reading(reading or EngineQueue(0, standing=False))
+            self.on_reading(reading or EngineQueue(0, standing=False))
             if not (self._live_jobs and self.reads_queue):
                 return
 
@@ -121,15 +121,13 @@ class LinkedJob:
         self._job = job
         self._link = link
 
-    @contextlib.contextmanager
-    def as_current(self) -> Iterator[None]:
-        token = current_job.set(self._job)
-        try:
-            yield
-        finally:
-            current_job.reset(token)
-            self._job.end()
-            self._link.job_ended()
+    def make_current(self) -> None:
+        self._token = current_job.set(self._job)
+
+    def end(self) -> None:
+        current_job.reset(self._token)
+        self._job.end()
+        self._link.job_ended()
 
     def usage(self) -> Usage:
         with self._link.guarded("jobs"):

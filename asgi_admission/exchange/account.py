@@ -1,131 +1,192 @@
 """Puts together what is known of a request, for its log line and for the gate to learn from."""
 
+import copy
 import time
 from typing import Literal
 
-import msgspec
 from starlette.types import Scope
 
 from ..engines.link import LinkedJob
 from ..gate.ticket import Served, State, Ticket
-from ..observe.log import Log
+from ..observe import spans
 from ..observe.record import Outcome, Record, clipped, milliseconds
-from ..routes import route_path
-from ..settings import Settings
+from ..observe.status import LiveRow
+from ..wire.facts import ReplyFacts
 from ..wire.prompt import Prompt
 from ..wire.tokens import Usage
 from .caller import Caller
 from .demand import Demand
 from .request import LiveRequest
 from .response import Response
+from .shared import Shared
+
+_STALL_FIELDS = ("request_id", "method", "path", "model", "tenant", "phase", "bytes_sent")
 
 
 class Account:
-    def __init__(self, scope: Scope, caller: Caller, settings: Settings, log: Log) -> None:
+    __slots__ = (
+        *("_may_stream", "_shared", "arrived", "caller", "ended_at", "in_background", "job"),
+        *("left_at", "record", "response", "silent_since", "span", "stalled", "stopped_at"),
+        *("ticket", "written"),
+    )
+
+    def __init__(self, shared: Shared, scope: Scope, route: str) -> None:
         self.arrived = time.monotonic()
-        self.ended_at: float | None = None
+        self.ended_at: float | None = None  # when the last chunk had gone out
         self.left_at: float | None = None
+        self.stopped_at: float | None = None
+        self.silent_since: float | None = None
+        caller = self.caller = Caller(scope)
         self.record = Record(
             request_id=caller.request_id(),
             trace_id=caller.trace_id(),
             method=clipped(scope["method"]),
             path=clipped(scope["path"]),
-            tenant=caller.tenant(settings.tenant_header),
-            priority=caller.priority(settings.priority_header),
+            tenant=caller.tenant(shared.settings.tenant_header),
+            priority=caller.priority(shared.settings.priority_header),
         )
-        self.ticket = Ticket(route=clipped(route_path(scope)))
-        self.response = Response(log)
+        self.ticket = Ticket(route)
+        self.response = Response(shared.log)
+        self.span = spans.recording_span(shared.log)
         self.job: LinkedJob | None = None
-        self.in_background = False
-        self.written = False
+        self.in_background = self.stalled = self.written = False
         self._may_stream = True
-        self._caller = caller
-        self._settings = settings
-        self._log = log
+        self._shared = shared
 
-    def describe(self, prompt: Prompt, demand: Demand) -> None:
+    def describe(self, prompt: Prompt, demand: Demand | None) -> None:
         record, ticket = self.record, self.ticket
         record.model = prompt.model and clipped(prompt.model)
         record.stream, self.in_background = prompt.stream, prompt.in_background
-        if demand.tenant is not None:
-            record.tenant = clipped(demand.tenant)
-        if demand.priority is not None:
-            record.priority = demand.priority
-        ticket.tenant, ticket.priority = record.tenant or "", record.priority
-        ticket.size, ticket.declared_tokens = prompt.size, demand.tokens
-        self.response.choices = prompt.size.choices
+        if demand is not None:
+            record.tenant = record.tenant if demand.tenant is None else clipped(demand.tenant)
+            record.priority = record.priority if demand.priority is None else demand.priority
+            ticket.declared_tokens, ticket.memory = demand.tokens, demand.memory
+        ticket.tenant, ticket.priority, ticket.size = (
+            record.tenant or "",
+            record.priority,
+            prompt.size,
+        )
         self._may_stream = prompt.stream is not False or not prompt.size.prompts
-        if self._settings.deadlines:
-            first, last = self._caller.patience(stream=self._may_stream)
+        if self._shared.settings.deadlines:
+            first, last = self.caller.patience(self._may_stream)
             ticket.answer_by, ticket.finish_by = self.arrived + first, self.arrived + last
 
     def end_as(self, outcome: Outcome, reason: str | None = None) -> None:
         """The first ending stands."""
         if self.record.outcome is None:
             self.record.outcome, self.record.reason = outcome, reason
-            self._take_error_type()
 
-    def served(self, request: LiveRequest) -> Served:
-        usage, response = self._reported(request), self.response
+    def served(self, request: LiveRequest | None) -> Served:
+        facts = self.response.facts()
+        usage = self._reported(request, facts)
         ending: Literal["completed", "abandoned", "failed"] = "failed"
         if self.record.outcome == "disconnected":
             ending = "abandoned"
-        elif self.record.outcome is None and self._failure() is None:
+        elif self.record.outcome is None and self._failure(facts) is None:
             ending = "completed"
         # A plain reply's first bytes come at its end, which says nothing about a stream's.
-        first_bytes_at = response.started_at if self._may_stream else None
+        first_bytes_at = self.response.started_at if self._may_stream else None
         return Served(
             ending,
-            prompt_tokens=usage.prompt_tokens,
-            output_tokens=self._output_tokens(usage),
+            usage.prompt_tokens,
+            _output_tokens(usage, facts),
             hit_cap=usage.finish_reason == "length",
             first_bytes_after=first_bytes_at and first_bytes_at - self.ticket.started,
         )
 
-    def write(self, request: LiveRequest, stopped_at: float | None) -> None:
-        if self.written:
-            return
+    def annotate_span(self, request: LiveRequest | None) -> None:
+        """Before the last chunk, which ends the span."""
+        spans.annotate(self.span, self._closing_record(request), self._shared.log)
+
+    def write(self, request: LiveRequest | None) -> None:
         self.written = True
-        self.response.close()
-        failure = self._failure()
-        self.end_as("failed" if failure else "completed", failure)
-        record, ticket = self.record, self.ticket
+        record, shared = self._closing_record(request), self._shared
+        held = 0.0
+        if request is not None and record.outcome == "disconnected":
+            held = (self.stopped_at or time.monotonic()) - self.ticket.started
+        shared.totals.add(record, held)
+        shared.log.emit("request", record)
+        if self.span is not None:
+            spans.annotate(self.span, record, shared.log)
+
+    def warn_of_stall(self, now: float) -> None:
+        self.stalled = True
+        self._shared.totals.stalls += 1
+        fields = {name: getattr(self.record, name) for name in _STALL_FIELDS}
+        silent = milliseconds(self.silent_since, now)
+        stall = {"silent_ms": silent, "disconnected": self.left_at is not None}
+        self._shared.log.emit("stalled", {**fields, **stall})
+
+    def is_stalled(self, now: float) -> bool:
+        since = self.silent_since
+        return since is not None and now - since >= self._shared.settings.stall_warning
+
+    def row(self, request: LiveRequest | None, now: float) -> LiveRow:
+        record, ticket, door = self.record, self.ticket, self._shared.door
+        with door.lock:
+            waiting_for = door.gate.waiting_for(ticket)
+        waited = now - ticket.arrived if waiting_for else ticket.waited
+        reported = request.reported.completion_tokens if request and request.reported else None
+        return LiveRow(
+            request_id=record.request_id,
+            method=record.method,
+            path=record.path,
+            model=record.model,
+            tenant=record.tenant,
+            priority=record.priority,
+            phase=record.phase,
+            age_ms=milliseconds(self.arrived, now),
+            queue_ms=None if ticket.state is State.NEW else milliseconds(0, waited),
+            completion_tokens=self.response.tokens_so_far() if reported is None else reported,
+            silent_ms=milliseconds(self.silent_since, now),
+            waiting_for=waiting_for,
+            disconnected=self.left_at is not None,
+            stalled=self.is_stalled(now),
+        )
+
+    def _closing_record(self, request: LiveRequest | None) -> Record:
+        """A copy, since another thread writes it out."""
+        record, ticket, response = copy.copy(self.record), self.ticket, self.response
+        facts = response.facts()
+        if record.outcome is None:
+            record.reason = self._failure(facts)
+            record.outcome = "failed" if record.reason else "completed"
+        if record.outcome != "rejected":
+            record.error_type = record.error_type or facts.error_type
         if ticket.state is not State.NEW:
             record.queue_ms = milliseconds(0, ticket.waited)
             record.queue_depth, record.waited_for = ticket.queue_depth, ticket.waited_for
-        if record.phase in ("running", "streaming"):
-            self._fill_in_tokens(request)
-            record.stream = self.response.is_stream or record.stream
-            record.ttft_ms = milliseconds(ticket.started, self.response.first_token_at)
-            record.overrun_ms = milliseconds(self.left_at, stopped_at)
+        if request is not None:
+            self._fill_in_tokens(record, self._reported(request, facts), facts)
+            record.stream = response.is_stream or record.stream
+            record.ttft_ms = milliseconds(ticket.started, response.first_token_at)
+            record.overrun_ms = milliseconds(self.left_at, self.stopped_at)
         record.total_ms = milliseconds(self.arrived, self.ended_at or time.monotonic())
-        self._log.emit("request", msgspec.structs.asdict(record))
+        return record
 
-    def _failure(self) -> str | None:
-        if (self.response.status or 0) >= 400:
+    def _failure(self, facts: ReplyFacts) -> str | None:
+        if self.response.status >= 400:
             return "http_error"
-        return "stream_error" if self.response.facts().failed else None
+        return "stream_error" if facts.failed else None
 
-    def _take_error_type(self) -> None:
-        self.record.error_type = self.record.error_type or self.response.facts().error_type
+    def _reported(self, request: LiveRequest | None, facts: ReplyFacts) -> Usage:
+        usage = facts.reported()
+        if self.job is not None:
+            usage = self.job.usage().over(usage)
+        return request.reported.over(usage) if request and request.reported else usage
 
-    def _reported(self, request: LiveRequest) -> Usage:
-        from_engine = self.job.usage() if self.job else Usage()
-        return request.reported.over(from_engine).over(self.response.facts().reported())
-
-    def _output_tokens(self, reported: Usage) -> int | None:
-        facts = self.response.facts()
-        if reported.completion_tokens is None and facts.has_output:
-            return facts.estimated_output()
-        return reported.completion_tokens
-
-    def _fill_in_tokens(self, request: LiveRequest) -> None:
-        record, usage = self.record, self._reported(request)
+    def _fill_in_tokens(self, record: Record, usage: Usage, facts: ReplyFacts) -> None:
         record.finish_reason = usage.finish_reason
         record.reasoning_tokens, record.cached_tokens = usage.reasoning_tokens, usage.cached_tokens
         record.tokens_exact = None not in (usage.prompt_tokens, usage.completion_tokens)
-        record.completion_tokens = self._output_tokens(usage)
+        record.completion_tokens = _output_tokens(usage, facts)
         record.prompt_tokens = usage.prompt_tokens
         # Only output shows that the prompt was read at all.
         if usage.prompt_tokens is None and record.completion_tokens and self.ticket.size.prompts:
             record.prompt_tokens = round(self.ticket.cost.prompt)
+
+
+def _output_tokens(reported: Usage, facts: ReplyFacts) -> int | None:
+    if reported.completion_tokens is None and facts.has_output:
+        return facts.estimated_output()
+    return reported.completion_tokens

@@ -2,85 +2,99 @@
 
 import hashlib
 import math
+import os
+import random
 import re
-import uuid
 from collections.abc import Iterable
 
 from starlette.types import Scope
 
 from ..observe.record import clipped
 
-_SANE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
-_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
-_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+_SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _CREDENTIAL = re.compile("auth|key|token|secret|passw|cookie|session|jwt|credential|signature")
-_INTEGER = re.compile(r"[+-]?\d{1,15}", re.ASCII)
+_INTEGER = re.compile(rb"\s*[+-]?\d{1,15}\s*")
+
+_ids = random.Random()  # our own, since an app may seed the global one alike in every worker
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ids.seed)
 
 
-def read_headers(pairs: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+def read_headers(pairs: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
     """By lower-case name; the first of each."""
-    headers: dict[str, str] = {}
-    for name, value in pairs:
-        headers.setdefault(name.decode("latin-1").lower(), value.decode(errors="replace").strip())
-    return headers
+    return {name.lower(): value for name, value in reversed(list(pairs))}
 
 
-def whole_number(text: str | None) -> int | None:
-    return int(text) if text and _INTEGER.fullmatch(text) else None
+def whole_number(value: bytes | None) -> int | None:
+    return int(value) if value and _INTEGER.fullmatch(value) else None
 
 
-def sane_id(text: str | None) -> str | None:
-    return text if text and _SANE_ID.fullmatch(text) else None
+def sane_id(value: bytes | None) -> str | None:
+    return found[0].decode() if value and (found := _SANE_ID.fullmatch(value.strip())) else None
 
 
 class Caller:
+    __slots__ = ("_client", "_headers")
+
     def __init__(self, scope: Scope) -> None:
-        self.headers = read_headers(scope["headers"])
+        self._headers = read_headers(scope["headers"])
         self._client = scope.get("client")
 
     def request_id(self) -> str:
-        return sane_id(self.headers.get("x-request-id")) or uuid.uuid4().hex
+        return sane_id(self._headers.get(b"x-request-id")) or _ids.randbytes(16).hex()
 
     def trace_id(self) -> str | None:
-        found = _TRACEPARENT.match(self.headers.get("traceparent", "").lower())
-        return found[1] if found else None
+        parent = self._headers.get(b"traceparent")
+        found = parent and _TRACEPARENT.match(parent.strip().lower())
+        return found[1].decode() if found else None
+
+    def body_length(self) -> int | None:
+        return whole_number(self._headers.get(b"content-length"))
+
+    def waits_to_upload(self) -> bool:
+        return self._headers.get(b"expect", b"").strip().lower() == b"100-continue"
 
     def priority(self, header: str | None) -> int:
-        return whole_number(self._configured(header)) or 0
+        return 0 if header is None else whole_number(self._configured(header)) or 0
 
     def tenant(self, header: str | None) -> str | None:
         if header and (named := self._configured(header)):
-            return _digest(named) if _CREDENTIAL.search(header) else clipped(named)
-        for name in _KEY_HEADERS:
-            if key := self.headers.get(name):
+            is_secret = _CREDENTIAL.search(header)
+            return _digest(named) if is_secret else clipped(named.decode(errors="replace"))
+        for name in (b"authorization", b"x-api-key", b"api-key"):
+            if name in self._headers and (key := self._headers[name].strip()):
                 return _digest(key)
         return clipped(str(self._client[0])) if self._client else None
 
     def patience(self, stream: bool) -> tuple[float, float]:
         """Seconds that the client waits for the first bytes, and for the last."""
-        silence = self._seconds("x-stainless-read-timeout")
+        header = self._headers.get
+        silence = _seconds(header(b"x-stainless-read-timeout"))
         whole = min(
-            self._seconds("x-request-timeout"),
-            self._seconds("x-envoy-expected-rq-timeout-ms") / 1000,
+            _seconds(header(b"x-request-timeout")),
+            _seconds(header(b"x-envoy-expected-rq-timeout-ms")) / 1000,
         )
         return (silence, whole) if stream else (math.inf, min(silence, whole))
 
-    def _configured(self, header: str | None) -> str | None:
-        if header is None:
-            return None
+    def _configured(self, header: str) -> bytes:
         # The setting cannot tell `-` from `_`. The usual spelling wins.
-        spellings = (v for name, v in self.headers.items() if name.replace("_", "-") == header)
-        return self.headers.get(header) or next(spellings, None)
-
-    def _seconds(self, name: str) -> float:
-        try:
-            seconds = float(self.headers.get(name, "inf").lower().removesuffix("s"))
-        except ValueError:
-            return math.inf
-        return seconds if seconds > 0 else math.inf  # Envoy's 0 means no timeout
+        wanted = header.encode()
+        spellings = (v for name, v in self._headers.items() if name.replace(b"_", b"-") == wanted)
+        return (self._headers.get(wanted) or next(spellings, b"")).strip()
 
 
-def _digest(credential: str) -> str:
-    scheme, _, key = credential.partition(" ")
-    key = key.strip() if scheme.lower() == "bearer" else credential
-    return "key-" + hashlib.sha256(key.encode()).hexdigest()[:12]
+def _seconds(value: bytes | None) -> float:
+    if value is None:
+        return math.inf
+    try:
+        seconds = float(value.strip().lower().removesuffix(b"s"))
+    except ValueError:
+        return math.inf
+    return seconds if seconds > 0 else math.inf  # Envoy's 0 means no timeout
+
+
+def _digest(credential: bytes) -> str:
+    scheme, _, key = credential.partition(b" ")
+    key = key.strip() if scheme.lower() == b"bearer" else credential
+    return "key-" + hashlib.sha256(key).hexdigest()[:12]

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import math
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Demand:
     """What `classify` knows about a request. What it omits is estimated, or read from headers."""
 
     tokens: float | None = None
+    memory: int | None = None  # in bytes
     priority: int | None = None
     tenant: str | None = None
 
@@ -39,6 +41,11 @@ class Assessor:
         # Pools of our own: the app's may be full of the very work that we are limiting.
         self._readers = ThreadPoolExecutor(1, "admission-read")
         self._hooks = ThreadPoolExecutor(4, "admission-classify")
+
+    def at_once(self, body: bytes, path: str) -> Prompt | None:
+        """All that there is to know, if that takes no thread and no hook."""
+        is_quick = self._classify is None and len(body) <= _INLINE_BYTES
+        return read_prompt(body, path) if is_quick else None
 
     async def prompt(self, body: bytes, path: str) -> Prompt:
         if len(body) <= _INLINE_BYTES:
@@ -66,19 +73,27 @@ class Assessor:
             if answer is not None:
                 self._log.warn("classify_failed", "classify must return a Demand or None.")
             return Demand()
-        tokens: Any = answer.tokens
+        tokens, memory = _amount(answer.tokens, 1e12), _amount(answer.memory, 1e18)
         priority: Any = answer.priority
         checked = Demand(
-            tokens=float(tokens)
-            if isinstance(tokens, Real) and not (tokens < 0) and tokens < 1e12
-            else None,
+            tokens=tokens,
+            memory=None if memory is None else math.ceil(memory),
             priority=int(priority) if isinstance(priority, Integral) else None,
             tenant=None if answer.tenant is None else str(answer.tenant),
         )
-        if (checked.tokens, checked.priority) != (tokens, priority):
-            message = "A Demand's tokens must be 0 or more, and its priority an integer."
+        given = zip(
+            (tokens, memory, checked.priority),
+            (answer.tokens, answer.memory, priority),
+            strict=True,
+        )
+        if any(used is None and stated is not None for used, stated in given):
+            message = "A Demand's tokens and memory must be 0 or more, and its priority an integer."
             self._log.warn("classify_failed", message)
         return checked
+
+
+def _amount(value: Any, limit: float) -> float | None:
+    return float(value) if isinstance(value, Real) and not value < 0 and value < limit else None
 
 
 async def _in_thread(pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:

@@ -6,67 +6,74 @@ released. `_settle` looks after each of them whether the permit and the log line
 """
 
 import asyncio
-import contextlib
+import math
 import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import anyio
 from starlette.types import Message, Receive, Scope, Send
 
 from ..gate.ticket import State
-from ..layers import is_base_http
-from ..observe.record import milliseconds
+from ..layers import is_behind_base_http
+from ..observe.status import LiveRow
+from ..threads import call_on
 from ..wire.refusal import refusal
 from .account import Account
 from .answers import answer_nobody, refusal_messages
-from .caller import Caller, sane_id
-from .door import call_on
+from .caller import sane_id
 from .inbound import BodyRefused, Inbound
 from .outbound import Outbound, hear_disconnects
-from .pools import current_work, watch_thread_pools
+from .pools import watch_thread_pools
 from .request import LiveRequest, current, put_in_state
 from .response import is_last
 from .run import AppRun
 from .shared import Shared
-from .watchdog import Watchdog
 from .work import Work
 
-Mode = Literal["cancel", "wait", "release"]
 _LONG_SILENCE = 0.02
 _LINGER = 0.1  # after the last chunk, for an exception right behind it
 
 
+class Route(NamedTuple):
+    name: str
+    mode: Literal["cancel", "wait", "release"]  # what a disconnect does
+
+
 class Exchange:
-    def __init__(self, shared: Shared, scope: Scope, receive: Receive, send: Send, mode: Mode):
-        settings, caller = shared.settings, Caller(scope)
-        self._shared, self._scope, self._mode = shared, scope, mode
-        self._loop = asyncio.get_running_loop()
-        self._account = Account(scope, caller, settings, shared.log)
+    __slots__ = (
+        *("_account", "_app_part_over", "_assessing", "_dropped_since_cancel", "_dropping"),
+        *("_engine_stop", "_inbound", "_last_chunk", "_left_after_end_at", "_line_due"),
+        *("_linger", "_mode", "_only_last_chunk_left", "_outbound", "_record", "_request"),
+        *("_run", "_scope", "_served", "_shared", "_work", "loop"),
+    )
+
+    def __init__(self, shared: Shared, route: Route, scope: Scope, receive: Receive, send: Send):
+        self.loop = asyncio.get_running_loop()
+        self._shared, self._scope, self._mode = shared, scope, route.mode
+        self._account = Account(shared, scope, route.name)
         self._record = self._account.record
-        self._inbound = Inbound(receive, caller.headers, shared.budget, self._connection_closed)
-        self._outbound = Outbound(send, settings.send_timeout, self._client_lost)
-        self._work = Work(on_release=lambda: call_on(self._loop, self._settle))
-        self._request = LiveRequest(self._record.request_id, self._work, shared.log)
-        self._stall = Watchdog(settings.stall_warning, self._warn_of_stall)
-        # One on a parent app shows only in the `receive` that it hands down.
-        self._must_answer = shared.must_always_answer or is_base_http(receive)
-        self._admission = anyio.CancelScope()
+        self._inbound = Inbound(receive, shared.budget)
+        self._outbound = Outbound(send, self.loop)
+        # Made at admission, so that a waiter stays small.
+        self._work: Work | None = None
+        self._request: LiveRequest | None = None
         self._run: AppRun | None = None
+        self._assessing: anyio.CancelScope | None = None
         self._engine_stop: asyncio.Task[None] | None = None
         self._linger: asyncio.TimerHandle | None = None
         self._last_chunk = self._only_last_chunk_left = False
-        self._app_part_over = False
-        self._line_due = False
+        self._app_part_over = self._line_due = self._served = False
         self._dropping = False
         self._dropped_since_cancel = 0
         self._left_after_end_at: float | None = None
-        self._stopped_at: float | None = None
 
-    async def serve(self) -> None:
+    async def serve(self, receive: Receive) -> None:
+        self._shared.live.add(self)
         try:
             if await self._get_permit():
                 await self._run_app()
-            if self._must_answer and self._record.status is None:
+            # BaseHTTPMiddleware raises if nothing is sent, even to a client that has left.
+            if self._record.status is None and is_behind_base_http(self._scope, receive):
                 await self._answer_departed_client()
         except asyncio.CancelledError:
             self._server_cancelled()
@@ -81,43 +88,53 @@ class Exchange:
     # Before the app is called
 
     async def _get_permit(self) -> bool:
-        if answer := await self._shared.engine.own_refusal(self._scope):
+        shared, account = self._shared, self._account
+        if shared.engine.checks_keys and (answer := await shared.engine.own_refusal(self._scope)):
             await self._answer(answer)
             return False
         try:
-            with self._admission:
-                await self._receive_and_wait()
+            if shared.door.gate.draining:
+                raise BodyRefused("draining")
+            body = await self._inbound.read_body(account.caller.body_length(), account.arrived)
         except BodyRefused as refused:
             await self._refuse(refused.code)
             return False
-        if self._dropping:
-            return False
-        if code := self._account.ticket.refusal:
-            await self._refuse(code)
-        return self._account.ticket.state is State.RUNNING
-
-    async def _receive_and_wait(self) -> None:
-        shared = self._shared
-        if shared.door.gate.draining:
-            raise BodyRefused("draining")
-        body = await self._inbound.read_body(shared.settings.body_timeout)
         if body is None:
-            return
-        prompt = await shared.assessor.prompt(body, self._scope["path"])
-        self._account.describe(prompt, await shared.assessor.demand(self._scope, body))
+            self._client_lost()
+        elif shared.memory is None and (prompt := shared.assessor.at_once(body, self._record.path)):
+            account.describe(prompt, None)
+        else:
+            await self._assess(body)
         if not self._dropping:
             self._record.phase = "queued"
-            await shared.door.enter(self._account.ticket)
+            if decision := shared.door.enter(account.ticket):
+                self._inbound.watch(self._connection_closed)
+                await decision
+        if account.ticket.refusal and not self._dropping:
+            await self._refuse(account.ticket.refusal)
+        return account.ticket.state is State.RUNNING
+
+    async def _assess(self, body: bytes) -> None:
+        assessor, memory = self._shared.assessor, self._shared.memory
+        self._inbound.watch(self._connection_closed)
+        with anyio.CancelScope() as self._assessing:
+            prompt = await assessor.prompt(body, self._record.path)
+            self._account.describe(prompt, await assessor.demand(self._scope, body))
+            if memory is not None:
+                await memory.fresh_reading()
+        self._assessing = None
 
     async def _refuse(self, code: str) -> None:
         self._account.end_as("rejected", code)
-        shared, wait = self._shared, self._account.ticket.retry_after
-        refused = refusal(code, self._scope["path"], shared.settings.reject_status, wait)
-        receive = self._inbound.receive
+        shared, ticket = self._shared, self._account.ticket
+        if code == "insufficient_memory" and shared.memory is not None:
+            shared.memory.explain_refusal(ticket, self._record.request_id)
+        status, receive = shared.settings.reject_status, self._inbound.receive
+        refused = refusal(code, self._scope["path"], status, ticket.retry_after)
         await self._answer(await refusal_messages(refused, self._scope, receive, shared.cors))
 
     async def _answer(self, messages: list[Message]) -> None:
-        await self._inbound.discard_body()
+        await self._inbound.discard_body(self._account.caller, self._connection_closed)
         if not self._inbound.body_ended and self._scope.get("http_version", "1.1") < "2":
             messages[0]["headers"] = [*messages[0]["headers"], (b"connection", b"close")]
         for message in messages:
@@ -125,7 +142,7 @@ class Exchange:
 
     async def _answer_departed_client(self) -> None:
         async def send(message: Message) -> None:
-            await self._outbound.send(message)
+            await self._outbound.send(message, time.monotonic(), self._client_lost)
 
         if self._record.outcome == "disconnected":
             await answer_nobody(self._scope, self._inbound.receive, send)
@@ -133,130 +150,189 @@ class Exchange:
     # While the app runs
 
     async def _run_app(self) -> None:
-        self._record.phase = "running"
-        self._stall.restart(time.monotonic())
-        put_in_state(self._scope, self._request)
-        if not self._account.in_background:  # such a job is meant to outlive its client
-            self._account.job = self._shared.engine.begin(self._scope)
+        scope, account = self._scope, self._account
+        self._record.phase, account.silent_since = "running", time.monotonic()
+        self._work = Work(self._hold_released)
+        self._request = LiveRequest(
+            self._record.request_id, self._work, self._shared.log, self.loop
+        )
+        put_in_state(scope, self._request)
+        if not account.in_background:  # such a job is meant to outlive its client
+            account.job = self._shared.engine.begin(scope)
         if self._mode == "cancel" or self._record.stream:
             self._could_be_cancelled()
-        if self._scope.get("asgi", {}).get("spec_version", "2.0") not in ("2.0", "2.1", "2.2"):
+        if scope.get("asgi", {}).get("spec_version", "2.0") not in ("2.0", "2.1", "2.2", "2.3"):
             # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
-            self._scope["asgi"] = {**self._scope["asgi"], "spec_version": "2.3"}
-        run = self._run = AppRun(self._call_app, self._app_returned)
-        await asyncio.wait([run.task])
+            scope["asgi"] = {**scope["asgi"], "spec_version": "2.3"}
+        run = self._run = AppRun(self.loop, self._call_app, self._app_returned)
+        await asyncio.sleep(0)
+        if not run.task.done():
+            self._inbound.watch(self._connection_closed)
+            await asyncio.wait([run.task])
+        run.note_end()
         run.pass_on_context()
         if run.error is not None:
             raise run.error
 
     async def _call_app(self) -> None:
-        request_token, work_token = current.set(self._request), current_work.set(self._work)
-        job = self._account.job
+        assert self._request is not None
+        token, job = current.set(self._request), self._account.job
+        if job is not None:
+            job.make_current()
         try:
-            with job.as_current() if job else contextlib.nullcontext():
-                if not self._dropping:
-                    await self._shared.app(self._scope, self._inbound.receive, self._send)
+            if not self._dropping:
+                await self._shared.app(self._scope, self._inbound.receive, self._send)
         finally:
-            current.reset(request_token)
-            current_work.reset(work_token)
+            current.reset(token)
+            if job is not None:
+                job.end()
 
     async def _send(self, message: Message) -> None:
-        starting = message["type"] == "http.response.start"
-        if starting and self._may_have_blocked_the_loop():
-            await hear_disconnects()
-        now, last = time.monotonic(), is_last(message)
-        if starting:
-            message = {**message, "headers": list(message.get("headers", ()))}
-        if last:
-            self._only_last_chunk_left = self._account.response.has_ended()
-        size = self._account.response.note(message, now)
-        if starting:
-            self._response_starting(message)
-        if last:
-            # Before the send, since servers report a finished response as a disconnect too.
-            self._last_chunk = True
-            self._end_app_part()
-        elif self._run is not None and not self._work.stopped:
-            self._stall.restart(now)
-
-        if self._dropping:
-            await self._drop(last)
-        elif await self._outbound.send(message):
-            self._record.bytes_sent += size
-            if starting:
-                self._record.status = message["status"]
-        if not last:
-            await self._outbound.let_others_run()
-            self._outbound.returning_to_app()
-        elif self._linger is None and not self._line_due:
-            if not self._request.disconnected:
-                self._account.ended_at = time.monotonic()
-            self._linger = self._loop.call_later(_LINGER, self._make_line_due)
-
-    def _may_have_blocked_the_loop(self) -> bool:
-        """Then its own client and the waiters' may have left unheard. An engine never blocks."""
-        ran_for = time.monotonic() - self._account.ticket.started
-        return self._run is not None and self._account.job is None and ran_for > _LONG_SILENCE
-
-    def _response_starting(self, message: Message) -> None:
-        response = self._account.response
-        if "x-request-id" in response.headers:  # the log must have the id that the client sees
-            own_id = sane_id(response.headers["x-request-id"])
-            self._record.request_id = own_id or self._record.request_id
+        kind, now, outbound = message["type"], time.monotonic(), self._outbound
+        if kind == "http.response.body" and message.get("more_body") and not self._dropping:
+            body, account = message.get("body", b""), self._account
+            account.response.note_chunk(body, now)
+            account.silent_since = now
+            if await outbound.send(message, now, self._client_lost):
+                self._record.bytes_sent += len(body)
+        elif kind == "http.response.start":
+            await self._send_start(message, now)
+            if self._record.phase != "streaming":
+                return
+        elif is_last(message):
+            await self._send_last(message, now)
+            return
         else:
-            message["headers"].append((b"x-request-id", self._record.request_id.encode()))
-        if self._run is not None and not self._dropping and response.length is None:
-            self._record.phase = "streaming"
-            self._could_be_cancelled()  # Starlette itself cancels a stream whose client left
+            size = self._account.response.note(message, now)
+            if self._dropping:
+                await self._drop()
+            elif await outbound.send(message, now, self._client_lost):
+                self._record.bytes_sent += size
+        if now > outbound.look_up_at:
+            await outbound.look_up()
+
+    async def _send_start(self, message: Message, now: float) -> None:
+        account, record = self._account, self._record
+        # If it has blocked the loop, clients may have left unheard. An engine never blocks.
+        if self._run and account.job is None and now - account.ticket.started > _LONG_SILENCE:
+            await hear_disconnects()
+        message = {**message, "headers": list(message.get("headers", ()))}
+        account.response.note_start(message, account.ticket.size.choices, now)
+        if account.response.own_id is None:
+            message["headers"].append((b"x-request-id", record.request_id.encode()))
+        else:  # the log must have the id that the client sees
+            record.request_id = sane_id(account.response.own_id) or record.request_id
+        if self._dropping:
+            await self._drop()
+            return
+        if self._run is not None:
+            account.silent_since = now
+            if account.response.length is None:
+                record.phase = "streaming"
+                self._could_be_cancelled()  # Starlette itself cancels a stream whose client left
+        if await self._outbound.send(message, now, self._client_lost):
+            record.status = message["status"]
+
+    async def _send_last(self, message: Message, now: float) -> None:
+        account = self._account
+        self._only_last_chunk_left = account.response.has_ended()
+        size = account.response.note(message, now)
+        # Before the send, since servers report a finished response as a disconnect too.
+        self._last_chunk = True
+        self._end_app_part()
+        if account.span is not None:
+            account.annotate_span(self._request)
+        if not self._dropping:
+            sending = self._outbound.send(message, now, self._client_lost)
+            if self._record.phase == "streaming":
+                with anyio.CancelScope(shield=True):  # Starlette takes that report for a real one
+                    taken = await sending
+            else:
+                taken = await sending
+            self._record.bytes_sent += size * taken
+        if self._linger is None and not self._line_due:
+            if not self._is_interrupted():
+                account.ended_at = time.monotonic()
+            self._linger = self.loop.call_later(_LINGER, self._make_line_due)
 
     def _could_be_cancelled(self) -> None:
         if self._account.job is None and self._mode != "release":
             watch_thread_pools()
 
-    async def _drop(self, last: bool) -> None:
-        if self._left_after_end_at is not None and not last:
+    async def _drop(self) -> None:
+        if self._left_after_end_at is not None:
             left_for = time.monotonic() - self._left_after_end_at
             if not self._account.response.has_ended():  # it was the end of one turn only
                 self._abandoned(None, self._left_after_end_at)
             elif left_for > self._shared.settings.disconnect_grace:  # keep-alives, for ever
                 self._interrupt()
-        if self._run is not None and self._run.cancelled and not last:
+        if self._run is not None and self._run.cancelled:
             # A generator that never awaits gives the cancel nowhere else to land.
             self._dropped_since_cancel += 1
             if self._dropped_since_cancel > 1:
                 await anyio.lowlevel.checkpoint()
 
-    def _warn_of_stall(self) -> None:
-        names = ("request_id", "method", "path", "model", "tenant", "phase", "bytes_sent")
-        fields = {name: getattr(self._record, name) for name in names}
-        silent = milliseconds(0, self._shared.settings.stall_warning)
-        stall = {"silent_ms": silent, "disconnected": self._request.disconnected}
-        self._shared.log.emit("stalled", {**fields, **stall})
+    # For `Live`
+
+    @property
+    def is_running(self) -> bool:
+        return self._request is not None
+
+    def check_timeouts(self, now: float) -> float:
+        settings, account = self._shared.settings, self._account
+        reading_due = sending_due = stall_due = math.inf
+        if self._inbound.is_reading and self._inbound.heard_at is not None:
+            reading_due = self._inbound.heard_at + settings.body_timeout
+            if now >= reading_due:
+                self._inbound.time_out()
+        if self._outbound.sending_since:
+            sending_due = min(self._outbound.sending_since.values()) + settings.send_timeout
+            if now >= sending_due:
+                self._client_lost("slow_client")
+                self._outbound.abandon()
+        if account.silent_since is not None and not (account.stalled or account.stopped_at):
+            stall_due = account.silent_since + settings.stall_warning
+            if now >= stall_due:
+                account.warn_of_stall(now)
+        return min(reading_due, sending_due, stall_due)
+
+    def row(self, now: float) -> LiveRow:
+        return self._account.row(self._request, now)
+
+    def is_stalled(self, now: float) -> bool:
+        return self._account.is_stalled(now)
+
+    def write_owed_line(self) -> None:
+        if self._served:
+            self._write_line()
 
     # Interruptions
 
+    def _is_interrupted(self) -> bool:
+        return self._request is not None and self._request.disconnected
+
     def _connection_closed(self) -> None:
         if not self._last_chunk:
-            self._client_lost(None)
+            self._client_lost()
 
-    def _client_lost(self, reason: str | None) -> None:
+    def _client_lost(self, reason: str | None = None) -> None:
         if self._dropping:
             return
         self._dropping = True
         self._outbound.abandon()
-        response = self._account.response
         if self._last_chunk:  # it could not be sent; the work is over all the same
             if reason or not self._only_last_chunk_left:
                 self._account.end_as("disconnected", reason)
-        elif reason or not response.has_ended():
+        elif reason or not self._account.response.has_ended():
             self._abandoned(reason, time.monotonic())
         else:
             self._left_after_end_at = time.monotonic()
         self._inbound.close()
 
     def _abandoned(self, reason: str | None, when: float) -> None:
-        self._account.end_as("disconnected", reason)
-        self._account.left_at = when
+        account = self._account
+        account.end_as("disconnected", reason)
+        account.left_at = when
         self._interrupt()
 
     def _server_cancelled(self) -> None:
@@ -271,24 +347,26 @@ class Exchange:
             self._run.cancel()
 
     def _interrupt(self) -> None:
-        if self._run is None:
-            self._admission.cancel()
+        run, work, request = self._run, self._work, self._request
+        if run is None or work is None or request is None:
+            if self._assessing is not None:
+                self._assessing.cancel()
             self._give_back()
             return
-        if self._request.disconnected or self._work.stopped:
+        if request.disconnected or work.stopped:
             return
-        self._work.count_pool_jobs()
+        work.count_pool_jobs()
         grace, job = self._shared.settings.disconnect_grace, self._account.job
         if job is not None and (self._mode != "wait" or self._record.reason == "cancelled"):
-            hold = self._work.hold()
-            self._engine_stop = self._loop.create_task(job.stop_with(self._run.task))
+            hold = work.hold()
+            self._engine_stop = self.loop.create_task(job.stop_with(run.task))
             self._engine_stop.add_done_callback(lambda _: hold.release())
             grace = 0 if job.cancels_at_once else grace
-        self._request.turn_flag()
+        request.turn_flag()
         if self._mode == "release" and self._record.outcome == "disconnected":
             self._give_back()
         elif self._mode == "cancel" and not self._app_part_over:
-            self._run.cancel_after(grace)
+            run.cancel_after(grace)
 
     # The end
 
@@ -310,40 +388,49 @@ class Exchange:
         self._account.end_as("failed", "exception")
 
     def _end_app_part(self) -> None:
-        self._app_part_over = True
-        self._account.response.close()
-        if self._record.outcome == "failed" or (self._account.response.status or 0) >= 500:
+        response = self._account.response
+        if not self._app_part_over:
+            self._app_part_over = True
+            response.close()
+            if self._run is not None:
+                self._run.spare()
+        if self._work and (self._record.outcome == "failed" or response.status >= 500):
             self._work.count_pool_jobs()  # such as one that the app gave up waiting for
-        if self._run is not None:
-            self._run.spare()
         self._settle()
+
+    def _hold_released(self) -> None:
+        call_on(self.loop, self._settle)
 
     def _make_line_due(self) -> None:
         self._line_due = True
         self._settle()
 
     def _settle(self) -> None:
-        if self._app_part_over and self._work.try_to_stop():
-            self._stopped_at = time.monotonic()
-            self._stall.close()
+        account = self._account
+        stopped = account.stopped_at is not None
+        if self._app_part_over and not stopped and (not self._work or self._work.try_to_stop()):
+            stopped, account.stopped_at, account.silent_since = True, time.monotonic(), None
             self._give_back()
         # An interrupted request's line says how long its work went on, so it waits for that.
-        if self._line_due and (self._work.stopped or not self._request.disconnected):
+        if self._line_due and (stopped or not self._is_interrupted()):
             self._write_line()
+            if stopped:
+                self._shared.live.requests.pop(self, None)
 
     def _write_line(self) -> None:
-        self._shared.owed_lines.discard(self._write_line)
+        if self._account.written:
+            return
         if self._linger is not None:
             self._linger.cancel()
-        peak = self._shared.door.peak_in_flight(self._account.ticket)
-        self._record.peak_in_flight = self._record.peak_in_flight or peak
-        self._account.write(self._request, self._stopped_at)
+        if self._record.peak_in_flight is None:
+            self._record.peak_in_flight = self._shared.door.peak_in_flight(self._account.ticket)
+        self._account.write(self._request)
 
     def _give_back(self) -> None:
-        ticket, door = self._account.ticket, self._shared.door
-        if ticket.state in (State.WAITING, State.RUNNING):
-            self._record.peak_in_flight = door.peak_in_flight(ticket)
-            door.leave(ticket, self._account.served(self._request))
+        ticket = self._account.ticket
+        if ticket.state in (State.RUNNING, State.WAITING, State.ASKING):
+            served = self._account.served(self._request)
+            self._record.peak_in_flight = self._shared.door.leave(ticket, served)
 
     async def _clean_up(self) -> None:
         self._inbound.release_body()
@@ -356,8 +443,7 @@ class Exchange:
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait(unfinished)
         finally:
-            self._dropping = True
+            self._dropping = self._served = True
             self._inbound.close()
-            self._outbound.close()
-            if not self._account.written:
-                self._shared.owed_lines.add(self._write_line)
+            if self._run is not None:
+                self._run.note_end()

@@ -1,16 +1,16 @@
 """The one reader of the server's `receive()`. It keeps the body, and latches the disconnect."""
 
 import asyncio
-import contextlib
+import io
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
-import anyio
 from starlette.types import Message, Receive
 
-from .caller import whole_number
-from .watchdog import Watchdog
+from .caller import Caller
+from .interrupt import Interrupts
 
 _DISCARD_SECONDS = 1
 _DISCARD_SILENCE = 0.1
@@ -42,119 +42,134 @@ class BodyBudget:
             self.free += size
 
 
-class Inbound:
-    def __init__(
-        self,
-        receive: Receive,
-        headers: dict[str, str],
-        budget: BodyBudget,
-        on_close: Callable[[], None],
-    ) -> None:
+class Inbound(Interrupts):
+    __slots__ = (
+        *("_body", "_budget", "_closed", "_held", "_listeners", "_reader", "_receive"),
+        *("_watcher", "body_ended", "heard_at"),
+    )
+
+    def __init__(self, receive: Receive, budget: BodyBudget) -> None:
+        super().__init__()
         self.body_ended = False
+        self.heard_at: float | None = None  # None until reading has begun
         self._receive = receive
-        self._headers = headers
         self._budget = budget
-        self._on_close = on_close
         self._body: bytes | None = None
         self._held = 0
-        self._reading_began = False
-        self._closed = asyncio.Event()
-        self._heard = asyncio.Event()
+        self._closed = False
+        self._reader: Any = None  # the task that waits for the body
+        self._listeners: asyncio.Event | None = None
         self._watcher: asyncio.Task[None] | None = None
 
-    async def read_body(self, timeout: float) -> bytes | None:
-        """None if the client left."""
-        if (whole_number(self._headers.get("content-length")) or 0) > self._budget.max_body:
-            raise BodyRefused("body_too_large")
-        self._reading_began = True
-        with anyio.CancelScope() as reading:
-            silence = Watchdog(timeout, reading.cancel)
-            try:
-                self._body = await self._collect(silence)
-            finally:
-                silence.close()
-        if reading.cancelled_caught:
-            raise BodyRefused("body_timeout")
-        if self._body is not None:
-            self._watch()
-        return self._body
+    @property
+    def is_reading(self) -> bool:
+        return self._reader is not None
 
-    async def _collect(self, silence: Watchdog) -> bytes | None:
-        body = bytearray()
+    async def read_body(self, stated_length: int | None, now: float) -> bytes | None:
+        """None if the client left."""
+        if stated_length and stated_length > self._budget.max_body:
+            raise BodyRefused("body_too_large")
+        self.heard_at, self._reader = now, asyncio.current_task()
+        try:
+            chunk = await self._next_chunk()
+            if chunk is not None:
+                self._hold(chunk)
+                self._body = bytes(chunk) if self.body_ended else await self._collect(chunk)
+            return self._body
+        except asyncio.CancelledError:
+            if self.take_back(self._reader):
+                raise BodyRefused("body_timeout") from None
+            raise
+        finally:
+            self.take_back(self._reader)
+            self._reader = None
+
+    def time_out(self) -> None:
+        self.send_to(self._reader)
+
+    async def _collect(self, first: bytes) -> bytes | None:
+        body = io.BytesIO()  # it hands over its bytes with no copy, which would pause the loop
+        body.write(first)
         while not self.body_ended:
-            silence.restart(time.monotonic())
+            self.heard_at = time.monotonic()
             chunk = await self._next_chunk()
             if chunk is None:
                 return None
-            if self._held + len(chunk) > self._budget.max_body:
-                raise BodyRefused("body_too_large")
-            if not self._budget.take(len(chunk)):
-                raise BodyRefused("queue_full")
-            self._held += len(chunk)
-            if self.body_ended and not body:
-                return bytes(chunk)
-            body += chunk
-        return bytes(body)
+            self._hold(chunk)
+            body.write(chunk)
+        return body.getvalue()
 
-    async def discard_body(self) -> None:
+    def _hold(self, chunk: bytes) -> None:
+        if self._held + len(chunk) > self._budget.max_body:
+            raise BodyRefused("body_too_large")
+        if not self._budget.take(len(chunk)):
+            raise BodyRefused("queue_full")
+        self._held += len(chunk)
+
+    async def discard_body(self, caller: Caller, on_close: Callable[[], None]) -> None:
         """Before an early answer: with a body unread, some servers hang or break the pipe."""
         self.release_body()
-        unsent = self._headers.get("expect", "").lower() == "100-continue"
-        if self.body_ended or (unsent and not self._reading_began):
+        if self.body_ended or (caller.waits_to_upload() and self.heard_at is None):
             return  # reading would only invite the upload
-        self._watch()  # it goes on discarding while the answer is sent
-        with anyio.move_on_after(_DISCARD_SECONDS), contextlib.suppress(TimeoutError):
-            while not (self.body_ended or self._closed.is_set()):
-                self._heard.clear()
-                with anyio.fail_after(_DISCARD_SILENCE):
-                    await self._heard.wait()
+        self.watch(on_close)  # it goes on discarding while the answer is sent
+        began = self.heard_at = time.monotonic()
+        while not (self.body_ended or self._closed):
+            give_up = min(began + _DISCARD_SECONDS, self.heard_at + _DISCARD_SILENCE)
+            if time.monotonic() >= give_up:
+                return
+            await asyncio.sleep(0.005)
 
     async def receive(self) -> Message:
         """The app's. A known disconnect comes without suspending, as `is_disconnected` needs."""
-        if self._body is not None and not self._closed.is_set():
-            body = self._body
-            self.release_body()
-            return {"type": "http.request", "body": body, "more_body": False}
-        await self._closed.wait()
+        if not self._closed:
+            if (body := self._body) is not None:
+                self.release_body()
+                return {"type": "http.request", "body": body, "more_body": False}
+            self._listeners = self._listeners or asyncio.Event()
+            await self._listeners.wait()
         return {"type": "http.disconnect"}
 
     def release_body(self) -> None:
-        self._budget.give_back(self._held)
+        if self._held:
+            self._budget.give_back(self._held)
         self._body, self._held = None, 0
 
     def close(self) -> None:
         """From now on the app's `receive()` returns the disconnect."""
-        self._closed.set()
-        self._heard.set()
+        self._closed = True
+        if self._listeners is not None:
+            self._listeners.set()
+
+    def watch(self, on_close: Callable[[], None]) -> None:
+        """Listens for the disconnect. A request that never waits for anything has no need to."""
+        if self._watcher is None and not self._closed:
+            self._watcher = asyncio.create_task(self._read_until_closed(on_close))
 
     def stop_watching(self) -> asyncio.Task[None] | None:
         """Returns the task that is yet to end."""
-        if self._watcher is not None and self._watcher.cancel():
-            return self._watcher
-        return None
+        watcher, self._watcher = self._watcher, None
+        return watcher if watcher is not None and watcher.cancel() else None
 
-    def _watch(self) -> None:
-        self._watcher = self._watcher or asyncio.create_task(self._read_until_closed())
-
-    async def _read_until_closed(self) -> None:
+    async def _read_until_closed(self, on_close: Callable[[], None]) -> None:
         surplus = 0
         while surplus < _MAX_SURPLUS_MESSAGES:  # a test double may repeat the body for ever
             surplus += self.body_ended
             try:
-                if await self._next_chunk() is None:
-                    return
+                chunk = await self._next_chunk()
             except Exception:
                 return  # the server cannot tell us of a disconnect, which is no sign of one
-            self._heard.set()
+            if chunk is None:
+                on_close()
+                self.close()
+                return
+            self.heard_at = time.monotonic()
 
     async def _next_chunk(self) -> bytes | None:
         try:
             message = await self._receive()
         except OSError:
-            message = {"type": "http.disconnect"}
+            return None
         if message["type"] == "http.disconnect":
-            self._on_close()
-            self.close()
             return None
         self.body_ended |= not message.get("more_body", False)
         chunk: bytes = message.get("body", b"")

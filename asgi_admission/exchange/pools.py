@@ -7,14 +7,12 @@ it ends. So each job that is submitted from within a request is noted on that re
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
 from typing import Any
 
 import anyio.to_thread
 
+from .request import LiveRequest, current
 from .work import Work
-
-current_work: ContextVar[Work | None] = ContextVar("admission_work", default=None)
 
 
 @functools.cache
@@ -25,16 +23,16 @@ def watch_thread_pools() -> None:
     @functools.wraps(submit)
     def noting_submit(pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = submit(pool, *args, **kwargs)
-        if (work := current_work.get()) is not None:
-            job = work.pool_job()
+        if isinstance(request := current.get(), LiveRequest):
+            job = request.work.pool_job()
             future.add_done_callback(lambda _: job.release())
         return future
 
     @functools.wraps(run_sync)
     async def noting_run_sync(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (work := current_work.get()) is None:
+        if not isinstance(request := current.get(), LiveRequest):
             return await run_sync(func, *args, **kwargs)
-        return await run_sync(_as_pool_job, work, func, *args, **kwargs)
+        return await run_sync(_as_pool_job, request.work, func, *args, **kwargs)
 
     ThreadPoolExecutor.submit = noting_submit  # type: ignore[method-assign, assignment]
     anyio.to_thread.run_sync = noting_run_sync  # type: ignore[assignment]

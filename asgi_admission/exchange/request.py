@@ -11,8 +11,8 @@ from contextvars import ContextVar, copy_context
 from starlette.types import Scope
 
 from ..observe.log import Log
+from ..threads import call_on
 from ..wire import tokens
-from .door import call_on
 from .work import Hold, Work
 
 
@@ -47,12 +47,14 @@ class AdmittedRequest:
 
 
 class LiveRequest(AdmittedRequest):
-    def __init__(self, request_id: str, work: Work, log: Log) -> None:
+    def __init__(
+        self, request_id: str, work: Work, log: Log, loop: asyncio.AbstractEventLoop
+    ) -> None:
         self.id = request_id
-        self.reported = tokens.Usage()
-        self._work = work
+        self.reported: tokens.Usage | None = None
+        self.work = work
         self._log = log
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._lock = threading.Lock()
         self._callbacks: dict[object, Callable[[], object]] = {}
 
@@ -86,10 +88,10 @@ class LiveRequest(AdmittedRequest):
             self._log.warn("bad_report", f"report() takes a finish_reason of {known}.")
         with self._lock:
             usage = tokens.Usage(prompt, completion, reasoning, cached, reason)
-            self.reported = usage.over(self.reported)
+            self.reported = usage.over(self.reported) if self.reported else usage
 
     def hold(self) -> Hold:
-        return self._work.hold()
+        return self.work.hold()
 
     def turn_flag(self) -> None:
         with self._lock:
@@ -143,7 +145,7 @@ current: ContextVar[AdmittedRequest] = ContextVar("admission_request", default=_
 
 def put_in_state(scope: Scope, request: AdmittedRequest) -> None:
     state = scope.setdefault("state", {})
-    if state.get("admission", current.get()) is not current.get():
+    if "admission" in state and state["admission"] is not current.get():
         state = scope["state"] = dict(state)  # asgi-lifespan gives all requests the same one
     state["admission"] = request
 

@@ -19,10 +19,14 @@ def is_last(message: Message) -> bool:
 
 
 class Response:
+    __slots__ = (
+        *("_body_bytes", "_log", "_reader", "first_token_at", "length", "own_id"),
+        *("started_at", "status"),
+    )
+
     def __init__(self, log: Log) -> None:
-        self.choices = 1
-        self.status: int | None = None
-        self.headers: dict[str, str] = {}
+        self.status = 0
+        self.own_id: bytes | None = None
         self.length: int | None = None
         self.started_at: float | None = None
         self.first_token_at: float | None = None
@@ -34,33 +38,47 @@ class Response:
     def is_stream(self) -> bool:
         return self._reader is not None and self._reader.is_stream
 
-    def note(self, message: Message, now: float) -> int:
-        """Returns the body bytes that the message carries."""
-        if message["type"] == "http.response.start":
-            self.status, self.started_at = message["status"], now
-            self.headers = read_headers(message["headers"])
-            self.length = whole_number(self.headers.get("content-length"))
-            content = (self.headers.get(f"content-{name}", "") for name in ("type", "encoding"))
-            self._reader = ReplyReader(next(content), next(content), self.choices)
-            return 0
-        if message["type"] == "http.response.body":
-            body = message.get("body", b"")
-            self._read(lambda reader: reader.feed(body))
-            if self.first_token_at is None and self._reader and self._reader.has_first_token:
+    def note_start(self, message: Message, choices: int, now: float) -> None:
+        self.status, self.started_at = message["status"], now
+        header = read_headers(message["headers"]).get
+        self.own_id = header(b"x-request-id")
+        self.length = whole_number(header(b"content-length"))
+        kind, encoding = header(b"content-type", b""), header(b"content-encoding", b"")
+        self._reader = ReplyReader(kind.decode("latin-1"), encoding.decode("latin-1"), choices)
+
+    def note_chunk(self, body: bytes, now: float) -> None:
+        self._body_bytes += len(body)
+        if (reader := self._reader) is not None:
+            try:
+                reader.feed(body)
+            except Exception as error:
+                self._parser_failed(error)
+            if self.first_token_at is None and reader.has_first_token:
                 self.first_token_at = now
-            size = len(body)
-        else:
-            size = max(0, (self.length or 0) - self._body_bytes) if is_last(message) else 0
+
+    def note(self, message: Message, now: float) -> int:
+        """Any message after the start. Returns the body bytes that it carries."""
+        if message["type"] == "http.response.body":
+            self.note_chunk(body := message.get("body", b""), now)
+            return len(body)
+        size = max(0, (self.length or 0) - self._body_bytes) if is_last(message) else 0
         self._body_bytes += size
         return size
 
     def facts(self) -> ReplyFacts:
         self._read(ReplyReader.catch_up)
-        return self._reader.facts if self._reader else ReplyFacts(self.choices)
+        return self._reader.facts if self._reader else ReplyFacts(1)
+
+    def tokens_so_far(self) -> int | None:
+        """Any thread may ask."""
+        reader = self._reader
+        return reader.tokens_so_far() if reader else None
 
     def has_ended(self) -> bool:
         """Whether the client has all that it waits for, last chunk or not."""
-        return self.facts().ended or (self.length is not None and self._body_bytes >= self.length)
+        if self.length is not None and self._body_bytes >= self.length:
+            return True
+        return self.is_stream and self.facts().ended
 
     def close(self) -> None:
         self._read(ReplyReader.close)
@@ -70,5 +88,8 @@ class Response:
             try:
                 step(self._reader)
             except Exception as error:
-                self._reader = None
-                self._log.warn("parser_failed", "A response could not be read.", error)
+                self._parser_failed(error)
+
+    def _parser_failed(self, error: Exception) -> None:
+        self._reader = None
+        self._log.warn("parser_failed", "A response could not be read.", error)

@@ -12,8 +12,11 @@ import anyio
 
 
 class AppRun:
+    __slots__ = ("_context", "_grace", "_on_return", "_scope", "error", "task")
+
     def __init__(
         self,
+        loop: asyncio.AbstractEventLoop,
         call: Callable[[], Awaitable[None]],
         on_return: Callable[[BaseException | None], None],
     ) -> None:
@@ -22,9 +25,7 @@ class AppRun:
         self._grace: asyncio.TimerHandle | None = None
         self._context: contextvars.Context | None = None
         self._on_return: Callable[[BaseException | None], None] | None = on_return
-        self.task = asyncio.create_task(self._run(call))
-        # A task that is cancelled before its first step never runs its `finally`.
-        self.task.add_done_callback(lambda _: self._returned(asyncio.CancelledError()))
+        self.task = loop.create_task(self._run(call))
 
     @property
     def cancelled(self) -> bool:
@@ -40,6 +41,11 @@ class AppRun:
         """Calls off `cancel_after`."""
         if self._grace is not None:
             self._grace.cancel()
+
+    def note_end(self) -> None:
+        """Once its task is done: one that was cancelled before its first step has told nobody."""
+        if self._on_return is not None and self.task.done():
+            self._returned(asyncio.CancelledError())
 
     def pass_on_context(self) -> None:
         """Middleware outside us sees the app's context variables, as it would without us."""

@@ -1,30 +1,40 @@
 """What all the exchanges of one middleware share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Protocol
 
 from starlette.types import ASGIApp
 
+from ..door import Door
 from ..engines.link import EngineLink
+from ..gate.ticket import Ticket
 from ..layers import Wrapper
 from ..observe.log import Log
+from ..observe.totals import Totals
 from ..settings import Settings
 from .demand import Assessor
-from .door import Door
 from .inbound import BodyBudget
+from .live import Live
 
 
-@dataclass(frozen=True)
+class DeviceMemory(Protocol):
+    async def fresh_reading(self) -> None:
+        """Waits a moment for one, so that a newcomer is not judged by the past."""
+
+    def explain_refusal(self, ticket: Ticket, request_id: str | None) -> None:
+        """Logs who holds the memory that it lacked."""
+
+
+@dataclass(frozen=True, slots=True)
 class Shared:
     app: ASGIApp
     settings: Settings
     log: Log
+    totals: Totals
+    live: Live
     door: Door
     budget: BodyBudget
     assessor: Assessor
     engine: EngineLink
+    memory: DeviceMemory | None
     cors: Wrapper | None
-    # BaseHTTPMiddleware raises if nothing is sent, even to a client that has left.
-    must_always_answer: bool
-    # Of abandoned requests whose threads still run, which the server does not wait for.
-    owed_lines: set[Callable[[], None]] = field(default_factory=set)

@@ -4,6 +4,10 @@ import threading
 from collections.abc import Callable
 
 
+def _nothing() -> None:
+    pass
+
+
 class Hold:
     """Keeps the permit until `release`, which any thread may call, any number of times."""
 
@@ -23,6 +27,8 @@ class Hold:
 
 
 class Work:
+    __slots__ = ("_holds", "_lock", "_on_release", "_pool_jobs", "_pool_jobs_count", "stopped")
+
     def __init__(self, on_release: Callable[[], None]) -> None:
         self.stopped = False
         self._pool_jobs_count = False
@@ -46,7 +52,7 @@ class Work:
         with self._lock:
             if self.stopped or self._holds or (self._pool_jobs_count and self._pool_jobs):
                 return False
-            self.stopped = True
+            self.stopped, self._on_release = True, _nothing  # no cycle is left for the collector
             return True
 
     def _add_to(self, holds: set[Hold]) -> Hold:

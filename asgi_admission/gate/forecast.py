@@ -8,7 +8,7 @@ from .lanes import Lanes
 from .policies import Fifo
 from .ranking import Ranking
 from .rules import Rules
-from .ticket import Served, Ticket
+from .ticket import Cost, Served, Ticket
 
 _CLEAR = 0.8  # a wait is clearly too long when even this share of it is
 _MARGIN = 0.02  # of a timeout: the network, and the client's clock starting before ours
@@ -23,19 +23,19 @@ class Forecast:
         self._rules = rules
         self._lanes = lanes
         self._policy = policy
+        self._running = 0
         self._earliest_ends: Ranking[Ticket] = Ranking()
+        self._unranked: set[Ticket] = set()  # running; an end is forecast only if somebody waits
         self._queued_seconds: dict[Ticket, float] = {}
         self._queued_total = 0.0
         self._arrivals: deque[float] = deque(maxlen=_RECENT)
         self._runs: deque[float] = deque(maxlen=_RECENT)
-        self.resize(limit)
-
-    def resize(self, limit: int) -> None:
         self._limit = limit
-        self._cap = min(limit, self._rules.tenant_max_concurrent or limit)
+        self._cap = min(limit, rules.tenant_max_concurrent or limit)
 
-    def arrived(self, now: float) -> None:
+    def arrived(self, ticket: Ticket, now: float) -> Cost:
         self._arrivals.append(now)
+        return self.history.of(ticket).costs.estimate(ticket)
 
     def waiting(self, ticket: Ticket) -> None:
         """Count a waiter's service, or count it anew."""
@@ -48,11 +48,12 @@ class Forecast:
         self._queued_total -= self._queued_seconds.pop(ticket, 0)
 
     def running(self, ticket: Ticket) -> None:
-        service = self.history.of(ticket).service(ticket)
-        end = ticket.started + (service.quick if service else 0)
-        self._earliest_ends.put(ticket, (end, ticket.number))
+        self._running += 1
+        self._unranked.add(ticket)
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
+        self._running -= 1
+        self._unranked.discard(ticket)
         self._earliest_ends.discard(ticket)
         self.history.observe(ticket, served, now)
         if served.ending == "completed":
@@ -79,13 +80,13 @@ class Forecast:
         if wait > guard_in:
             wait = min(wait, max(guard_in, self._wait_in(rivals.by_arrival, ticket)))
         # If something else holds it back, such as the engine, that may pass at any moment.
-        if len(self._earliest_ends) >= self._limit or self._lanes.is_capped(lane):
+        if self._running >= self._limit or self._lanes.is_capped(lane):
             wait += self._first_end_in(now)
         return now + _CLEAR * wait
 
     def retry_after(self, ticket: Ticket, now: float) -> float:
         """The wait behind those who are queued now; 0 without evidence."""
-        lane, running = self._lanes.of(ticket), len(self._earliest_ends)
+        lane, running = self._lanes.of(ticket), self._running
         itself = ticket in lane.waiters.by_arrival
         rounds = (len(lane.waiters) - itself) // self._cap
         if running and not self._lanes.is_capped(lane):
@@ -93,7 +94,7 @@ class Forecast:
         return self._first_end_in(now) + rounds * self._mean_service()
 
     def _is_overloaded(self, now: float) -> bool:
-        running = len(self._earliest_ends)
+        running = self._running
         if len(self._lanes.waiters) > _LONG_QUEUE * (running + 1):
             return True
         if not self._runs:
@@ -114,6 +115,11 @@ class Forecast:
         return max(0, self._queued_total) / max(1, len(self._queued_seconds))
 
     def _first_end_in(self, now: float) -> float:
+        while self._unranked:
+            ticket = self._unranked.pop()
+            service = self.history.of(ticket).service(ticket)
+            end = ticket.started + (service.quick if service else 0)
+            self._earliest_ends.put(ticket, (end, ticket.number))
         return max(0, self._earliest_ends.first_key()[0] - now) if self._earliest_ends else 0
 
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from .cost import CostModel
 from .fit import LinearFit
-from .ticket import Cost, Served, Ticket
+from .ticket import Served, Ticket
 
 MIN_EVIDENCE = 3  # completed requests on a route before its time is forecast
 _MAX_ROUTES = 64
 _WINDOW = 96
+# Learning costs more than a short reply does, so a busy route learns from a sample.
+_WELL_KNOWN = 256  # completed requests
+_LESSON_PAUSE = 0.05
 _UNFINISHED = 1.25  # a request cut off by its deadline needed more than it got; assume this much
 
 
@@ -39,6 +42,7 @@ class RouteHistory:
         self._runs: deque[tuple[Ticket, float]] = deque(maxlen=_WINDOW)
         self._first_bytes: deque[float] = deque(maxlen=_WINDOW)
         self._completed = 0
+        self._learnt_at = 0.0
         self._unsolved = 0
         self._longest_output = self._longest_prompt = 0.0
         self._error: Span | None = None  # measured over forecast seconds
@@ -47,6 +51,9 @@ class RouteHistory:
         return self._error and self._error.times(self._plain_forecast(ticket))
 
     def observe(self, ticket: Ticket, served: Served, now: float) -> None:
+        if self._completed > _WELL_KNOWN and now < self._learnt_at + _LESSON_PAUSE:
+            return
+        self._learnt_at = now
         seconds = max(now - ticket.started, 1e-6)
         self.costs.observe(ticket.size, served)
         self._unsolved += 1
@@ -104,9 +111,6 @@ class History:
     def __init__(self) -> None:
         self._routes: OrderedDict[str, RouteHistory] = OrderedDict()
         self._blank = RouteHistory()
-
-    def cost(self, ticket: Ticket) -> Cost:
-        return self.of(ticket).costs.estimate(ticket)
 
     def of(self, ticket: Ticket) -> RouteHistory:
         return self._routes.get(ticket.route, self._blank)

@@ -35,6 +35,7 @@ class Lane:
         self.weight = weight
         self.waiters = Waiters()
         self.running = 0
+        self.held = False  # other processes have the rest of its cap
         # Weighted tokens, kept by the fair policy: of ended requests, and of running ones.
         self.settled = self.provisional = 0.0
         self.is_new = False  # it came back owing nothing, and has had no turn since
@@ -59,7 +60,9 @@ class Lanes:
     """A lane is open while it has waiters and is below its cap."""
 
     def __init__(self, rules: Rules, order: Order) -> None:
+        self.cap = rules.tenant_max_concurrent
         self._rules = rules
+        self._held: set[Lane] = set()
         self._order = order
         self._busy: dict[str, Lane] = {}
         # Remembered for a while, so that a pause does not clear what a tenant was served.
@@ -76,11 +79,40 @@ class Lanes:
     def of(self, ticket: Ticket) -> Lane:
         tenant = ticket.tenant
         lane = self._busy.get(tenant) or self._idle.get(tenant)
-        return lane or Lane(tenant, self._rules.tenant_weights.get(tenant.lower(), 1))
+        if lane is None:
+            lane = Lane(tenant, self._rules.tenant_weights.get(tenant.lower(), 1))
+            self._retire(lane)
+        return lane
 
     def is_capped(self, lane: Lane) -> bool:
-        cap = self._rules.tenant_max_concurrent
-        return cap is not None and lane.running >= cap
+        return self.cap is not None and lane.running >= self.cap
+
+    def is_open(self, lane: Lane) -> bool:
+        return not (lane.held or self.is_capped(lane))
+
+    def has_waiters(self, tenant: str) -> bool:
+        return tenant in self._busy and bool(self._busy[tenant].waiters)
+
+    def is_held(self, tenant: str) -> bool:
+        return tenant in self._busy and self._busy[tenant].held
+
+    def set_cap(self, cap: int | None) -> None:
+        if cap != self.cap:
+            self.cap = cap
+            for lane in list(self._busy.values()):
+                self._refile(lane)
+
+    def hold(self, ticket: Ticket) -> None:
+        lane = self.of(ticket)
+        lane.held = True
+        self._held.add(lane)
+        self._refile(lane)
+
+    def lift_holds(self) -> None:
+        while self._held:
+            lane = self._held.pop()
+            lane.held = False
+            self._refile(lane)
 
     def add(self, ticket: Ticket) -> None:
         lane, rank = self.of(ticket), self._order.rank(ticket)
@@ -88,17 +120,30 @@ class Lanes:
         self.waiters.add(ticket, rank)
         self._refile(lane)
 
-    def remove(self, ticket: Ticket, *, to_run: bool) -> None:
+    def remove(self, ticket: Ticket) -> None:
         lane = self.of(ticket)
         lane.waiters.remove(ticket)
         self.waiters.remove(ticket)
-        lane.running += to_run
+        if not lane.waiters:
+            lane.held = False
+            self._held.discard(lane)
         self._refile(lane)
+
+    def start(self, ticket: Ticket) -> None:
+        lane = self.of(ticket)
+        lane.running += 1
+        self._after_count_changed(lane)
 
     def finish(self, ticket: Ticket) -> None:
         lane = self.of(ticket)
         lane.running -= 1
-        self._refile(lane)
+        self._after_count_changed(lane)
+
+    def _after_count_changed(self, lane: Lane) -> None:
+        if lane.waiters:
+            self._refile(lane)
+        else:
+            self._keep_or_retire(lane, busy=lane.running > 0)
 
     def _refile(self, lane: Lane) -> None:
         waiting = lane.waiters.by_arrival
@@ -107,7 +152,7 @@ class Lanes:
         else:
             self.by_backlog.discard(lane)
 
-        if waiting and not self.is_capped(lane):
+        if waiting and self.is_open(lane):
             if lane not in self.open_by_turn:
                 self._order.opening(lane, self)
             self.open_by_turn.put(lane, self._order.turn(lane))
@@ -116,11 +161,16 @@ class Lanes:
         else:
             for ranking in (self.open_by_turn, self.open_by_oldest, self.open_by_newest):
                 ranking.discard(lane)
+        self._keep_or_retire(lane, busy=bool(waiting or lane.running))
 
-        if waiting or lane.running:
+    def _keep_or_retire(self, lane: Lane, busy: bool) -> None:
+        if busy:
             self._idle.pop(lane.tenant, None)
             self._busy[lane.tenant] = lane
         else:
-            self._idle[lane.tenant] = self._busy.pop(lane.tenant)
-            if len(self._idle) > MAX_IDLE_LANES:
-                self._idle.popitem(last=False)
+            self._retire(self._busy.pop(lane.tenant))
+
+    def _retire(self, lane: Lane) -> None:
+        self._idle[lane.tenant] = lane
+        if len(self._idle) > MAX_IDLE_LANES:
+            self._idle.popitem(last=False)

@@ -79,10 +79,12 @@ class Fair(Fifo):
         lane.settled = max(lane.settled, level - lane.provisional)
 
     def starting(self, ticket: Ticket, lanes: Lanes) -> None:
-        least = lanes.open_by_turn[0]
+        lane = lanes.of(ticket)
+        if lane not in lanes.open_by_turn:  # it found the queue empty
+            self.opening(lane, lanes)
+        least = lanes.open_by_turn[0] if lanes.open_by_turn else lane
         # A newcomer's turn counts, or a flow of newcomers would keep the level down for ever.
         self._level = least.settled + least.is_new * self._usual_charge / least.weight
-        lane = lanes.of(ticket)
         lane.is_new = False
         lane.provisional += _charge(ticket.cost.prompt, ticket.cost.output) / lane.weight
 

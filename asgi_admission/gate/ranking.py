@@ -27,6 +27,9 @@ class Ranking(Generic[T]):
     def __getitem__(self, position: int) -> T:
         return self._items[self._order[position]]
 
+    def __iter__(self) -> Iterator[T]:
+        return (self._items[key] for key in self._order)
+
     def put(self, item: T, key: Key) -> None:
         if self._keys.get(item) != key:
             self.discard(item)

@@ -1,118 +1,298 @@
 """The gate. After each arrival, departure, reading or tick, one synchronous pass decides.
 
-    NEW -> WAITING -> RUNNING -> GONE
-      |       |-> GONE           (its client left)
-      '-------'-> REFUSED
+    NEW -> (ASKING) -> (WAITING) -> RUNNING -> GONE
+      |       |           |-> GONE              (its client left)
+      '-------'-----------'-> REFUSED
 
-Each method returns the tickets that it moved to RUNNING or REFUSED, for the caller to wake.
+A waiter is in one of three places: in its tenant's lane, aside (a stranger's memory holds it up),
+or among the leases. Permit, tokens and memory are taken together or not at all. Each method
+returns the tickets that it moved to RUNNING or REFUSED, for the caller to wake.
 """
 
 import itertools
 import math
+from collections.abc import Iterable
 
+from .aside import Aside
+from .deadlines import Deadlines
 from .forecast import Forecast
 from .lanes import Lanes
+from .memory import Memory
 from .permits import EngineQueue, Permits
 from .policies import POLICIES
-from .ranking import Ranking
+from .reading import Reading
 from .rules import Rules
+from .sharing import Sharing
 from .ticket import Blocker, GateRefusal, Served, State, Ticket
 
-# New evidence is applied to the waiters a few at a time, so that no step is O(n).
-_REVIEW_STEP = 32
-_REVIEW_STEP_PAUSE = 0.005
-_REVIEW_PAUSE = 0.25
+MAX_LEASES = 256
+_ASIDE_TO_HELP = 4
 
 
 class Gate:
-    def __init__(self, rules: Rules, limit: int) -> None:
+    def __init__(
+        self, rules: Rules, limit: int, memory: Memory | None = None, sharing: Sharing | None = None
+    ) -> None:
+        self.rules = rules
+        self.limit = limit
         self.permits = Permits(limit, rules.token_budget)
+        self.memory = memory
+        self.sharing = sharing
         self.draining = False
-        self._rules = rules
+        self.queued = 0
         self._policy = POLICIES[rules.policy]()
-        self._lanes = Lanes(rules, self._policy)
-        self._waiters = self._lanes.waiters.by_arrival
-        self._forecast = Forecast(rules, limit, self._lanes, self._policy)
-        self._by_last_start: Ranking[Ticket] = Ranking()
+        self.lanes = Lanes(rules, self._policy)
+        self._waiters = self.lanes.waiters.by_arrival
+        self._aside = Aside()
+        self._leases: dict[Ticket, None] = {}  # those that wait
+        self._forecast = Forecast(rules, limit, self.lanes, self._policy)
+        self._deadlines = Deadlines(self._forecast, self._waiters)
         self._numbers = itertools.count(1)
         self._decided: list[Ticket] = []
         self._blocker: Blocker = "permit"
+        self._short_of_memory: Ticket | None = None  # the next in the lanes, if that is why
+        self._guards_choice: Ticket | None = None
         self._guard_went_last = False
-        self._new_evidence = False
-        self._reviewed_up_to = 0  # a ticket's number; 0 between reviews
-        self._review_at = -math.inf
 
-    @property
-    def queued(self) -> int:
-        return len(self._waiters)
+    # Arrivals and departures
 
     def arrive(self, ticket: Ticket, now: float) -> list[Ticket]:
         ticket.number, ticket.arrived, ticket.queue_depth = next(self._numbers), now, self.queued
-        ticket.cost = self._forecast.history.cost(ticket)
-        self._forecast.arrived(now)
-        if self.draining:
-            self._refuse(ticket, "draining", now)
-            return self._take_decided()
-        displaced = None
-        if 0 < self._rules.max_queue <= self.queued:
-            displaced = self._policy.displaced_by(ticket, self._lanes)
-        ticket.state = State.WAITING
-        self._lanes.add(ticket)
-        self._grant(now)
-        if ticket.state is State.WAITING:
-            self._keep_or_refuse(ticket, displaced, now)
-        return self._decide(now)
+        if ticket.lease is None:
+            self._estimate(ticket, now)
+        if code := self._refusal_at_once(ticket):
+            self._refuse(ticket, code, now)
+        elif self.queued or self._leases or self._local_blocker(ticket):
+            self._enqueue(ticket, now)
+        elif self.sharing is None or not self.sharing.has_a_say(None):
+            self._start(ticket, now)
+        else:
+            self._ask_or_enqueue(ticket, now)
+        return self._take_decided()
 
     def leave(self, ticket: Ticket, served: Served, now: float) -> list[Ticket]:
-        """Give up a place or a permit. Leaving twice is harmless."""
-        if ticket.state is State.WAITING:
-            if served.ending == "abandoned":
-                self._policy.leaving(ticket, None, self._lanes, now)
+        """Give up a place, a permit or a lease. Leaving twice is harmless."""
+        if ticket.state is State.RUNNING:
+            self._finish(ticket, served, now)
+        elif ticket.state in (State.WAITING, State.ASKING):
+            if served.ending == "abandoned" and ticket in self._waiters:
+                self._policy.leaving(ticket, None, self.lanes, now)
             self._end_wait(ticket, State.GONE, now)
-        elif ticket.state is State.RUNNING:
-            ticket.state = State.GONE
-            self.permits.give_back(ticket)
-            self._policy.leaving(ticket, served, self._lanes, now)
-            self._lanes.finish(ticket)
-            self._forecast.ended(ticket, served, now)
-            self._new_evidence = bool(self._waiters)
         return self._decide(now)
 
-    def resize(self, limit: int) -> None:
-        """At start-up, once the engine has said how large it is."""
-        self.permits.limit = limit
-        self._forecast.resize(limit)
+    def drain(self, now: float) -> list[Ticket]:
+        self.draining = True
+        self._refuse_all("draining", (*self._waiting_requests(), *self._leases), now)
+        return self._decide(now)
+
+    def resume(self, now: float) -> list[Ticket]:
+        self.draining = False
+        return []
+
+    # Readings
 
     def read_engine(self, queue: EngineQueue, now: float) -> list[Ticket]:
         self.permits.read(queue)
         return self._decide(now)
 
-    def drain(self, now: float) -> list[Ticket]:
-        self.draining = True
-        while self._waiters:
-            self._refuse(self._waiters[-1], "draining", now)
-        return self._take_decided()
-
-    def tick(self, now: float) -> list[Ticket]:
-        while self._waiters and now >= self._next_timeout():
-            self._refuse(self._waiters[0], "queue_timeout", now)
-        while self._by_last_start and now >= self._by_last_start.first_key()[0]:
-            self._check_deadline(self._by_last_start[0], now)
-        if now >= self._next_review():
-            self._review(now)
+    def read_memory(self, reading: Reading | None, began: float, now: float) -> list[Ticket]:
+        assert self.memory is not None
+        self.memory.read(reading, began)
+        if self.sharing is not None and "memory" in (self._blocker, self.sharing.blocker):
+            self.sharing.refused.clear()
         return self._decide(now)
 
+    def app_has_shed_all(self, now: float) -> list[Ticket]:
+        assert self.memory is not None
+        self.memory.note_model()
+        return self._decide(now)
+
+    def tick(self, now: float) -> list[Ticket]:
+        while (oldest := self.oldest_waiter()) and now >= self._timeout_of(oldest):
+            for_memory = self.waiting_for(oldest) == "memory"
+            self._refuse(oldest, "insufficient_memory" if for_memory else "queue_timeout", now)
+        late = [lease for lease in self._leases if now >= lease.finish_by]
+        self._refuse_all("insufficient_memory", late, now)
+        while ticket := self._deadlines.at_last_moment(now):
+            self._check_deadline(ticket, now)
+        for ticket in self._deadlines.to_review(now):
+            self._forecast.waiting(ticket)
+            self._check_deadline(ticket, now)
+        return self._decide(now)
+
+    # The store's answers
+
+    def settle(self, answers: Iterable[tuple[Ticket, Blocker | None]], now: float) -> list[Ticket]:
+        """For each ticket that was asked about: what is in its way, or None for a grant."""
+        sharing = self.sharing
+        assert sharing is not None
+        for ticket, blocker in answers:
+            undecided = ticket.state is State.ASKING or ticket in self._waiters
+            undecided |= ticket in self._leases
+            if blocker is None and undecided and not self._local_blocker(ticket):
+                self._start(ticket, now)
+            elif blocker is None:
+                sharing.ended.append(ticket)
+                sharing.refused.add(ticket)
+            elif blocker != "tenant":
+                sharing.refused.add(ticket)
+                sharing.blocker = blocker
+            if ticket.state is State.ASKING:
+                del sharing.newcomers[ticket]
+                self._enqueue(ticket, now, held=blocker == "tenant", asked=True)
+            elif blocker == "tenant" and ticket in self._waiters:
+                self.lanes.hold(ticket)
+        return self._decide(now)
+
+    def ask_again(self, now: float) -> list[Ticket]:
+        assert self.sharing is not None
+        self.sharing.refused.clear()
+        self.lanes.lift_holds()
+        return self._decide(now)
+
+    def follow_sharing_mode(self, processes: int, now: float) -> list[Ticket]:
+        """Without the store, each of the processes keeps to its share."""
+        sharing, rules = self.sharing, self.rules
+        assert sharing is not None
+        parts = processes if sharing.mode == "local" else 1
+
+        def share(total: int) -> int:
+            return max(1, total // parts)
+
+        self.permits.limit = share(self.limit) if sharing.shares_permits else self.limit
+        if rules.token_budget and sharing.shares_tokens:
+            self.permits.token_budget = share(rules.token_budget)
+        self.lanes.set_cap(rules.tenant_max_concurrent and share(rules.tenant_max_concurrent))
+        if sharing.mode == "reject":
+            self._refuse_all("shared_unavailable", self._waiting_requests(), now)
+        while sharing.mode != "store" and sharing.newcomers:
+            del sharing.newcomers[ticket := next(iter(sharing.newcomers))]
+            self._enqueue(ticket, now)
+        return self.ask_again(now)
+
+    # Questions
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self.queued or self._leases)
+
     def next_tick(self) -> float:
-        if not self._waiters:
+        due = min(lease.finish_by for lease in self._leases) if self._leases else math.inf
+        if oldest := self.oldest_waiter():
+            return min(due, self._timeout_of(oldest), self._deadlines.next_look())
+        return due
+
+    def oldest_waiter(self) -> Ticket | None:
+        oldest = self._waiters[0] if self._waiters else None
+        aside = self._aside.by_arrival
+        return aside[0] if aside and (not oldest or aside[0].number < oldest.number) else oldest
+
+    def waiting_for(self, ticket: Ticket) -> Blocker | None:
+        if ticket.state is not State.WAITING:
+            return None
+        if ticket not in self._waiters:
+            return "memory"
+        return self._blocker if self.lanes.is_open(self.lanes.of(ticket)) else "tenant"
+
+    def short_of_memory(self) -> list[Ticket]:
+        """The waiters for which freeing memory is worth a try, oldest first."""
+        found = {*self._leases, *filter(None, [self._short_of_memory])}
+        for order in (self._aside.by_arrival, self._aside.by_need):
+            found.update(order[place] for place in range(min(len(order), _ASIDE_TO_HELP)))
+        return sorted(found, key=lambda ticket: ticket.number)
+
+    # Queueing
+
+    def _estimate(self, ticket: Ticket, now: float) -> None:
+        ticket.cost = self._forecast.arrived(ticket, now)
+        ticket.tokens = round(ticket.cost.prompt + ticket.longest_output)
+        ticket.memory = None if self.memory is None else self.memory.need_of(ticket)
+
+    def _refusal_at_once(self, ticket: Ticket) -> GateRefusal | None:
+        if self.draining:
+            return "draining"
+        if self.memory is not None and self.memory.can_never_fit(ticket):
+            return "too_large"
+        if ticket.lease is not None:
+            assert self.memory is not None
+            full = len(self._leases) + len(self.memory.leases) >= MAX_LEASES
+            return "queue_full" if full else None
+        if self.sharing is not None and self.sharing.mode == "reject":
+            return "shared_unavailable"
+        return None
+
+    def _ask_or_enqueue(self, ticket: Ticket, now: float) -> None:
+        assert self.sharing is not None
+        if len(self.sharing.newcomers) + len(self.permits) < self.permits.limit or ticket.lease:
+            ticket.state = State.ASKING
+            self.sharing.newcomers[ticket] = None
+        else:
+            self._enqueue(ticket, now, asked=True)
+
+    def _enqueue(self, ticket: Ticket, now: float, held: bool = False, asked: bool = False) -> None:
+        ticket.state = State.WAITING
+        displaced = None
+        if ticket.lease is not None:
+            self._leases[ticket] = None
+        else:
+            if self._waiters and 0 < self.rules.max_queue <= self.queued:
+                displaced = self._policy.displaced_by(ticket, self.lanes)
+            self.queued += 1
+            self.lanes.add(ticket)
+            if held:
+                self.lanes.hold(ticket)
+        self._grant(now)
+        if ticket.state is not State.WAITING:
+            return
+        if self.sharing is not None and self.sharing.wanted is ticket and not asked:
+            # It is first in line, so whether it has to wait is for the store to say.
+            self._end_wait(ticket, State.NEW, now)
+            self._ask_or_enqueue(ticket, now)
+        else:
+            self._keep_or_refuse(ticket, displaced, now)
+        self._grant(now)
+
+    def _keep_or_refuse(self, ticket: Ticket, displaced: Ticket | None, now: float) -> None:
+        blocker = self.waiting_for(ticket)
+        if ticket.lease is not None:
+            if now >= ticket.finish_by:
+                self._refuse(ticket, "insufficient_memory", now)
+            return
+        lane, overfull = self.lanes.of(ticket), self.queued > self.rules.max_queue
+        if ticket in self._waiters:
+            self._forecast.waiting(ticket)
+        present = lane.running + len(lane.waiters) + self._aside.of_tenant[ticket.tenant]
+        if present > self._tenant_allowance() or (lane.held and not self.rules.max_queue):
+            self._refuse(ticket, "tenant_limit", now)
+        elif overfull and displaced is None:
+            never_waits = blocker == "memory" and not self.rules.max_queue
+            self._refuse(ticket, "insufficient_memory" if never_waits else "queue_full", now)
+        else:
+            self._check_deadline(ticket, now)
+        if ticket.state is State.WAITING:
+            ticket.waited_for = blocker
+            if overfull and displaced is not None:
+                self._refuse(displaced, "displaced", now)
+
+    def _tenant_allowance(self) -> float:
+        """Its cap, and the same share of the queue as that is of the permits."""
+        cap, limit = self.lanes.cap, self.permits.limit
+        if cap is None:
             return math.inf
-        last_start = self._by_last_start.first_key()[0] if self._by_last_start else math.inf
-        return min(self._next_timeout(), last_start, self._next_review())
+        return cap + math.ceil(self.rules.max_queue * min(cap, limit) / limit)
 
-    def _next_timeout(self) -> float:
-        return self._waiters[0].arrived + self._rules.queue_timeout
+    def _timeout_of(self, ticket: Ticket) -> float:
+        return ticket.arrived + self.rules.queue_timeout
 
-    def _next_review(self) -> float:
-        return self._review_at if self._new_evidence or self._reviewed_up_to else math.inf
+    def _check_deadline(self, ticket: Ticket, now: float) -> None:
+        if self._deadlines.is_hopeless(ticket, now):
+            self._refuse(ticket, "deadline", now)
+
+    def _waiting_requests(self) -> list[Ticket]:
+        newcomers = self.sharing.newcomers if self.sharing else ()
+        return [*self._waiters, *self._aside.by_arrival, *newcomers]
+
+    # The pass
 
     def _decide(self, now: float) -> list[Ticket]:
         self._grant(now)
@@ -123,90 +303,146 @@ class Gate:
         return decided
 
     def _grant(self, now: float) -> None:
-        while self._lanes.open_by_turn:
-            ticket = self._policy.next(self._lanes)
-            oldest = self._lanes.open_by_oldest[0].waiters.by_arrival[0]
-            starved = now - oldest.arrived >= self._rules.starvation_timeout
-            guard_goes = starved and not self._guard_went_last
-            if guard_goes:
-                ticket = oldest
-            if blocker := self.permits.blocker(ticket):
+        if self.sharing is not None:
+            self.sharing.wanted = None
+        if self.memory is not None:
+            self._call_back_from_aside(self.memory, now)
+            self._grant_leases(self.memory, now)
+        self._short_of_memory = None
+        while self.lanes.open_by_turn:
+            ticket = self._next_in_lanes(now)
+            blocker = self._local_blocker(ticket)
+            if blocker == "memory" and self._stands_aside(ticket):
+                continue
+            if blocker is None and self._deadlines.missed_its_turn(ticket, now):
+                self._refuse(ticket, "deadline", now)
+                continue
+            # Also while memory is missing: its place keeps other workers from taking it all.
+            if self.sharing is not None and self.sharing.has_a_say(blocker):
+                self.sharing.want(ticket)
+                blocker = blocker or self.sharing.blocker
+            if blocker:
                 # Nobody slips past, or a large request would never see enough room.
                 self._blocker = blocker
+                self._short_of_memory = ticket if blocker == "memory" else None
                 return
-            if self._too_late_for_its_turn(ticket, now):
-                self._refuse(ticket, "deadline", now)
-            else:
-                self._guard_went_last = guard_goes
-                self._start(ticket, now)
+            self._start(ticket, now)
 
-    def _too_late_for_its_turn(self, ticket: Ticket, now: float) -> bool:
-        if ticket not in self._by_last_start:  # it has no deadline, or has not waited
+    def _next_in_lanes(self, now: float) -> Ticket:
+        oldest = self.lanes.open_by_oldest[0].waiters.by_arrival[0]
+        starved = now - oldest.arrived >= self.rules.starvation_timeout
+        self._guards_choice = oldest if starved and not self._guard_went_last else None
+        return self._guards_choice or self._policy.next(self.lanes)
+
+    def _local_blocker(self, ticket: Ticket) -> Blocker | None:
+        if ticket.lease is None:
+            if self.lanes.cap is not None and self.lanes.is_capped(self.lanes.of(ticket)):
+                return "tenant"
+            if blocker := self.permits.blocker(ticket):
+                return blocker
+        if self.memory is None:
+            return None
+        if ticket.lease is not None and self.memory.reading is None:
+            return "memory"  # it has no other limit, and unknown is not plenty
+        return "memory" if self.memory.missing(ticket, self._earlier_needs(ticket)) else None
+
+    def _earlier_needs(self, ticket: Ticket) -> int:
+        """Requests and leases take turns at memory in the order of their arrival."""
+        assert self.memory is not None
+        rivals = (*self._leases, self._short_of_memory if ticket.lease else None)
+        return sum(
+            rival.memory or 0
+            for rival in rivals
+            if rival and rival.number < ticket.number and not self.memory.missing_alone(rival)
+        )
+
+    def _stands_aside(self, ticket: Ticket) -> bool:
+        assert self.memory is not None
+        if not self.memory.missing_alone(ticket):
             return False
-        # With nobody else to use the permit, even a poor chance is worth taking.
-        return now >= (self._forecast.start_by(ticket, now) if self.queued > 1 else ticket.deadline)
+        self.lanes.remove(ticket)
+        self._forecast.stopped_waiting(ticket)
+        self._aside.add(ticket)
+        ticket.waited_for = ticket.waited_for and "memory"
+        return True
+
+    def _call_back_from_aside(self, memory: Memory, now: float) -> None:
+        by_need = self._aside.by_need
+        while by_need and memory.can_never_fit(by_need[-1]):
+            self._refuse(by_need[-1], "too_large", now)
+        while by_need and not memory.missing_alone(ticket := by_need[0]):
+            self._aside.remove(ticket)
+            self.lanes.add(ticket)
+            self._forecast.waiting(ticket)
+
+    def _grant_leases(self, memory: Memory, now: float) -> None:
+        for lease in list(self._leases):
+            if memory.can_never_fit(lease):
+                self._refuse(lease, "too_large", now)
+            elif self._local_blocker(lease):
+                continue
+            elif self.sharing is not None and self.sharing.has_a_say(None):
+                self.sharing.want(lease)
+            else:
+                self._start(lease, now)
+
+    # Transitions
 
     def _start(self, ticket: Ticket, now: float) -> None:
-        if ticket.waited_for == "permit":
-            ticket.waited_for = self._blocker
-        self._policy.starting(ticket, self._lanes)
+        if ticket.lease is None:
+            if ticket.waited_for == "permit":
+                ticket.waited_for = self._blocker
+            self._guard_went_last = ticket is self._guards_choice
+            self._policy.starting(ticket, self.lanes)
+            self.lanes.start(ticket)
         self._end_wait(ticket, State.RUNNING, now)
-        self.permits.take(ticket)
-        self._forecast.running(ticket)
+        if ticket.lease is None:
+            self.permits.take(ticket)
+            self._forecast.running(ticket)
+        if self.memory is not None:
+            self.memory.promises_for(ticket).make(ticket)
+        if self.sharing is not None and self.sharing.mode != "store":
+            self.sharing.started.append(ticket)
         self._decided.append(ticket)
 
-    def _keep_or_refuse(self, ticket: Ticket, displaced: Ticket | None, now: float) -> None:
-        lane = self._lanes.of(ticket)
-        capped = self._lanes.is_capped(lane)
-        overfull = self.queued > self._rules.max_queue
-        self._forecast.waiting(ticket)
-        if lane.running + len(lane.waiters) > self._tenant_allowance():
-            self._refuse(ticket, "tenant_limit", now)
-        elif overfull and displaced is None:
-            self._refuse(ticket, "queue_full", now)
-        else:
-            self._check_deadline(ticket, now)
-        if ticket.state is State.WAITING:
-            ticket.waited_for = "tenant" if capped else self._blocker
-            if overfull and displaced is not None:
-                self._refuse(displaced, "displaced", now)
+    def _finish(self, ticket: Ticket, served: Served, now: float) -> None:
+        ticket.state = State.GONE
+        if ticket.lease is None:
+            self.permits.give_back(ticket)
+            self._policy.leaving(ticket, served, self.lanes, now)
+            self.lanes.finish(ticket)
+            self._forecast.ended(ticket, served, now)
+            self._deadlines.new_evidence = self.queued > 0
+        if self.memory is not None:
+            self.memory.promises_for(ticket).end(ticket, now)
+        if self.sharing is not None:
+            self.sharing.ended.append(ticket)
+            self.sharing.refused.clear()
+            self.lanes.lift_holds()
 
-    def _tenant_allowance(self) -> float:
-        """Its cap, and the same share of the queue as that is of the permits."""
-        cap, limit = self._rules.tenant_max_concurrent, self.permits.limit
-        if cap is None:
-            return math.inf
-        return cap + math.ceil(self._rules.max_queue * min(cap, limit) / limit)
-
-    def _check_deadline(self, ticket: Ticket, now: float) -> None:
-        if math.isinf(ticket.deadline):
-            return
-        start_by = self._forecast.start_by(ticket, now)
-        if self._forecast.earliest_start(ticket, now) >= start_by:
-            self._refuse(ticket, "deadline", now)
-        else:
-            self._by_last_start.put(ticket, (start_by, ticket.number))
-
-    def _review(self, now: float) -> None:
-        if not self._reviewed_up_to:
-            self._new_evidence = False
-        unreviewed = self._waiters.after((0, self._reviewed_up_to))
-        step = list(itertools.islice(unreviewed, _REVIEW_STEP))
-        for ticket in step:
-            self._forecast.waiting(ticket)
-            self._check_deadline(ticket, now)
-        self._reviewed_up_to = step[-1].number if len(step) == _REVIEW_STEP else 0
-        self._review_at = now + (_REVIEW_STEP_PAUSE if self._reviewed_up_to else _REVIEW_PAUSE)
+    def _refuse_all(self, code: GateRefusal, tickets: Iterable[Ticket], now: float) -> None:
+        for ticket in sorted(tickets, key=lambda ticket: -ticket.number):
+            self._refuse(ticket, code, now)
 
     def _refuse(self, ticket: Ticket, code: GateRefusal, now: float) -> None:
         ticket.refusal = code
         ticket.retry_after = self._forecast.retry_after(ticket, now)
+        if code == "insufficient_memory":
+            ticket.waited_for = "memory"
         self._end_wait(ticket, State.REFUSED, now)
         self._decided.append(ticket)
 
     def _end_wait(self, ticket: Ticket, state: State, now: float) -> None:
-        if ticket.state is State.WAITING:
-            self._lanes.remove(ticket, to_run=state is State.RUNNING)
-            self._by_last_start.discard(ticket)
+        if ticket.state is State.ASKING:
+            assert self.sharing is not None
+            del self.sharing.newcomers[ticket]
+        elif ticket.lease is not None:
+            self._leases.pop(ticket, None)
+        elif ticket.state is State.WAITING:
+            self.queued -= 1
+            (self.lanes if ticket in self._waiters else self._aside).remove(ticket)
+            self._deadlines.by_last_start.discard(ticket)
             self._forecast.stopped_waiting(ticket)
+            if ticket is self._short_of_memory:
+                self._short_of_memory = None
         ticket.state, ticket.waited = state, now - ticket.arrived

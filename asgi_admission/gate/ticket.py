@@ -2,17 +2,25 @@
 
 import enum
 import math
-from dataclasses import dataclass
 from typing import Literal
 
-Blocker = Literal["permit", "tokens", "tenant", "engine"]
+from msgspec import Struct
+
+Blocker = Literal["permit", "tokens", "memory", "tenant", "engine"]
 GateRefusal = Literal[
-    "queue_full", "queue_timeout", "deadline", "displaced", "draining", "tenant_limit"
+    "queue_full",
+    "queue_timeout",
+    "insufficient_memory",
+    "too_large",
+    "deadline",
+    "displaced",
+    "draining",
+    "tenant_limit",
+    "shared_unavailable",
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class Size:
+class Size(Struct, frozen=True):
     """What a body says about its cost. Amounts are rough tokens, corrected by `CostModel`."""
 
     text: float = 0
@@ -25,8 +33,7 @@ class Size:
     runs_to_cap: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Cost:
+class Cost(Struct, frozen=True):
     """Expected tokens."""
 
     prompt: float = 0
@@ -37,8 +44,7 @@ class Cost:
         return self.prompt + self.output
 
 
-@dataclass(frozen=True, slots=True)
-class Served:
+class Served(Struct, frozen=True):
     """How a request went. A count is None where nobody knows it."""
 
     ending: Literal["completed", "abandoned", "failed"]
@@ -50,14 +56,14 @@ class Served:
 
 class State(enum.Enum):
     NEW = enum.auto()
+    ASKING = enum.auto()  # nothing here is in its way, and the store has yet to answer
     WAITING = enum.auto()
     RUNNING = enum.auto()
     REFUSED = enum.auto()
     GONE = enum.auto()
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
+class Ticket(Struct, eq=False):
     route: str = ""
     tenant: str = ""
     priority: int = 0
@@ -66,11 +72,14 @@ class Ticket:
     # When its client stops waiting for the first bytes, and for the last.
     answer_by: float = math.inf
     finish_by: float = math.inf
+    memory: int | None = None  # its need; the gate estimates one that is left out
+    lease: str | None = None  # the name of a lease, which claims memory and no permit
 
     # The rest is written by the gate.
     state: State = State.NEW
     number: int = 0
     cost: Cost = Cost()
+    tokens: int = 0  # against the budget
     arrived: float = 0
     waited: float = 0
     queue_depth: int = 0
@@ -85,3 +94,10 @@ class Ticket:
     @property
     def deadline(self) -> float:
         return min(self.answer_by, self.finish_by)
+
+    @property
+    def longest_output(self) -> float:
+        """Of all choices: the stated maximum, else the expected."""
+        if self.size.max_tokens is None or self.declared_tokens is not None:
+            return self.cost.output
+        return self.size.choices * self.size.max_tokens

@@ -1,28 +1,43 @@
 """An entry as one line. Both formats are pure ASCII, so no client's text can break a line,
 forge one or steer a terminal."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping
 
-Entry = Mapping[str, object]
+import msgspec
+
+from .record import Record
+
+Fields = Mapping[str, object] | Record
 
 _PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
-_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+_escaped = json.JSONEncoder(separators=(",", ":"), default=str).encode
+_quick = msgspec.json.Encoder().encode
 
 
-def as_json(entry: Entry) -> str:
-    return _encode(entry)
+def as_json(time: str, event: str, fields: Fields) -> str:
+    if isinstance(fields, Record):
+        with contextlib.suppress(UnicodeError):
+            # Ten times as fast, but it escapes only what JSON requires.
+            if "\x7f" not in (encoded := _quick(fields).decode("ascii")):
+                return f'{{"time":"{time}","event":"{event}",{encoded[1:]}'
+    return _escaped({"time": time, "event": event, **_as_mapping(fields)})
 
 
-def as_text(entry: Entry) -> str:
+def as_text(time: str, event: str, fields: Fields) -> str:
     """The time, the event, then `name=value` for each field that is known."""
     pairs = (
-        f"{name}={value if isinstance(value, str) and _PLAIN.fullmatch(value) else _encode(value)}"
-        for name, value in entry.items()
-        if value is not None and name not in ("time", "event")
+        f"{name}={value if isinstance(value, str) and _PLAIN.fullmatch(value) else _escaped(value)}"
+        for name, value in _as_mapping(fields).items()
+        if value is not None
     )
-    return " ".join((str(entry["time"]), str(entry["event"]), *pairs))
+    return " ".join((time, event, *pairs))
 
 
-FORMATS: dict[str, Callable[[Entry], str]] = {"json": as_json, "text": as_text}
+def _as_mapping(fields: Fields) -> Mapping[str, object]:
+    return msgspec.structs.asdict(fields) if isinstance(fields, Record) else fields
+
+
+FORMATS: dict[str, Callable[[str, str, Fields], str]] = {"json": as_json, "text": as_text}

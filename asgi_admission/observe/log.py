@@ -2,23 +2,24 @@
 
 import atexit
 import contextlib
-import logging
+import functools
 import os
 import threading
 import time
 import weakref
 from collections import deque
-from datetime import datetime, timezone
 
-from .formats import FORMATS, Entry
-from .sinks import Logger, Sink, StandardStream
+from .formats import FORMATS, Fields
+from .sinks import Line, Sink, StandardStream
 
 MAX_WAITING = 10_000
-_IDLE_SECONDS = 5
 FLUSH_SECONDS = 2
+_IDLE_SECONDS = 5
+_GATHER_SECONDS = 0.025  # waking a thread for each line would cost more than the line
+_BATCH = 256
 _MAX_WARNING_KINDS = 256
 
-_Item = tuple[float, str, Entry]
+_Item = tuple[float, str, Fields]
 _logs: weakref.WeakSet["Log"] = weakref.WeakSet()
 
 
@@ -32,25 +33,20 @@ class Log:
         _logs.add(self)
 
     def _reset(self) -> None:
+        self.dropped = self._reported_drops = 0
         self._changed = threading.Condition()
-        self._waiting: deque[_Item] = deque()
-        self._unwritten = 0
-        self._dropped = 0
-        self._has_thread = False
+        self._waiting: deque[_Item] = deque()  # each stays until it has been written
+        self._has_thread = self._awake = False
 
-    def emit(self, event: str, fields: Entry) -> None:
+    def emit(self, event: str, fields: Fields) -> None:
         """Never blocks. Any thread may call it."""
-        with self._changed:
-            if self._unwritten >= MAX_WAITING:
-                self._dropped += 1
-                return
-            self._waiting.append((time.time(), event, fields))
-            self._unwritten += 1
-            self._changed.notify_all()
-            if not self._has_thread:
-                with contextlib.suppress(RuntimeError):  # out of threads: the next line tries
-                    threading.Thread(target=self._run, name="admission-log", daemon=True).start()
-                    self._has_thread = True
+        if len(self._waiting) >= MAX_WAITING:
+            with self._changed:
+                self.dropped += 1
+            return
+        self._waiting.append((time.time(), event, fields))
+        if not self._awake:
+            self._wake()
 
     def warn(self, code: str, message: str, error: BaseException | None = None) -> None:
         """Once for each kind. Of an error only the class is given: its text may hold a prompt."""
@@ -63,65 +59,87 @@ class Log:
     def flush(self, timeout: float = FLUSH_SECONDS) -> bool:
         """Blocks until all is written, or for the timeout."""
         with self._changed:
-            return self._changed.wait_for(lambda: not self._unwritten, timeout)
+            if self._waiting:
+                self._changed.notify_all()
+            return self._changed.wait_for(lambda: not self._waiting, timeout)
+
+    def _wake(self) -> None:
+        with self._changed:
+            if not self._has_thread:
+                with contextlib.suppress(RuntimeError):  # out of threads: the next line tries
+                    threading.Thread(target=self._run, name="admission-log", daemon=True).start()
+                    self._has_thread = True
+            self._awake = self._has_thread
+            self._changed.notify_all()
 
     def _run(self) -> None:
-        while True:
+        while self._wait_for_lines():
+            count = min(len(self._waiting), _BATCH)
+            lost = self._write([self._waiting[place] for place in range(count)])
             with self._changed:
-                if not self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS):
-                    self._has_thread = False
-                    return
-                batch, self._waiting = self._waiting, deque()
-            for item in batch:
-                written = self._write(*item)
-                with self._changed:
-                    self._dropped += not written
-                if written and self._dropped:
-                    self._report_dropped()
-                with self._changed:
-                    self._unwritten -= 1
-                    if not self._unwritten:
-                        self._changed.notify_all()
+                self.dropped += lost
+            if not lost and self.dropped > self._reported_drops:
+                self._report_drops()
+            with self._changed:
+                for _ in range(count):
+                    self._waiting.popleft()
+                self._changed.notify_all()
+                if count < _BATCH:
+                    self._changed.wait(_GATHER_SECONDS)
 
-    def _report_dropped(self) -> None:
-        dropped = self._dropped
+    def _wait_for_lines(self) -> bool:
+        with self._changed:
+            self._awake = False
+            has_lines = bool(self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS))
+            self._has_thread = self._awake = has_lines
+            return has_lines
+
+    def _report_drops(self) -> None:
+        dropped = self.dropped
         fields = {
             "code": "log_lines_dropped",
             "message": "Log lines were lost.",
             "error_type": None,
+            "dropped": dropped - self._reported_drops,
         }
-        if self._write(time.time(), "warning", {**fields, "dropped": dropped}):
-            with self._changed:
-                self._dropped -= dropped
+        if not self._write([(time.time(), "warning", fields)]):
+            self._reported_drops = dropped
 
-    def _write(self, when: float, event: str, fields: Entry) -> bool:
-        stamp = datetime.fromtimestamp(when, timezone.utc).isoformat(timespec="milliseconds")
+    def _write(self, items: list[_Item]) -> int:
+        """Returns how many were lost."""
+        lines: deque[Line] = deque()
         try:
-            line = self._format({"time": stamp.replace("+00:00", "Z"), "event": event, **fields})
-            if isinstance(self._sink, Logger) and event in ("warning", "stalled"):
-                self._sink.write(line, logging.WARNING)
-            else:
-                self._sink.write(line)
+            lines += [(event, self._format(_stamp(at), event, what)) for at, event, what in items]
+            self._sink.write(lines)
         except Exception as error:
             if not self._failing:
                 tell_operator(f"cannot write the log ({error}); lost lines are being counted")
             self._failing = True
-            return False
+            return len(lines) or len(items)
         self._failing = False
-        return True
+        return 0
 
     def _at_exit(self) -> None:
-        if self.flush() and self._dropped:
-            tell_operator(f"{self._dropped} log lines were lost")
+        if self.flush() and (unreported := self.dropped - self._reported_drops):
+            tell_operator(f"{unreported} log lines were lost")
 
     def __del__(self) -> None:
         self._sink.close()
 
 
+def _stamp(when: float) -> str:
+    return f"{_second(int(when))}.{int(when % 1 * 1000):03}Z"
+
+
+@functools.lru_cache(maxsize=1)
+def _second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
 def tell_operator(message: str) -> None:
     """On stderr, wherever the log goes. It may block."""
     with contextlib.suppress(Exception):
-        StandardStream("stderr").write(f"asgi-admission: {message}")
+        StandardStream("stderr").write(deque([("", f"asgi-admission: {message}")]))
 
 
 @atexit.register

@@ -5,48 +5,69 @@ import logging
 import os
 import select
 import sys
+from collections import deque
 from typing import Protocol
+
+Line = tuple[str, str]  # its event, and its text
+_ATOMIC_BYTES = getattr(select, "PIPE_BUF", 512)
 
 
 class Sink(Protocol):
-    def write(self, line: str) -> None: ...
+    def write(self, lines: deque[Line]) -> None:
+        """Takes each line out once it is written."""
 
     def close(self) -> None:
         """Let go of what is open. A later write opens it again."""
 
 
 class _Descriptor:
-    """One `write` for each line, which keeps the lines of several workers whole."""
+    """No line is split between writes, which keeps the lines of several workers whole."""
 
     _torn = False
 
-    def _write_to(self, descriptor: int, line: str) -> None:
-        # After a disk has filled up in mid-line, the next line must not be glued to that stump.
-        rest = ("\n" * self._torn + line + "\n").encode()
-        while rest:
-            try:
-                written = os.write(descriptor, rest)
-            except BlockingIOError:
-                select.select((), (descriptor,), ())
-                continue
-            self._torn = not rest[:written].endswith(b"\n")
-            rest = rest[written:]
+    def _write_to(self, descriptor: int, lines: deque[Line]) -> None:
+        while lines:
+            # After a disk has filled up in mid-line, the next line must not be glued to the stump.
+            mend = b"\n" * self._torn
+            rest = _first_group(lines)
+            while rest:
+                try:
+                    written = os.write(descriptor, mend + rest) - len(mend)
+                except BlockingIOError:
+                    select.select((), (descriptor,), ())
+                    continue
+                mend, done, rest = b"", rest[:written], rest[written:]
+                self._torn = bool(done) and not done.endswith(b"\n")
+                for _ in range(min(done.count(b"\n"), len(lines))):
+                    lines.popleft()
+
+
+def _first_group(lines: deque[Line]) -> bytes:
+    group: list[str] = []
+    size = 0
+    for _, text in lines:
+        size += len(text) + 1
+        if group and size > _ATOMIC_BYTES:
+            break
+        group.append(text)
+    return "\n".join((*group, "")).encode()
 
 
 class StandardStream(_Descriptor):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def write(self, line: str) -> None:
+    def write(self, lines: deque[Line]) -> None:
         stream = getattr(sys, self._name)
         try:
             # Not `stream.write`: vLLM replaces that with one that prefixes every line.
             descriptor = stream.fileno()
         except (AttributeError, ValueError, OSError):
-            stream.write(line + "\n")
+            stream.write("".join(text + "\n" for _, text in lines))
             stream.flush()
+            lines.clear()
         else:
-            self._write_to(descriptor, line)
+            self._write_to(descriptor, lines)
 
     def close(self) -> None:
         pass
@@ -65,10 +86,10 @@ class File(_Descriptor):
             if os.path.isfile(self._path):  # a pipe's reader would take a close for the end
                 self.close()
 
-    def write(self, line: str) -> None:
+    def write(self, lines: deque[Line]) -> None:
         if self._descriptor is not None and self._rotated(self._descriptor):
             self.close()
-        self._write_to(self._open() if self._descriptor is None else self._descriptor, line)
+        self._write_to(self._open() if self._descriptor is None else self._descriptor, lines)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
@@ -93,11 +114,14 @@ class Logger:
         if self._logger.level == logging.NOTSET:  # the root's level would hide every line
             self._logger.setLevel(logging.INFO)
 
-    def write(self, line: str, level: int = logging.INFO) -> None:
-        if self._logger.hasHandlers():
-            self._logger.log(level, "%s", line)
-        else:
-            StandardStream("stderr").write(line)
+    def write(self, lines: deque[Line]) -> None:
+        if not self._logger.hasHandlers():
+            StandardStream("stderr").write(lines)
+        while lines:
+            event, text = lines[0]
+            level = logging.WARNING if event in ("warning", "stalled") else logging.INFO
+            self._logger.log(level, "%s", text)
+            lines.popleft()
 
     def close(self) -> None:
         pass

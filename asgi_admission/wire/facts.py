@@ -32,6 +32,10 @@ class ReplyFacts:
     def estimated_output(self) -> int:
         return (self.usage.completion_tokens or 0) + self._tokens_since_report
 
+    def output_so_far(self) -> int:
+        counts = (first_count(meta.completion_tokens) for meta in list(self._sequences.values()))
+        return sum(filter(None, counts)) or self.estimated_output()
+
     def note(self, event: Event, position: int = 0) -> None:
         kind = event.type if isinstance(event.type, str) else ""
         if event.choices is not None:

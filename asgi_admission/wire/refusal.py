@@ -8,14 +8,17 @@ from dataclasses import dataclass
 _MESSAGES = {
     "queue_full": "The server is at capacity and its queue is full.",
     "queue_timeout": "The request waited too long for its turn.",
+    "insufficient_memory": "The server did not have enough free GPU memory in time.",
+    "too_large": "The request needs more GPU memory than this server can ever have free.",
+    "shared_unavailable": "The store that holds this server's limits cannot be reached.",
     "deadline": "The request could not be served within the timeout that it declared.",
     "displaced": "The request lost its place in a full queue.",
-    "draining": "The server is shutting down.",
+    "draining": "The server is draining, and takes no new requests.",
     "tenant_limit": "You have too many requests running and waiting.",
     "body_too_large": "The request's body is larger than this server accepts.",
     "body_timeout": "The request's body stopped arriving.",
 }
-_FIXED_STATUS = {"tenant_limit": 429, "body_too_large": 413, "body_timeout": 408}
+_FIXED_STATUS = {"tenant_limit": 429, "body_too_large": 413, "too_large": 413, "body_timeout": 408}
 # OpenAI's name for the error, and Anthropic's.
 _ERROR_TYPES = {
     408: ("timeout_error", "timeout_error"),

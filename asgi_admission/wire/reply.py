@@ -19,6 +19,7 @@ class ReplyReader:
         self._documents = 0
         self._framer = _framer(content_type.lower())
         self.is_stream = isinstance(self._framer, Lines | ServerSentEvents)
+        self._is_sse = isinstance(self._framer, ServerSentEvents)
         encoding = content_encoding.strip().lower()
         self._inflater = Inflater() if encoding in ("gzip", "x-gzip", "deflate") else None
         if self._inflater is None and encoding not in ("", "identity"):
@@ -27,6 +28,13 @@ class ReplyReader:
     @property
     def has_first_token(self) -> bool:
         return self.is_stream and self.facts.has_output
+
+    def tokens_so_far(self) -> int | None:
+        """It parses nothing, so any thread may ask. An unread event counts as one token."""
+        if not self.facts.has_output:
+            return None
+        unread = self._pending.count(b"data:" if self._is_sse else b"\n")
+        return self.facts.output_so_far() + unread
 
     def feed(self, chunk: bytes) -> None:
         if self._framer is None:

@@ -300,7 +300,8 @@ async def test_work_after_the_last_chunk_delays_neither_permit_nor_line(log):
 async def test_a_silent_request_is_reported_as_stalled(log):
     call = Call(Stage(sends(start(), until_disconnect), stall_warning="10ms").app)
     stalled = await log.wait("stalled")
-    assert (stalled["request_id"], stalled["phase"], stalled["silent_ms"]) == ("a", "streaming", 10)
+    assert (stalled["request_id"], stalled["phase"]) == ("a", "streaming")
+    assert stalled["silent_ms"] >= 10
     call.leave()
     await call
 

@@ -138,7 +138,7 @@ def test_state_per_tenant_is_bounded(monkeypatch):
     driver = Driver(policy="fair")
     for number in range(100):
         driver.leave(driver.arrive(tenant=str(number)))
-    assert len(driver.gate._lanes) == 10
+    assert len(driver.gate.lanes) == 10
 
 
 def test_a_request_larger_than_the_budget_runs_alone_and_is_not_slipped_past():

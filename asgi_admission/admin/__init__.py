@@ -1,0 +1,1 @@
+"""The routes under `ADMIN_PREFIX`, and what they show and change."""

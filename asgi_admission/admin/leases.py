@@ -1,0 +1,98 @@
+"""Memory claimed for work outside any request."""
+
+import asyncio
+import secrets
+import threading
+import time
+from dataclasses import dataclass
+
+from ..door import Door
+from ..gate.ticket import Served, State, Ticket
+from ..gpu.relief import Relief
+from ..observe.log import Log
+from ..observe.record import milliseconds
+from ..observe.status import LeaseRow
+
+_OVER = Served("completed")
+
+
+@dataclass
+class _Lease:
+    ticket: Ticket
+    ttl: float
+    expires: float = 0
+    timer: threading.Timer | None = None  # not the loop's: a blocked loop must not keep memory
+
+
+class Leases:
+    def __init__(self, door: Door, relief: Relief, log: Log) -> None:
+        self._door, self._relief, self._log = door, relief, log
+        self._held: dict[str, _Lease] = {}
+
+    async def take(self, ticket: Ticket, ttl: float, wait: float) -> LeaseRow | None:
+        """None if it is refused, and the ticket says why."""
+        await self._relief.fresh_reading()
+        ticket.finish_by = time.monotonic() + wait
+        try:
+            if decision := self._door.enter(ticket):
+                await decision
+        except asyncio.CancelledError:
+            self._door.leave(ticket, _OVER)
+            raise
+        if ticket.state is not State.RUNNING:
+            if ticket.refusal == "insufficient_memory":
+                self._relief.explain_refusal(ticket, None)
+            return None
+        lease_id = secrets.token_hex(12)
+        self._held[lease_id] = _Lease(ticket, ttl)
+        return self.renew(lease_id, None)
+
+    def renew(self, lease_id: str, ttl: float | None) -> LeaseRow | None:
+        with self._door.lock:
+            if (lease := self._held.get(lease_id)) is None:
+                return None
+            if lease.timer is not None:
+                lease.timer.cancel()
+            lease.ttl = ttl or lease.ttl
+            lease.expires = time.monotonic() + lease.ttl
+            lease.timer = threading.Timer(lease.ttl, self._expire, (lease_id, lease.expires))
+            lease.timer.daemon = True
+            lease.timer.start()
+            return _row(lease_id, lease)
+
+    def release(self, lease_id: str, outcome: str = "released") -> bool:
+        with self._door.lock:
+            if (lease := self._held.pop(lease_id, None)) is None:
+                return False
+            if lease.timer is not None:
+                lease.timer.cancel()
+            ticket = lease.ticket
+            fields = {"id": lease_id, "name": ticket.lease, "memory_bytes": ticket.memory}
+            times = {
+                "queue_ms": milliseconds(0, ticket.waited),
+                "held_ms": milliseconds(ticket.started, time.monotonic()),
+            }
+            self._log.emit("lease", {**fields, "outcome": outcome, **times})
+            self._door.leave(ticket, _OVER)
+            return True
+
+    def release_all(self) -> None:
+        for lease_id in list(self._held):
+            self.release(lease_id, "shutdown")
+
+    def rows(self) -> list[LeaseRow]:
+        return [_row(*held) for held in list(self._held.items())]
+
+    def _expire(self, lease_id: str, expires: float) -> None:
+        with self._door.lock:
+            if (lease := self._held.get(lease_id)) and lease.expires == expires:
+                self.release(lease_id, "expired")
+
+
+def _row(lease_id: str, lease: _Lease) -> LeaseRow:
+    return LeaseRow(
+        id=lease_id,
+        name=lease.ticket.lease or "",
+        memory_bytes=lease.ticket.memory or 0,
+        expires_in_ms=milliseconds(time.monotonic(), lease.expires),
+    )

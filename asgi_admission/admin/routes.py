@@ -1,0 +1,189 @@
+"""The routes. Those that change anything exist only with `ADMIN_TOKEN`."""
+
+import asyncio
+import hashlib
+import hmac
+import importlib
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import anyio
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..gate.ticket import Ticket
+from ..routes import route_path
+from ..threads import off_the_loop
+from ..wire.refusal import refusal
+from . import lease_body
+from .orders import Orders
+from .status import Status, as_json
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class _Problem(Exception):
+    def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] = {}):
+        body = {"error": {"type": "invalid_request_error", "code": code, "message": message}}
+        self.response = _json(body, status, headers)
+
+
+class Admin:
+    def __init__(self, status: Status, orders: Orders) -> None:
+        settings = status.shared.settings
+        self._status, self._orders, self._settings = status, orders, settings
+        self._token = settings.admin_token and _digest(settings.admin_token.get_secret_value())
+        self._open: dict[str, Handler] = {
+            "/status": self._show_status,
+            "/ready": self._show_readiness,
+            "/metrics": self._show_metrics,
+        }
+        self._guarded: dict[str, dict[str, Handler]] = {
+            "/drain": {"POST": self._drain, "DELETE": self._drain},
+            "/leases": {"POST": self._take_lease},
+            "/leases/{id}": {"PUT": self._renew_lease, "DELETE": self._release_lease},
+        }
+        self._prefix = settings.admin_prefix.rstrip("/")
+
+    def route_of(self, scope: Scope) -> str | None:
+        """Any other path under the prefix is the app's."""
+        path = route_path(scope)
+        if not path.startswith(self._prefix + "/"):
+            return None
+        route = re.sub(r"^/leases/[^/]+$", "/leases/{id}", path[len(self._prefix) :].rstrip("/"))
+        return route if route in self._open or route in self._guarded else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            response = await self._handler(self.route_of(scope) or "", request)(request)
+        except _Problem as problem:
+            response = problem.response
+        except ClientDisconnect:
+            response = Response(status_code=499)
+        await response(scope, receive, send)
+
+    async def metrics(self) -> bytes:
+        # The import takes tens of milliseconds, and only a scrape needs it.
+        module = await off_the_loop(
+            "import", lambda: importlib.import_module(f"{__package__}.metrics")
+        )
+        pool = await self._status.pool(with_rows=False)
+        totals, reports = self._status.totals(pool), self._status.siblings(pool)
+        text: bytes = module.Scrape(totals, reports, self._status.link is not None).text()
+        return text
+
+    def _handler(self, route: str, request: Request) -> Handler:
+        if route in self._open:
+            handlers = dict.fromkeys(("GET", "HEAD"), self._open[route])
+        elif self._token is None:
+            raise _Problem(
+                404, "not_found", "This route is off until ADMISSION_ADMIN_TOKEN is set."
+            )
+        elif self._is_authorized(request):
+            handlers = self._guarded[route]
+        else:
+            challenge = {"www-authenticate": "Bearer"}
+            raise _Problem(401, "unauthorized", "This route needs the admin token.", challenge)
+        if request.method not in handlers:
+            allowed = ", ".join(handlers)
+            raise _Problem(405, "method_not_allowed", f"It takes {allowed}.", {"allow": allowed})
+        return handlers[request.method]
+
+    def _is_authorized(self, request: Request) -> bool:
+        scheme, _, token = request.headers.get("authorization", "").strip().partition(" ")
+        # Digests are of one length, so the time taken does not give the token's away either.
+        matches = hmac.compare_digest(_digest(token.strip()), self._token or b"")
+        return matches and scheme.lower() == "bearer"
+
+    async def _show_status(self, request: Request) -> Response:
+        is_authorized = self._is_authorized(request)
+        pool = await self._status.pool(with_rows=is_authorized)
+        return _json(
+            self._status.totals(pool) | (self._status.details(pool) if is_authorized else {})
+        )
+
+    async def _show_readiness(self, request: Request) -> Response:
+        draining = self._status.shared.door.gate.draining
+        return _json({"ready": not draining}, 503 if draining else 200)
+
+    async def _show_metrics(self, request: Request) -> Response:
+        return Response(await self.metrics(), headers={"content-type": _METRICS_TYPE})
+
+    async def _drain(self, request: Request) -> Response:
+        await self._orders.set_draining(request.method == "POST")
+        return _json(self._status.totals(await self._status.pool(with_rows=False)))
+
+    async def _take_lease(self, request: Request) -> Response:
+        leases = self._status.leases
+        fields = await self._fields(request, ("name", "memory", "ttl"), ("wait",))
+        if leases is None:
+            raise _Problem(409, "memory_off", "A lease needs ADMISSION_MEMORY or a memory_monitor.")
+        ticket = Ticket(memory=fields["memory"], lease=fields["name"])
+        taking = asyncio.ensure_future(leases.take(ticket, fields["ttl"], fields.get("wait", 0)))
+        leaving = asyncio.ensure_future(_disconnect(request.receive))
+        try:
+            await asyncio.wait([taking, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            gave_up = taking.cancel()
+        if gave_up:
+            raise ClientDisconnect
+        if (lease := taking.result()) is None:
+            refused = refusal(ticket.refusal or "", "", self._settings.reject_status, 0)
+            return Response(refused.body, refused.status, refused.headers)
+        await self._orders.swap_notes()
+        return _json(lease, 201)
+
+    async def _renew_lease(self, request: Request) -> Response:
+        fields = await self._fields(request, (), ("ttl",))
+        if lease := await self._orders.renew(_lease_id(request), fields.get("ttl")):
+            return _json(lease)
+        raise _no_such_lease()
+
+    async def _release_lease(self, request: Request) -> Response:
+        if await self._orders.release(_lease_id(request)):
+            return Response(status_code=204)
+        raise _no_such_lease()
+
+    async def _fields(
+        self, request: Request, required: tuple[str, ...], optional: tuple[str, ...]
+    ) -> dict[str, Any]:
+        body = b""
+        with anyio.move_on_after(self._settings.body_timeout) as reading:
+            async for chunk in request.stream():
+                if len(body := body + chunk) > lease_body.MAX_BYTES:
+                    limit = f"The body is over {lease_body.MAX_BYTES} bytes."
+                    raise _Problem(413, "body_too_large", limit)
+        if reading.cancelled_caught:
+            raise _Problem(408, "body_timeout", "The body stopped arriving.")
+        try:
+            return lease_body.read_fields(body, required, optional)
+        except ValueError as error:
+            raise _Problem(400, "bad_request", str(error)) from None
+
+
+async def _disconnect(receive: Receive) -> None:
+    if (await receive())["type"] != "http.disconnect":
+        await asyncio.Event().wait()  # a test double that repeats the body
+
+
+def _lease_id(request: Request) -> str:
+    return str(request.scope["path"].rstrip("/").rpartition("/")[2])
+
+
+def _no_such_lease() -> _Problem:
+    return _Problem(404, "not_found", "No such lease: it was released, or it has expired.")
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+def _json(value: object, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
+    headers = {"cache-control": "no-store", **headers}
+    return Response(as_json(value), status, headers, "application/json")

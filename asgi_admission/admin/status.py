@@ -1,0 +1,177 @@
+"""What is happening now, in this worker and in those that share its store."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import json
+import time
+from asyncio import wrap_future
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import msgspec
+
+from ..exchange.shared import Shared
+from ..gpu.relief import Relief
+from ..gpu.watch import Watch
+from ..observe.record import Outcome, milliseconds
+from ..observe.status import Report
+from ..stores.base import Census
+from ..stores.link import StoreLink
+from ..threads import in_background
+from ..workers import Identity
+from .leases import Leases
+
+MAX_ROWS = 500
+_MAX_SHARED_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Pool:
+    """This worker's report comes first."""
+
+    reports: list[Report]
+    in_flight: int
+    tokens: int
+
+
+@dataclass
+class Status:
+    shared: Shared
+    identity: Identity
+    watch: Watch | None
+    relief: Relief | None
+    leases: Leases | None
+    link: StoreLink | None
+
+    def __post_init__(self) -> None:
+        self._counting: concurrent.futures.Future[Census] | None = None
+        self._last_shared = b""
+        self._shared_at = 0.0
+        if self.link is not None:
+            self.link.report = self._report_to_share
+
+    async def pool(self, with_rows: bool) -> Pool:
+        census = await self._census()
+        own = self.report(MAX_ROWS if with_rows else 0)
+        if census is None:
+            return Pool([own], own.in_flight, own.tokens_in_flight)
+        reports = [own]
+        for encoded in census.reports:
+            with contextlib.suppress(msgspec.DecodeError):  # a later release's
+                reports.append(msgspec.json.decode(encoded, type=Report))
+        return Pool(reports, census.permits, census.tokens)
+
+    def report(self, rows: int) -> Report:
+        shared, gate, now = self.shared, self.shared.door.gate, time.monotonic()
+        live = list(shared.live.requests)
+        with shared.door.lock:
+            oldest = gate.oldest_waiter()
+            in_flight, queued, tokens = len(gate.permits), gate.queued, gate.permits.tokens
+        # Those that run come first, since a long queue must not hide a wedged request.
+        running = [request for request in live if request.is_running]
+        waiting = (request for request in live if not request.is_running)
+        shown = [r.row(now) for r in itertools.islice(itertools.chain(running, waiting), rows)]
+        for row in shown:
+            row.worker = self.identity.worker
+        return Report(
+            worker=self.identity.worker,
+            server=self.identity.server,
+            in_flight=in_flight,
+            queued=queued,
+            tokens_in_flight=tokens,
+            oldest_wait_ms=milliseconds(oldest.arrived if oldest else None, now),
+            stalled=sum(request.is_stalled(now) for request in running),
+            promised_bytes=gate.memory.requests.promised if gate.memory else 0,
+            leased_bytes=gate.memory.leases.promised if gate.memory else 0,
+            dropped_lines=shared.log.dropped,
+            totals=shared.totals,
+            live=len(live),
+            requests=shown,
+            leases=self.leases.rows() if self.leases else [],
+        )
+
+    def totals(self, pool: Pool) -> dict[str, Any]:
+        gate, settings, reports = self.shared.door.gate, self.shared.settings, pool.reports
+        outcomes = Counter(dict.fromkeys(get_args(Outcome), 0))
+        for report in reports:
+            outcomes.update({k: sum(v.values()) for k, v in report.totals.requests.items()})
+        waits = [report.oldest_wait_ms for report in reports if report.oldest_wait_ms is not None]
+        return {
+            "in_flight": pool.in_flight,
+            "queued": sum(report.queued for report in reports),
+            "max_concurrent": gate.limit,
+            "max_queue": settings.max_queue,
+            "tokens_in_flight": pool.tokens,
+            "token_budget": gate.rules.token_budget,
+            "policy": settings.policy,
+            "draining": gate.draining,
+            "oldest_wait_ms": max(waits, default=None),
+            "stalled": sum(report.stalled for report in reports),
+            "engine": self.shared.engine.engine.name,
+            "workers": len(reports),
+            "shared": self._store(),
+            "outcomes": dict(outcomes),
+            "completion_tokens": sum(report.totals.completion_tokens for report in reports),
+            "memory": self._memory(pool),
+        }
+
+    def details(self, pool: Pool) -> dict[str, Any]:
+        rows = [row for report in pool.reports for row in report.requests]
+        rows.sort(key=lambda row: (row.phase in ("receiving", "queued"), -(row.age_ms or 0)))
+        rows = rows[:MAX_ROWS]
+        no_neighbours: dict[str, Any] = {"consumers": {}, "not_reclaimable_bytes": None}
+        return {
+            "requests": rows,
+            "requests_omitted": sum(report.live for report in pool.reports) - len(rows),
+            **(self.relief.describe_neighbours() if self.relief else no_neighbours),
+            "leases": [lease for report in pool.reports for lease in report.leases],
+        }
+
+    def siblings(self, pool: Pool) -> list[Report]:
+        return [report for report in pool.reports if report.server == self.identity.server]
+
+    def _store(self) -> dict[str, Any] | None:
+        sharing = self.shared.door.gate.sharing
+        if self.link is None or sharing is None:
+            return None
+        pool = self.shared.settings.pool
+        return {"store": self.link.store.name, "pool": pool, "available": sharing.mode == "store"}
+
+    def _memory(self, pool: Pool) -> dict[str, Any] | None:
+        if self.watch is None:
+            return None
+        reading = self.watch.latest and self.watch.latest.reading
+        return {
+            "source": self.watch.device.name,
+            "total_bytes": reading and reading.total,
+            "free_bytes": reading and reading.free,
+            "promised_bytes": sum(report.promised_bytes for report in self.siblings(pool)),
+            "leased_bytes": sum(report.leased_bytes for report in self.siblings(pool)),
+            "headroom_bytes": self.shared.settings.headroom,
+        }
+
+    async def _census(self) -> Census | None:
+        if self.link is None or not self.link.is_reachable:
+            return None
+        # The routes are open, so callers share a call rather than start a thread each.
+        if self._counting is None or self._counting.done():
+            self._counting = in_background("census", self.link.store.census)
+        with contextlib.suppress(Exception):  # the link reports a store that is down
+            return await wrap_future(self._counting)
+        return None
+
+    def _report_to_share(self) -> bytes | None:
+        rows = _MAX_SHARED_ROWS if self.shared.settings.admin_token else 0
+        encoded = as_json(self.report(rows))
+        # Now and then even an unchanged one, since a store that restarts has lost it.
+        if encoded == self._last_shared and time.monotonic() < self._shared_at + 1:
+            return None
+        self._last_shared, self._shared_at = encoded, time.monotonic()
+        return encoded
+
+
+def as_json(value: object) -> bytes:
+    """Pure ASCII, so that a client's text stays text in a terminal."""
+    return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()

@@ -1,0 +1,107 @@
+"""All that can be checked before the app starts, so that a mistake stops the server."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .exchange.demand import Classify
+from .gpu.device import Device, DeviceError, MemoryReading, Monitor
+from .gpu.relief import OnPressure
+from .gpu.sources import open_device
+from .observe.log import Log
+from .observe.sinks import open_sink
+from .settings import PREFIX, Settings, SettingsError, origins
+from .stores.base import Membership, Store
+from .stores.opening import open_store
+
+if TYPE_CHECKING:
+    from .gpu.need import Need
+    from .gpu.neighbours import Consumer
+
+_LONGEST_STORE_CALL = 1.0
+
+
+@dataclass(frozen=True)
+class Hooks:
+    classify: Classify | None = None
+    on_memory_pressure: OnPressure | None = None
+    memory_monitor: Callable[[], MemoryReading] | None = None
+
+
+class Configuration:
+    """Raises SettingsError. It starts no thread, so a server may still fork."""
+
+    def __init__(self, keywords: dict[str, Any], hooks: Hooks) -> None:
+        for name, hook in vars(hooks).items():
+            if hook is not None and not callable(hook):
+                raise SettingsError(f"The keyword {name} is {hook!r}. It accepts a function.")
+        self.hooks = hooks
+        self.settings = Settings(**keywords)
+        self.origins = origins(keywords)
+        self.log = self._open_log()
+        self.device = self._open_device()
+        self.need = self._read_need()
+        self.consumers = self._read_consumers()
+        self.open_store(None, None)
+
+    def open_store(
+        self, permits: int | None, tokens: int | None
+    ) -> tuple[Store, Membership] | None:
+        settings = self.settings
+        if settings.shared is None:
+            return None
+        member = Membership(
+            process=f"{os.getpid()}-{secrets.token_hex(6)}",
+            pool=settings.pool,
+            lease=settings.shared_lease,
+            timeout=min(_LONGEST_STORE_CALL, max(0.25, settings.shared_lease / 2)),
+            permits=permits,
+            tokens=tokens,
+            tenant_permits=settings.tenant_max_concurrent,
+        )
+        with _blaming("shared", ValueError):
+            return open_store(settings.shared.get_secret_value(), member), member
+
+    def _open_log(self) -> Log:
+        try:
+            return Log(open_sink(self.settings.log), self.settings.log_format)
+        except OSError as error:
+            raise SettingsError(
+                f"ADMISSION_LOG is {self.settings.log!r}, which cannot be opened: "
+                f"{error.strerror}. It accepts {Settings.model_fields['log'].description}."
+            ) from None
+
+    def _open_device(self) -> Device | None:
+        if self.hooks.memory_monitor is not None:
+            return Monitor(self.hooks.memory_monitor)
+        if self.settings.memory == "off":
+            return None
+        with _blaming("memory", DeviceError):
+            return open_device(self.settings.memory)
+
+    def _read_need(self) -> "Need | None":
+        if self.device is None and self.settings.model is None:
+            return None
+        from .gpu.need import Need
+
+        with _blaming("model", ValueError):
+            return Need.from_settings(self.settings)
+
+    def _read_consumers(self) -> "tuple[Consumer, ...] | None":
+        if self.settings.consumers is None:
+            return None
+        from .gpu.neighbours import load_consumers
+
+        with _blaming("consumers", ValueError):
+            return load_consumers(self.settings.consumers)
+
+
+@contextlib.contextmanager
+def _blaming(setting: str, kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise SettingsError(f"{PREFIX}{setting.upper()}: {error}") from None

@@ -1,0 +1,128 @@
+"""Reads the device in a thread, and hands each reading to the gate."""
+
+import asyncio
+import concurrent.futures
+import functools
+import threading
+import time
+
+from ..door import Door
+from ..gate.memory import Memory
+from ..observe.log import Log
+from ..threads import in_background, resolve
+from .device import Device, DeviceError, Sample
+
+HUNG_SECONDS = 5.0
+_BUSY_PAUSE = 0.05
+_IDLE_PAUSE = 1.0  # a newcomer asks for a reading of its own
+_SHORTEST_PAUSE = 0.005
+_NEWCOMERS_PATIENCE = 0.05
+
+_Reader = concurrent.futures.Future[None] | asyncio.Future[None]
+
+
+class Watch:
+    def __init__(self, device: Device, door: Door, memory: Memory | None, log: Log) -> None:
+        """Without `memory`, the gate is told nothing."""
+        self.device = device
+        self.latest: Sample | None = None
+        self._door, self._memory, self._log = door, memory, log
+        self._wake, self._stopped = threading.Event(), threading.Event()
+        self._lock = threading.Lock()
+        self._readers: list[_Reader] = []  # of the next reading to begin
+        self._is_slow = False
+        self._last_seen = (0, False)
+        door.observers.append(self._gate_changed)
+
+    async def start(self) -> None:
+        in_background("memory", self._run)
+        await self._next_reading(HUNG_SECONDS)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._wake.set()
+
+    def cards(self) -> frozenset[str]:
+        sample = self.latest
+        return frozenset(card.id for card in sample.cards) if sample else frozenset()
+
+    async def fresh_reading(self) -> None:
+        if not self._is_slow:
+            await self._next_reading(_NEWCOMERS_PATIENCE)
+
+    def sample(self) -> Sample | None:
+        """Blocks until the gate has a new reading."""
+        reader: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._add(reader)
+        done, _ = concurrent.futures.wait([reader], HUNG_SECONDS)
+        return self.latest if done else None
+
+    async def _next_reading(self, patience: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._add(reader := loop.create_future())
+        timer = loop.call_later(patience, resolve, reader)
+        try:
+            await reader
+        finally:
+            timer.cancel()
+
+    def _add(self, reader: _Reader) -> None:
+        with self._lock:
+            self._readers.append(reader)
+        self._wake.set()
+
+    def _gate_changed(self) -> None:
+        seen = (self._memory.promised if self._memory else 0, self._door.gate.has_waiters)
+        if seen != self._last_seen:
+            self._last_seen = seen
+            self._wake.set()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_SHORTEST_PAUSE if self.latest else 0):
+            self._wake.clear()
+            self._read()
+            busy = self._memory and (self._memory.requests or self._door.gate.has_waiters)
+            self._wake.wait(_BUSY_PAUSE if busy else _IDLE_PAUSE)
+        self._release(self._take_readers())
+
+    def _read(self) -> None:
+        readers, began = self._take_readers(), time.monotonic()
+        call = in_background("device", self.device.sample)
+        for patience in (_NEWCOMERS_PATIENCE, HUNG_SECONDS):
+            self._is_slow |= not concurrent.futures.wait([call], patience)[0]
+        if not call.done():
+            self._failed("does not answer", None)
+            self._release(readers)
+            # No second call is made beside a hung one, and its answer will be too old to use.
+            while not (concurrent.futures.wait([call], _BUSY_PAUSE)[0] or self._stopped.is_set()):
+                self._release(self._take_readers())
+            return
+        self._is_slow = time.monotonic() - began > _NEWCOMERS_PATIENCE
+        if (error := call.exception()) is None:
+            self._deliver(call.result(), began)
+        else:
+            self._failed(f"failed ({error})" if isinstance(error, DeviceError) else "failed", error)
+        self._release(readers)
+
+    def _failed(self, how: str, error: BaseException | None) -> None:
+        message = f"{self.device.name} {how}. Until it is read again, only the other limits hold."
+        self._log.warn("memory_unreadable", message, error)
+        self._deliver(None, time.monotonic())
+
+    def _deliver(self, sample: Sample | None, began: float) -> None:
+        self.latest = sample
+        if self._memory is not None:
+            reading = sample.reading if sample else None
+            self._door.step(functools.partial(self._door.gate.read_memory, reading, began))
+
+    def _take_readers(self) -> list[_Reader]:
+        with self._lock:
+            readers, self._readers = self._readers, []
+        return readers
+
+    def _release(self, readers: list[_Reader]) -> None:
+        for reader in readers:
+            if isinstance(reader, asyncio.Future):
+                resolve(reader)
+            else:
+                reader.set_result(None)

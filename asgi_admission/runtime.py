@@ -1,0 +1,165 @@
+"""The wiring: everything that lives from the app's start-up to its shutdown."""
+
+import asyncio
+import contextlib
+import functools
+
+import anyio
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Scope
+
+from . import sigterm, workers
+from .admin.engine_metrics import with_our_metrics
+from .admin.leases import Leases
+from .admin.orders import Orders
+from .admin.routes import Admin
+from .admin.status import Status
+from .configuration import Configuration
+from .door import Door
+from .engines.link import EngineLink
+from .exchange.demand import Assessor
+from .exchange.exchange import Route
+from .exchange.inbound import BodyBudget
+from .exchange.live import Live
+from .exchange.shared import Shared
+from .gate.sharing import Sharing
+from .gpu.device import DeviceError
+from .gpu.relief import Relief
+from .gpu.sources import open_device
+from .gpu.watch import Watch
+from .layers import inner_layer
+from .observe.log import FLUSH_SECONDS
+from .observe.record import clipped
+from .observe.totals import Totals
+from .routes import WELL_KNOWN_INFERENCE, Routes, route_path
+from .sizing import build_gate, limits_of
+from .started import announce
+from .stores.link import StoreLink
+from .threads import off_the_loop
+
+_WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
+_REMEMBERED_PATHS = 1024
+_LONGEST_REMEMBERED_PATH = 256
+
+
+class Runtime:
+    def __init__(self, app: ASGIApp, configuration: Configuration, engine: EngineLink) -> None:
+        settings, log = configuration.settings, configuration.log
+        self._configuration, self._settings, self._engine = configuration, settings, engine
+        self._limits = limits_of(configuration, engine)
+        self._routes = engine.engine.routes if settings.routes is None else settings.routes
+        self._gated, self._exempt = Routes(self._routes), Routes(settings.exempt_routes)
+        self._remembered = functools.lru_cache(_REMEMBERED_PATHS)(self._destination)
+
+        self._door, self._link = self._make_door()
+        self._watch, self._relief = self._make_gpu_parts()
+        relief = self._relief if configuration.device else None
+        self.shared = Shared(
+            app=app,
+            settings=settings,
+            log=log,
+            totals=Totals(),
+            live=Live(min(settings.body_timeout, settings.send_timeout, settings.stall_warning)),
+            door=self._door,
+            budget=BodyBudget(settings.max_body, settings.max_buffered),
+            assessor=Assessor(configuration.hooks.classify, log),
+            engine=engine,
+            memory=relief if engine.is_generic else None,
+            cors=inner_layer(app, lambda layer: issubclass(layer, CORSMiddleware)),
+        )
+        self._leases = Leases(self._door, relief, log) if relief else None
+        identity = workers.identity()
+        orders = Orders(identity.server, self._door, self._leases, self._link)
+        if self._relief is not None and self._relief.neighbours is not None:
+            self._relief.neighbours.protected = orders.lease_names
+        status = Status(self.shared, identity, self._watch, self._relief, self._leases, self._link)
+        self._admin = Admin(status, orders)
+        # It must not refer to us, or it would keep the app from being collected.
+        self.stop_threads = functools.partial(_stop, self._watch, self._relief, self._link)
+
+    async def start(self) -> None:
+        self._engine.on_reading = lambda queue: self._door.step(
+            functools.partial(self._door.gate.read_engine, queue)
+        )
+        if self._watch is not None:
+            await self._watch.start()
+        if self._link is not None:
+            await asyncio.wrap_future(self._link.start())
+        if self._relief is not None:
+            self._relief.start()
+        drains = self._settings.drain_on_sigterm and sigterm.listen(self._door)
+        announce(self._configuration, self._engine, self._limits, self._routes, drains)
+
+    async def stop(self) -> None:
+        sigterm.stop_listening(self._door)
+        if self._leases is not None:
+            self._leases.release_all()
+        self.stop_threads()
+        with anyio.CancelScope(shield=True):
+            if self._link is not None:
+                await off_the_loop("leave", self._link.wait_until_left)
+            await self.flush_log()
+
+    async def flush_log(self) -> None:
+        for request in list(self.shared.live.requests):
+            request.write_owed_line()
+        give_up = anyio.current_time() + FLUSH_SECONDS
+        with anyio.CancelScope(shield=True):
+            while not self.shared.log.flush(0) and anyio.current_time() < give_up:
+                await asyncio.sleep(0.002)
+
+    def destination(self, scope: Scope) -> Route | ASGIApp:
+        """A gated route, or whoever else serves the request."""
+        path = scope["path"]
+        find = self._remembered if len(path) <= _LONGEST_REMEMBERED_PATH else self._destination
+        return find(scope["method"], path, scope.get("root_path", ""))
+
+    def _destination(self, method: str, path: str, root_path: str) -> Route | ASGIApp:
+        scope, settings = {"method": method, "path": path, "root_path": root_path}, self._settings
+        app, inner_path = self.shared.app, route_path(scope)
+        if settings.admin_prefix != "off" and self._admin.route_of(scope):
+            return self._admin
+        if not self._engine.is_generic and (method, inner_path.rstrip("/")) == ("GET", "/metrics"):
+            return with_our_metrics(app, self._admin.metrics)
+        if not self._gated.match(scope) or self._exempt.match(scope):
+            return app
+        if settings.on_disconnect != "auto":
+            return Route(clipped(inner_path), settings.on_disconnect)
+        named = settings.routes is not None or not self._engine.is_generic
+        return Route(clipped(inner_path), "cancel" if named or _WELL_KNOWN.match(scope) else "wait")
+
+    def _make_door(self) -> tuple[Door, StoreLink | None]:
+        configuration, limits = self._configuration, self._limits
+        permits = None if "max_concurrent" in limits.from_engine else limits.permits
+        tokens = None if "token_budget" in limits.from_engine else limits.token_budget
+        if (opened := configuration.open_store(permits, tokens)) is None:
+            return Door(build_gate(configuration, self._engine, limits, None)), None
+        store, member = opened
+        sharing = Sharing(store.shares_memory, permits is not None, tokens is not None)
+        door = Door(build_gate(configuration, self._engine, limits, sharing))
+        fallback, processes = self._settings.shared_fallback, workers.declared_workers()
+        return door, StoreLink(store, member, door, configuration.log, fallback, processes)
+
+    def _make_gpu_parts(self) -> tuple[Watch | None, Relief | None]:
+        configuration, log = self._configuration, self._configuration.log
+        device, neighbours = configuration.device, None
+        if device is None and configuration.consumers is not None:
+            with contextlib.suppress(DeviceError):  # only to show what the neighbours hold
+                device = open_device("nvml")
+        if device is None and configuration.consumers is None:
+            return None, None
+        watch = Watch(device, self._door, self._door.gate.memory, log) if device else None
+        if configuration.consumers is not None:
+            from .gpu.neighbours import Neighbours
+
+            sample = watch.sample if watch else lambda: None
+            neighbours = Neighbours(configuration.consumers, sample, log)
+        relief = Relief(watch, self._door, log, configuration.hooks.on_memory_pressure, neighbours)
+        if self._link is not None and watch is not None:
+            self._link.cards, relief.eviction_turn = watch.cards, self._link.store.eviction_turn
+        return watch, relief
+
+
+def _stop(*parts: Watch | Relief | StoreLink | None) -> None:
+    for part in filter(None, parts):
+        part.stop()

@@ -1,0 +1,262 @@
+"""Between the gate and a store. Two threads do all the talking: one asks and releases, and one
+renews, so that neither a slow store nor a blocked event loop holds the other up.
+
+    joining --(join)--> up --(any fault)--> down --(join)--> rejoining --(a grace)--> up
+
+While down or rejoining, the fallback applies. The grace lets every process register its running
+work before anybody trusts the store's count again.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+from ..door import Door
+from ..gate.ticket import Blocker, Ticket
+from ..observe.log import Log
+from ..threads import in_background, running_future
+from .base import PLACE_SECONDS, Answer, Change, Claim, Forgotten, Membership, MemoryShare, Store
+
+_RETRY_PAUSE = 0.1
+_GRACE = 0.5  # beyond a timeout, which another process may still be sitting out
+_ASK_AGAIN = PLACE_SECONDS / 4  # it keeps our places, and makes up for a lost wake-up
+_LONGEST_BEAT = 0.25
+
+
+class StoreLink:
+    def __init__(
+        self,
+        store: Store,
+        member: Membership,
+        door: Door,
+        log: Log,
+        fallback: Literal["local", "reject"],
+        processes: int,
+    ) -> None:
+        assert door.gate.sharing is not None
+        self.store = store
+        self.processes = processes  # as last seen
+        self.is_reachable = False
+        # What this process tells the others, and what it does with their notes.
+        self.note: Callable[[], bytes] = bytes
+        self.report: Callable[[], bytes | None] = lambda: None
+        self.on_notes: Callable[[Sequence[bytes]], None] = lambda notes: None
+        self.cards: Callable[[], frozenset[str]] = frozenset
+        self._member, self._door, self._log, self._fallback = member, door, log, fallback
+        self._gate, self._sharing = door.gate, door.gate.sharing
+        self._work, self._stopped, self._left = (threading.Event() for _ in range(3))
+        self._beating = threading.Lock()
+        self._fault: BaseException | None = None
+        self._trust_at = self._ask_again_at = math.inf
+        self._woken = self._has_places = False
+        self._tenant_places: set[str] = set()
+        self._told_memory = (0, 0)
+
+    def start(self) -> concurrent.futures.Future[None]:
+        """Done once the store has answered, or failed to."""
+        self._door.observers.append(self._gate_changed)
+        started = running_future()
+        in_background("store", functools.partial(self._run, started))
+        return started
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._work.set()
+
+    def wait_until_left(self) -> None:
+        self._left.wait(self._member.timeout)
+
+    def beat(self) -> None:
+        """Renews the permits, and swaps notes with the other processes. It blocks."""
+        with self._beating:
+            if not self.is_reachable:
+                return
+            with self._door.lock:
+                held = self._claims(t for t in self._gate.permits if t not in self._sharing.started)
+            try:
+                notes = self.store.beat(held, self.note(), self.report())
+            except Exception as error:
+                self._fault = error
+                self._work.set()
+                return
+            self.processes = len(notes) + 1
+            self.on_notes(notes)
+
+    def _run(self, started: concurrent.futures.Future[None]) -> None:
+        try:
+            self._join()
+            self.beat()
+        except Exception as error:
+            self._go_down(error)
+        self.store.listen(self._wake, lambda: self._gate.has_waiters)
+        in_background("renewal", self._keep_beating)
+        started.set_result(None)
+        while not self._stopped.is_set():
+            try:
+                self._serve() if self.is_reachable else self._rejoin()
+            except Exception as error:
+                self._go_down(error)
+        with self._beating:
+            self.is_reachable = False
+            self.store.close()
+        self._left.set()
+
+    def _keep_beating(self) -> None:
+        while not self._stopped.wait(min(_LONGEST_BEAT, self._member.lease / 4)):
+            self.beat()
+
+    # While it is up
+
+    def _wake(self) -> None:
+        self._woken = True
+        self._work.set()
+
+    def _gate_changed(self) -> None:
+        if self._has_news() or (self._gate.has_waiters and math.isinf(self._ask_again_at)):
+            self._work.set()
+
+    def _has_news(self) -> bool:
+        sharing = self._sharing
+        if sharing.ended or sharing.started or sharing.asks():
+            return True
+        gives_up_places = self._has_places and not self._gate.has_waiters
+        return gives_up_places or self._memory_figures() != self._told_memory
+
+    def _serve(self) -> None:
+        due = min(self._trust_at, self._ask_again_at)
+        self._work.wait(min(max(0, due - time.monotonic()), _ASK_AGAIN))
+        self._work.clear()
+        if self._fault is not None:
+            raise self._fault
+        now = time.monotonic()
+        if now >= self._trust_at:
+            self._come_back()
+        woken, self._woken = self._woken, False
+        with self._door.lock:
+            if not self._gate.has_waiters:
+                self._ask_again_at = math.inf
+            elif woken or now >= self._ask_again_at or math.isinf(self._ask_again_at):
+                woken, self._ask_again_at = True, now + _ASK_AGAIN
+                self._door.step(self._gate.ask_again)
+            if not (self._has_news() or (woken and self._gate.has_waiters)):
+                return
+            asked = self._sharing.asks()
+            change = self._take_change(asked)
+        answer = self.store.settle(change)
+        if answer.retry_in is not None:
+            self._ask_again_at = min(self._ask_again_at, time.monotonic() + answer.retry_in + 0.002)
+        self._door.step(functools.partial(self._apply, asked, change, answer))
+
+    def _take_change(self, asked: list[Ticket]) -> Change:
+        sharing, lanes = self._sharing, self._gate.lanes
+        ended, started = set(sharing.ended), sharing.started
+        sharing.ended, sharing.started = [], []
+        # A place that is not being asked for would only be in the way of other processes.
+        self._tenant_places = {
+            tenant
+            for tenant in self._tenant_places
+            if lanes.has_waiters(tenant) and (sharing.wanted or lanes.is_held(tenant))
+        }
+        self._told_memory = self._memory_figures()
+        return Change(
+            release=self._claims(ticket for ticket in ended if ticket.lease is None),
+            register=self._claims(t for t in started if t not in ended and t.lease is None),
+            keep_pool_place=sharing.wanted is not None,
+            keep_tenant_places=frozenset(self._tenant_places),
+            memory=self._memory_share(),
+            ask=self._claims(asked),
+        )
+
+    def _apply(
+        self, asked: list[Ticket], change: Change, answer: Answer, now: float
+    ) -> list[Ticket]:
+        if (memory := self._gate.memory) is not None:
+            memory.promised_elsewhere = answer.promised_elsewhere
+            memory.untaken_elsewhere = answer.untaken_elsewhere
+        blockers: list[Blocker | None] = [None if v == "granted" else v for v in answer.verdicts]
+        answers = list(zip(asked, blockers, strict=True))
+        self._tenant_places.update(t.tenant for t, blocker in answers if blocker == "tenant")
+        kept = change.keep_pool_place or bool(change.keep_tenant_places)
+        self._has_places = kept or any(blockers)
+        if change.memory is not None:  # as the store has it now
+            granted = sum(c.memory or 0 for c, b in zip(change.ask, blockers, strict=True) if not b)
+            self._told_memory = (change.memory.promised + granted, change.memory.untaken + granted)
+        return self._gate.settle(answers, now)
+
+    def _claims(self, tickets: Iterable[Ticket]) -> list[Claim]:
+        return [
+            Claim(
+                f"{self._member.process}:{ticket.number}",
+                ticket.tenant,
+                ticket.tokens,
+                self._claimed_memory(ticket),
+                permit=ticket.lease is None,
+            )
+            for ticket in tickets
+        ]
+
+    def _claimed_memory(self, ticket: Ticket) -> int | None:
+        memory = self._gate.memory
+        if memory is None or memory.reading is None or ticket.memory is None:
+            return None
+        return max(0, ticket.memory - memory.hidden_cache(ticket))
+
+    def _memory_figures(self) -> tuple[int, int]:
+        memory = self._gate.memory
+        if memory is None or memory.reading is None or not self.store.shares_memory:
+            return 0, 0
+        # Where we cannot tell our growth from another worker's, we must not claim it as ours.
+        return memory.promised, memory.untaken if memory.reading.own_is_exact else memory.promised
+
+    def _memory_share(self) -> MemoryShare | None:
+        memory = self._gate.memory
+        if memory is None or memory.reading is None or not self.store.shares_memory:
+            return None
+        promised, untaken = self._memory_figures()
+        return MemoryShare(
+            self.cards(), memory.available, memory.read_at, promised, untaken, memory.taken_at
+        )
+
+    # Faults
+
+    def _join(self) -> None:
+        with self._beating:
+            with self._door.lock:
+                held = self._claims(self._gate.permits)
+                self._sharing.started, self._sharing.ended = [], []
+            self.store.join(held)
+            self._fault, self._told_memory, self.is_reachable = None, (0, 0), True
+
+    def _rejoin(self) -> None:
+        self._stopped.wait(_RETRY_PAUSE)
+        with contextlib.suppress(Exception):
+            self._join()
+            self._trust_at = time.monotonic() + self._member.timeout + _GRACE
+
+    def _go_down(self, error: BaseException) -> None:
+        self.is_reachable, self._trust_at = False, math.inf
+        if self._sharing.mode != "store":
+            return
+        cause = "has lost this process's permits" if isinstance(error, Forgotten) else "is down"
+        effect = f"this process keeps to 1/{self.processes} of the limits"
+        effect = "requests are refused" if self._fallback == "reject" else effect
+        self._say("shared_unavailable", f"{cause}: {effect}", type(error).__name__)
+        self._door.step(functools.partial(self._set_mode, self._fallback))
+
+    def _come_back(self) -> None:
+        self._trust_at = math.inf
+        self._say("shared_recovered", "is back: the limits are shared again", None)
+        self._door.step(functools.partial(self._set_mode, "store"))
+
+    def _set_mode(self, mode: Literal["store", "local", "reject"], now: float) -> list[Ticket]:
+        self._sharing.mode = mode
+        return self._gate.follow_sharing_mode(self.processes, now)
+
+    def _say(self, code: str, what: str, error_type: str | None) -> None:
+        message = f"The {self.store.name} store {what}."
+        self._log.emit("warning", {"code": code, "message": message, "error_type": error_type})
