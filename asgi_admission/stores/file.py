@@ -15,13 +15,11 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import msgspec
-
 from .base import FORMAT, Answer, Census, Change, Claim, Forgotten, Membership
 from .bell import Bell, ring
 from .descriptors import Descriptor
 from .names import digest
-from .records import Record, Settlement, decode
+from .records import Record, Settlement, decode, encode
 
 MUTEX = "admission.mutex"
 EVICTION_TURN = "admission.eviction"
@@ -198,7 +196,7 @@ class FileStore:
                 new.listen(self._wake)
 
     def _commit(self, file: Descriptor, settlement: Settlement) -> None:
-        file.overwrite(msgspec.json.encode(settlement.record))
+        file.overwrite(encode(settlement.record))
         self._record, self._held = settlement.record, settlement.held
 
     def _sweep_and_read(self) -> dict[str, Record]:

@@ -50,7 +50,10 @@ class _Header(msgspec.Struct):
     format: int
 
 
-_header_decoder, _record_decoder = msgspec.json.Decoder(_Header), msgspec.json.Decoder(Record)
+# Not JSON, which cannot say that a time is infinitely long ago.
+encode = msgspec.msgpack.encode
+_header_decoder = msgspec.msgpack.Decoder(_Header)
+_record_decoder = msgspec.msgpack.Decoder(Record)
 
 
 def decode(content: bytes) -> Record:

@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ import pytest
 from asgi_admission.stores.base import Change, Forgotten, MemoryShare
 from asgi_admission.stores.descriptors import Descriptor
 from asgi_admission.stores.file import MUTEX
-from asgi_admission.stores.records import UnknownFormat
+from asgi_admission.stores.records import UnknownFormat, encode
 from tests.processes import ROOT
 
 from .members import Wakes, ask, claim, release, take
@@ -33,7 +34,7 @@ def directory(in_files, tmp_path):
     return tmp_path / "shared store"
 
 
-def share(available, card="gpu", read_at=2.0, promised=0, untaken=0, taken_at=1.0):
+def share(available, card="gpu", read_at=2.0, promised=0, untaken=0, taken_at=-math.inf):
     return MemoryShare(frozenset([card]), available, read_at, promised, untaken, taken_at)
 
 
@@ -85,7 +86,7 @@ def test_a_later_format_is_an_error_while_its_writer_lives(in_files, directory):
     store = in_files.open()
     with Descriptor(directory / "admission-newer.record", os.O_RDWR | os.O_CREAT) as record:
         assert record.try_lock()
-        record.overwrite(b'{"format": 2, "pool": []}')
+        record.overwrite(encode({"format": 2, "pool": []}))
         with pytest.raises(UnknownFormat, match="format 2"):
             store.join([])
     store.join([])
