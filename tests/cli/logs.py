@@ -71,7 +71,10 @@ def started(at=0, **settings):
 
 
 def as_log(entries, log_format="json"):
-    return "".join(FORMATS[log_format](entry) + "\n" for entry in entries)
+    def as_line(time, event, **fields):
+        return FORMATS[log_format](time, event, fields) + "\n"
+
+    return "".join(as_line(**entry) for entry in entries)
 
 
 class Reporter:

@@ -1,3 +1,4 @@
+import asyncio
 import io
 import json
 import socket
@@ -8,11 +9,13 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+from asgi_admission import AdmissionMiddleware
 from asgi_admission.cli import main
 from asgi_admission.cli.top import client
 from asgi_admission.cli.top.status import Status
 from asgi_admission.cli.top.view import View
 from asgi_admission.cli.top.watch import Watch
+from tests.harness import Call, HeldApp, turns
 
 from .terminal import Terminal
 
@@ -102,6 +105,23 @@ def test_a_pipe_gets_one_view(top, server):
         assert fact in out
     assert "set ADMISSION_ADMIN_TOKEN" in out
     assert "authorization" not in server.asked.lower()
+
+
+@pytest.mark.anyio
+async def test_it_shows_what_the_middleware_answers(server, log):
+    held = HeldApp()
+    app = AdmissionMiddleware(held, max_concurrent=1, token_budget=9000, admin_token=TOKEN)
+    calls = []
+    for name in ("first", "second"):
+        calls.append(Call(app, name))
+        await turns()
+    headers = {"authorization": f"Bearer {TOKEN}"}
+    answer = await Call(app, path="/admission/status", body=b"", method="GET", headers=headers)
+    held.finish_all()
+    await asyncio.gather(*calls)
+    shown = " ".join(screen(server, json.loads(answer.body)).split())
+    for fact in ("1 of 1 ", "of 9,000 tokens", "first streaming", "second queued: permit"):
+        assert fact in shown
 
 
 def test_the_token_is_sent_and_never_shown(top, server, monkeypatch, capfd):
