@@ -61,13 +61,13 @@ NAMES = tuple(dict.fromkeys(setup.contender for setup in SETUPS.values()))
 
 def measure(names, workloads, rounds):
     setups = {label: setup for label, setup in SETUPS.items() if setup.contender in names}
-    shares, busy = {label: {} for label in setups}, []
+    shares, busy = {label: {} for label in setups}, defaultdict(float)
     for load in map(LOADS.get, workloads):
         results = defaultdict(list)
         for seed in range(1, rounds + 1):
             for group in _groups(setups, load):
                 delivered, machine_busy = _run_together(group, load, seed)
-                busy.append(machine_busy)
+                busy[load] = max(busy[load], machine_busy)
                 for label, share in delivered.items():
                     results[label].append(share)
         for label in setups:
@@ -77,7 +77,8 @@ def measure(names, workloads, rounds):
         ["", *workloads],
         [[label, *map("{:.1%}".format, row.values())] for label, row in shares.items()],
     )
-    print(f"\nThe machine was at most {max(busy):.0f}% busy. Near 100%, the figures are too low.")
+    print("\nThe machine was", ", ".join(map("{:.0f}%".format, busy.values())), "busy.")
+    print("Near 100%, the figures for that load are too low.")
     if setups == SETUPS and len(workloads) == len(LOADS):
         from .plot import draw  # matplotlib takes seconds to import
 
