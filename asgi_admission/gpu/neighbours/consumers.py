@@ -65,11 +65,14 @@ def load_consumers(path: str | os.PathLike[str]) -> tuple[Consumer, ...]:
 
 
 def _consumers(document: Mapping[str, object]) -> tuple[Consumer, ...]:
-    entries = _known_keys(document, ("consumers",)).get("consumers", {})
-    if not isinstance(entries, dict):
-        raise ConsumersError("each consumer must be a table, [consumers.NAME]")
+    entries: list[tuple[str, object]] = []
+    for written, table in document.items():
+        _known_key(written, ("consumers",))
+        if not isinstance(table, dict):
+            raise ConsumersError("each consumer must be a table, [consumers.NAME]")
+        entries += table.items()
     found: list[Consumer] = []
-    for name, entry in entries.items():
+    for name, entry in entries:
         try:
             consumer = _consumer(name, entry)
             for earlier in found:
@@ -85,8 +88,11 @@ def _consumer(name: str, entry: object) -> Consumer:
         raise ConsumersError("each consumer must be a table, [consumers.NAME]")
     if forms.folded(name) in ("", "self"):
         raise ConsumersError('needs another name ("self" stands for this server)')
-    given = _known_keys(entry, _FORMS)
-    values = {key: _read(key, value) for key, value in given.items()}
+    values: dict[str, Any] = {}
+    for written, value in entry.items():
+        if (key := _known_key(written, _FORMS)) in values:
+            raise ConsumersError(f"key {key!r} is given twice, in different spellings")
+        values[key] = _read(key, value)
     kind = values.get("kind", "")
     for key in ("kind", *_REQUIRED.get(kind, ())):
         if key not in values:
@@ -114,21 +120,15 @@ def _check_distinct(one: Consumer, other: Consumer) -> None:
     raise ConsumersError(f"has the same {same} as [consumers.{other.name}]")
 
 
-def _known_keys(table: Mapping[str, object], known: Collection[str]) -> dict[str, object]:
-    values: dict[str, object] = {}
-    for written, value in table.items():
-        key = forms.folded(written)
-        if key not in known:
-            nearest = difflib.get_close_matches(key, known, n=1)
-            hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected {', '.join(known)}"
-            raise ConsumersError(f"unknown key {written!r}; {hint}")
-        if key in values:
-            raise ConsumersError(f"key {key!r} is given twice, in different spellings")
-        values[key] = value
-    return values
+def _known_key(written: str, known: Collection[str]) -> str:
+    if (key := forms.folded(written)) in known:
+        return key
+    nearest = difflib.get_close_matches(key, known, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected {', '.join(known)}"
+    raise ConsumersError(f"unknown key {written!r}; {hint}")
 
 
-def _read(key: str, value: object) -> Any:
+def _read(key: str, value: object) -> object:
     form, accepted = _FORMS[key]
     try:
         return form(value)

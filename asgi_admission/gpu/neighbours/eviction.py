@@ -43,7 +43,9 @@ def evict(
             most_gained, gained_at = gained, time.monotonic()
         settled = gained >= held * _MOST and time.monotonic() - gained_at >= bound / 10
         is_done = gained > 0 and (fits or gained >= held or settled)
-        if is_done or error or deadline.passed or closed.is_set():
+        # One that unloads by exiting may not answer first.
+        refused = error and not after.consumers[name].look.processes.not_running
+        if is_done or refused or deadline.passed or closed.is_set():
             break
     if gained > 0:
         return Outcome("freed", None, after)

@@ -1,5 +1,6 @@
 """From a URL to the processes that listen on its port."""
 
+import glob
 import ipaddress
 import os
 import socket
@@ -10,9 +11,10 @@ import httpx
 import psutil
 
 from .calls import CallFailed, Deadline
-from .processes import Processes, go_between, is_alive, lineage
+from .processes import Processes, go_between, lineage
 
-# A search reads every process's descriptors, so one that found nothing is not repeated at once.
+# A search reads every socket and every process's descriptors. So what it found is kept while that
+# descriptor stays open, and one that found nothing is not repeated at once.
 SEARCH_AGAIN_SECONDS = 30.0
 
 
@@ -22,14 +24,14 @@ class Port:
         self._host = parsed.host
         self._number = parsed.port or (443 if parsed.scheme == "https" else 80)
         self._addresses: Collection[str] = ()
-        self._listeners: list[psutil.Process] = []
+        self._sockets: dict[str, str | None] = {}  # the listeners' descriptors, and their targets
         self._last_search = Processes()
         self._search_again = Deadline(0)
 
     def processes(self, deadline: Deadline) -> Processes:
-        if self._listeners and all(is_alive(p) and self._listens(p) for p in self._listeners):
+        if self._sockets and all(to and _target(at) == to for at, to in self._sockets.items()):
             return self._last_search
-        self._listeners = []
+        self._sockets = {}
         try:
             self._addresses = _resolve(self._host)
             if not any(map(is_local, self._addresses)):
@@ -46,43 +48,19 @@ class Port:
         return self._last_search
 
     def _search(self) -> Processes:
-        if self._listens(psutil.Process()):
-            self._listeners = [psutil.Process()]
-            return Processes(frozenset({os.getpid()}))
         try:
-            owners = {c.pid for c in psutil.net_connections("tcp") if self._is_listener(c)}
+            listeners = list(filter(self._is_listener, psutil.net_connections("tcp")))
         except psutil.AccessDenied:
             return Processes(doubt="this user may not see who owns a socket")
-        if not owners:
+        if not listeners:
             return Processes(doubt="its port is forwarded, as to a container")
-        pids = [pid for pid in owners if pid is not None]
-        if not pids:
+        owned = {f"/proc/{each.pid}/fd/{each.fd}": each.pid for each in listeners if each.pid}
+        if not owned:
             return Processes(doubt="its socket belongs to another user or another container")
-        for pid in pids:
-            if name := go_between(pid):
-                return Processes(doubt=f"its port leads only to {name}")
-        try:
-            self._listeners = [self._eldest_listener(pid) for pid in pids]
-        except psutil.Error:
-            raise CallFailed("its process ended while it was looked up") from None
-        return Processes(frozenset(process.pid for process in self._listeners))
-
-    def _eldest_listener(self, pid: int) -> psutil.Process:
-        """Forked workers share one socket, and psutil names just one of its owners."""
-        eldest, ours = psutil.Process(pid), lineage(os.getpid())
-        for ancestor in lineage(pid)[1:]:
-            parent = psutil.Process(ancestor)
-            if ancestor in ours or go_between(ancestor) or not self._listens(parent):
-                break
-            eldest = parent
-        return eldest
-
-    def _listens(self, process: psutil.Process) -> bool:
-        name = "net_connections" if psutil.version_info >= (6,) else "connections"
-        try:
-            return any(map(self._is_listener, getattr(process, name)("tcp")))
-        except psutil.Error:
-            return False
+        if name := next(filter(None, map(go_between, owned.values())), None):
+            return Processes(doubt=f"its port leads only to {name}")
+        self._sockets = {at: _target(at) for at in owned}
+        return Processes(frozenset(_eldest(pid, self._sockets[at]) for at, pid in owned.items()))
 
     def _is_listener(self, connection: Any) -> bool:
         return bool(
@@ -90,6 +68,29 @@ class Port:
             and connection.laddr.port == self._number
             and connection.laddr.ip.removeprefix("::ffff:") in ("0.0.0.0", "::", *self._addresses)
         )
+
+
+def _eldest(pid: int, listener: str | None) -> int:
+    """Forked workers share one socket, and psutil names just one of its owners."""
+    if _holds(os.getpid(), listener):
+        return os.getpid()
+    ours = lineage(os.getpid())
+    for ancestor in lineage(pid)[1:]:
+        if ancestor in ours or go_between(ancestor) or not _holds(ancestor, listener):
+            break
+        pid = ancestor
+    return pid
+
+
+def _holds(pid: int, listener: str | None) -> bool:
+    return listener is not None and listener in map(_target, glob.iglob(f"/proc/{pid}/fd/*"))
+
+
+def _target(descriptor: str) -> str | None:
+    try:
+        return os.readlink(descriptor)
+    except OSError:
+        return None
 
 
 def _resolve(host: str) -> set[str]:

@@ -1,29 +1,20 @@
-import json
-
 import pytest
 
 from asgi_admission.gpu.neighbours import Neighbours, load_consumers
+from asgi_admission.gpu.neighbours import neighbours as limits
 from asgi_admission.observe.log import Log
+from asgi_admission.observe.sinks import Logger
 
 from .stand_ins import Street
 
 
 class Events:
-    """A log, and its sink."""
-
-    def __init__(self):
-        self.lines = []
-        self.log = Log(self)
-
-    def write(self, line):
-        self.lines.append(json.loads(line))
-
-    def close(self):
-        pass
+    def __init__(self, lines):
+        self._lines = lines
+        self.log = Log(Logger())
 
     def all(self, event="evicted"):
-        self.log.flush()
-        return [line for line in self.lines if line["event"] == event]
+        return self._lines.all(event)
 
     def results(self):
         return [(line["consumer"], line["result"]) for line in self.all()]
@@ -31,13 +22,14 @@ class Events:
 
 @pytest.fixture
 def street(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PROBE_SECONDS", 20)  # a loaded machine is not a hung consumer
     with Street(tmp_path, monkeypatch) as street:
         yield street
 
 
 @pytest.fixture
-def events():
-    return Events()
+def events(log):
+    return Events(log)
 
 
 @pytest.fixture

@@ -39,6 +39,8 @@ class Handler(socketserver.StreamRequestHandler):
             threading.Timer(state["delay"], change, kwargs={"holds": state["keeps"]}).start()
         if manner in ("hang", "obey_and_hang"):
             self.rfile.read()
+        elif manner == "exit":
+            os._exit(0)
         elif manner == "drip":
             self.drip()
         elif manner == "redirect":

@@ -47,13 +47,14 @@ esac
 
 
 class StandIn:
-    """`set()` changes how it behaves:
+    """With `family="child"` a grandchild holds its memory, and with "forked" a worker that shares
+    its socket. `set()` changes how it behaves:
 
     holds, keeps   its bytes now, and after unloading
     delay          seconds from its answer to the unloading
     busy           what /busy answers; a string is sent as it is
     queue          overrides in ComfyUI's /queue
-    on_unload      obey, ignore, error, hang, drip, redirect, obey_and_hang
+    on_unload      obey, ignore, error, hang, drip, redirect, obey_and_hang, exit
     on_get         obey, error, hang, drip, redirect, nonsense
     """
 
@@ -147,7 +148,7 @@ class Street:
             stand_in.stop()
 
     def start(self, **state):
-        """One that the file does not list."""
+        """One that the file does not list. As a child of this process, it counts as ours."""
         self._stand_ins.append(StandIn(self.folder / f"stand-in-{len(self._stand_ins)}", **state))
         return self._stand_ins[-1]
 

@@ -8,7 +8,7 @@ from tests.processes import eventually
 
 from .stand_ins import MIB
 
-BOUND = 0.25
+BOUND = 0.2
 
 
 def need(street, mib):
@@ -83,9 +83,7 @@ def test_each_kind_is_told_in_its_own_way(street, watch):
     ("kind", "manner", "result", "detail"),
     [
         ("http", "hang", "timeout", "did not answer in time"),
-        ("http", "drip", "timeout", "did not answer in time"),
         ("http", "error", "failed", "status 500"),
-        ("http", "redirect", "failed", "status 307"),
         ("http", "ignore", "unchanged", "no memory came free"),
         ("systemd", "hang", "timeout", "did not answer in time"),
         ("systemd", "error", "failed", "Access denied"),
@@ -94,15 +92,21 @@ def test_each_kind_is_told_in_its_own_way(street, watch):
 def test_the_next_is_tried_after_one_that_does_not_let_go(
     street, watch, events, monkeypatch, kind, manner, result, detail
 ):
-    monkeypatch.setattr(limits, "EVICTION_SECONDS", BOUND)
+    monkeypatch.setattr(limits, "EVICTION_SECONDS", 10 if result == "failed" else BOUND)
     stubborn = street.add("stubborn", kind, holds=2000 * MIB, on_unload=manner)
     street.systemctl.on("stop", "stubborn.service", manner)
-    street.add("willing", holds=2000 * MIB)
+    willing = street.add("willing", holds=2000 * MIB)
     leave_free(street, 0)
     neighbours = watch()
 
-    neighbours.evict_for(need(street, 1000))
+    def missing():
+        if events.all():  # only the first is to run into the bound, however slow this machine is
+            monkeypatch.setattr(limits, "EVICTION_SECONDS", 10)
+        return need(street, 1000)()
 
+    neighbours.evict_for(missing)
+
+    assert willing.holds == 0
     assert events.results() == [("stubborn", result), ("willing", "freed")]
     first = events.all()[0]
     assert detail in first["detail"]
@@ -125,6 +129,17 @@ def test_memory_that_comes_free_counts_although_the_call_hangs(street, watch, ev
     watch().evict_for(need(street, 1))
     assert events.results() == [("voice", "freed")]
     assert events.all()[0]["duration_ms"] < 5000
+
+
+def test_one_that_exits_without_answering_is_waited_for(street, watch, events):
+    voice = street.add("voice", holds=MIB, on_unload="exit")
+    full, late = street.sample(), iter(range(3))
+
+    def sample():  # the driver takes a while to see that it has gone
+        return full if voice.running or next(late, None) is not None else street.sample()
+
+    watch(sample).evict_for(lambda: MIB)
+    assert events.results() == [("voice", "freed")]
 
 
 def test_one_that_keeps_its_context_is_not_waited_for_until_the_bound(

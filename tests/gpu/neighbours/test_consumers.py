@@ -1,0 +1,131 @@
+import re
+
+import pytest
+
+from asgi_admission.gpu.neighbours import Consumer, ConsumersError, load_consumers
+from tests.processes import ROOT
+
+FILE = """\
+[consumers.ollama]
+kind = "ollama"
+url = "http://127.0.0.1:11434"
+
+[consumers.whisper]
+kind = "systemd"
+unit = "whisper-server.service"
+user = true
+restore_after = "10m"
+
+[consumers.voice]
+kind = "http"
+url = "http://127.0.0.1:8766"
+unload = "/api/unload"
+busy = "/api/busy"
+can_coexist_with = ["self"]
+"""
+VOICE = "http://127.0.0.1:8766"
+CONSUMERS = (
+    Consumer("ollama", "ollama", "http://127.0.0.1:11434"),
+    Consumer("whisper", "systemd", unit="whisper-server.service", user=True, restore_after=600),
+    Consumer(
+        "voice",
+        "http",
+        VOICE,
+        f"{VOICE}/api/unload",
+        f"{VOICE}/api/busy",
+        can_coexist_with=frozenset({"self"}),
+    ),
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "card.toml").write_bytes(text.encode(encoding))
+        return load_consumers(tmp_path / "card.toml")
+
+    return load
+
+
+def test_the_file_in_the_manual_is_read(load):
+    manual = (ROOT / "docs/neighbours.md").read_text()
+    assert load(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]) == load(FILE) == CONSUMERS
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ("[consumers.ollama]", "\ufeff[consumers.ollama]"),
+        ("\n", "\r\n"),
+        ("[consumers.", "[Consumers."),
+        ("[consumers.voice]", "[CONSUMERS.voice]"),
+        ('kind = "ollama"', 'KIND = " Ollama "'),
+        ("restore_after", "Restore-After"),
+        ('"10m"', "600"),
+        (':8766"', ':8766/"'),
+        ("http://", ""),
+        ("http://", "HTTP://"),
+        ('"/api/unload"', '"api/unload"'),
+        ('"/api/busy"', '"127.0.0.1:8766/api/busy"'),
+        ('["self"]', '"Self"'),
+        ("true", '"True"'),
+    ],
+)
+def test_other_spellings_mean_the_same(load, usual, other):
+    assert usual in FILE
+    assert load(FILE.replace(usual, other)) == CONSUMERS
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        ("unload =", "unlaod =", "[consumers.voice]: unknown key 'unlaod'; did you mean 'unload'?"),
+        ("[consumers.voice]", "[consumer.voice]", "'consumer'; did you mean 'consumers'?"),
+        ("[consumers.voice]", "[[consumers.voice]]", "[consumers.voice]: each consumer must be a"),
+        ("[consumers.voice]", "[consumers.Ollama]", "the same name as [consumers.ollama]"),
+        ("[consumers.voice]", "[consumers.self]", "[consumers.self]: needs another name"),
+        ('kind = "ollama"', "", "[consumers.ollama]: missing key 'kind'"),
+        ('unload = "/api/unload"', "", "[consumers.voice]: missing key 'unload'"),
+        ('"ollama"', '"olama"', "key 'kind' takes ollama, comfyui, systemd or http, not 'olama'"),
+        ("busy =", "restore_after = 5\nbusy =", "'restore_after' is only for the kind systemd"),
+        ("user = true", 'busy = "/busy"', "[consumers.whisper]: key 'busy' is a path"),
+        ("user = true", "user = true\nUser = false", "key 'user' is given twice"),
+        ("true", '"root"', "key 'user' takes true or false, not 'root'"),
+        ('"10m"', '"soon"', "key 'restore_after' takes a duration"),
+        ('"10m"', "-1", "key 'restore_after' takes a duration"),
+        ('["self"]', "[1]", "key 'can_coexist_with' takes a list of names"),
+        ('"/api/busy"', "true", "key 'busy' takes a path"),
+        ('"/api/unload"', '"POST /api/unload"', "key 'unload' takes a path"),
+        ("whisper-server.service", "--all", "[consumers.whisper]: key 'unit' takes"),
+        ("whisper-server.service", "whisper*", "key 'unit' takes"),
+        ("whisper-server.service", "a.service b.service", "key 'unit' takes"),
+        (VOICE, "ftp://127.0.0.1", "[consumers.voice]: key 'url' takes"),
+        (VOICE, "8766", "key 'url' takes"),
+        (VOICE, "http:/127.0.0.1", "key 'url' takes"),
+        (VOICE, "http://127.0.0.1:87660", "key 'url' takes"),
+        (VOICE, "http://", "key 'url' takes"),
+        ('"systemd"', "systemd", "is not valid TOML: Invalid value (at line 6"),
+    ],
+)
+def test_a_mistake_is_named(load, good, bad, message):
+    with pytest.raises(ConsumersError, match=rf"card\.toml: .*{re.escape(message)}"):
+        load(FILE.replace(good, bad))
+
+
+def test_an_unreadable_file_is_named(load, tmp_path):
+    with pytest.raises(ConsumersError, match=r"none\.toml: cannot be read \(No such file"):
+        load_consumers(tmp_path / "none.toml")
+    with pytest.raises(ConsumersError, match="is not UTF-8"):
+        load(FILE, "utf-16")
+
+
+def test_a_file_may_list_nobody(load):
+    assert load("# nobody yet\n") == ()
+
+
+def test_a_credential_is_not_repeated(load):
+    assert "secret" not in repr(load(FILE.replace("//", "//me:secret@")))
+    with pytest.raises(ConsumersError) as raised:
+        load(FILE.replace(VOICE, "http://me:secret@127.0.0.1:port"))
+    assert "secret" not in str(raised.value)
+    assert raised.value.__context__ is None
