@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import inspect
 import json
 import logging
+import time
 
 import httpx
 from asgi_lifespan import LifespanManager
+from starlette.applications import Starlette
 
 from asgi_admission.observe import log as log_module
 
@@ -36,6 +39,15 @@ async def turns(count=200):
     """Lets all that is ready run. No time has to pass."""
     for _ in range(count):
         await asyncio.sleep(0)
+
+
+async def until(look):
+    """Polls what a thread of the middleware does, which has no event to wait on."""
+    give_up = time.monotonic() + 20
+    while not (seen := await found if inspect.isawaitable(found := look()) else found):
+        assert time.monotonic() < give_up, "still not so after 20 s"
+        await asyncio.sleep(0.002)
+    return seen
 
 
 class LogLines(logging.Handler):
@@ -159,6 +171,9 @@ class HeldApp:
             finished.set()
 
     async def __call__(self, scope, receive, send):
+        if scope["type"] == "lifespan":
+            await Starlette()(scope, receive, send)
+            return
         name = dict(scope["headers"])[b"x-request-id"].decode()
         self.started.append(name)
         self.running.add(name)

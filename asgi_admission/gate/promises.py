@@ -1,8 +1,10 @@
 """Memory that was promised, and how much of it a reading already shows as taken.
 
-Nobody tells us what a request has allocated; only the level of use is seen. So a promise counts
-as taken only as far as the level has grown since it was made, and all of them together no further
-than the level stands above its resting point.
+Nobody tells us what a request has allocated; only the level of use is seen. What stands above its
+resting point counts as taken. But if ended requests leave memory behind, as with a prefix cache,
+that would cancel promises that are still open. So while there is a sign of that, a promise counts
+as taken only as far as the level has grown since it was made. That errs on the safe side: a rise
+and a fall between the same two readings hide each other.
 """
 
 import math
@@ -10,6 +12,7 @@ import math
 from .ticket import Ticket
 
 _RESTING_SECONDS = 0.25  # an app frees a request's memory a moment after its last chunk
+_MEMORY_OF_LEFTOVERS = 60.0
 
 
 class Promises:
@@ -20,7 +23,8 @@ class Promises:
         self._growth = 0  # all rises of the level, added up
         self._level: int | None = None
         self._resting_level: int | None = None
-        self._ended_at = -math.inf
+        self._unexplained = 0  # above the resting point, and more than was promised
+        self._ended_at = self._rested_at = self._left_behind_at = -math.inf
 
     def __len__(self) -> int:
         return len(self._growth_at)
@@ -34,9 +38,6 @@ class Promises:
         """What is likely to come back once all promises have ended."""
         return (self._level or 0) - (self._resting_level or 0)
 
-    def is_resting(self, now: float) -> bool:
-        return not self._growth_at and now >= self._ended_at + _RESTING_SECONDS
-
     def make(self, ticket: Ticket) -> None:
         self._growth_at[ticket] = self._growth
         self.promised += ticket.memory or 0
@@ -49,12 +50,23 @@ class Promises:
             self._ended_at = now
 
     def observe(self, level: int, now: float) -> None:
-        if self._level is not None:
-            self._growth += max(0, level - self._level)
-        self._level = level
-        if self._resting_level is None or level < self._resting_level or self.is_resting(now):
+        rise = 0 if self._level is None else level - self._level
+        self._level, self._growth = level, self._growth + max(0, rise)
+        if not self._growth_at and now >= self._ended_at + _RESTING_SECONDS:
+            if self._rested_at < self._ended_at and self.above_rest > 0:
+                self._left_behind_at = now
+            self._resting_level, self._rested_at, self._unexplained = level, now, 0
+        elif self._resting_level is None or level < self._resting_level:
             self._resting_level = level
-        taken = 0
+        self._unexplained = max(
+            0, self._unexplained + min(0, rise), self.above_rest - self.promised
+        )
+        self.taken = min(self.promised, self.above_rest)
+        if self._unexplained or now < self._left_behind_at + _MEMORY_OF_LEFTOVERS:
+            self.taken = min(self.taken, self._covered_by_growth())
+
+    def _covered_by_growth(self) -> int:
+        covered = 0
         for ticket, growth_then in reversed(self._growth_at.items()):
-            taken = min(taken + (ticket.memory or 0), self._growth - growth_then)
-        self.taken = min(taken, self.above_rest)
+            covered = min(covered + (ticket.memory or 0), self._growth - growth_then)
+        return covered

@@ -6,13 +6,15 @@ import json
 from types import SimpleNamespace as Fields
 
 import pytest
+from prometheus_client import CollectorRegistry, Gauge, make_asgi_app
+from prometheus_client.parser import text_string_to_metric_families
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
-from starlette.routing import Mount
+from starlette.routing import Mount, Route
 
-from asgi_admission import AdmissionMiddleware
+from asgi_admission import AdmissionMiddleware, MemoryReading
 from asgi_admission.engines import vllm
 from tests.harness import CHAT, DONE, Call, chunk, start, token, turns
 
@@ -222,3 +224,25 @@ async def test_a_background_response_outlives_its_client(log):
     call.leave()
     await call
     assert len(engine.sequences) == 1
+
+
+async def test_a_full_card_does_not_shut_the_gate_and_the_kv_cache_is_the_budget(log):
+    engine = Double(memory_monitor=lambda: MemoryReading(total=80 << 30, free=0))
+    calls = [engine.call(name, body={"prompt": "Hi", "max_tokens": 60_000}) for name in "ab"]
+    await calls[0].got_bytes.wait()
+    await turns()
+    await engine.finish(*calls)
+    assert log.only(request_id="b")["waited_for"] == "tokens"
+    assert log.only("started")["sources"]["token_budget"] == "engine"
+    assert "100000 tokens" in log.only("warning", code="memory_not_used")["message"]
+
+
+async def test_our_metrics_are_on_the_engines_own_page(log):
+    engine, registry = Double(), CollectorRegistry()
+    Gauge("vllm:num_requests_running", "Its own.", registry=registry)
+    engine.app.routes.insert(0, Route("/metrics", JSONResponse({})))
+    engine.app.routes[0].app = make_asgi_app(registry)
+    asked = {"accept": "application/openmetrics-text", "accept-encoding": "gzip"}
+    page = await engine.call(path="/metrics", method="GET", headers=asked, body=b"")
+    names = {family.name for family in text_string_to_metric_families(page.body.decode())}
+    assert {"vllm:num_requests_running", "admission_in_flight"} <= names

@@ -12,9 +12,9 @@ from asgi_admission.gate.ticket import Served, Size, State, Ticket
 class Driver:
     """A request given `seconds` ends by itself, and one given `patience` leaves by itself."""
 
-    def __init__(self, limit=1, **rules):
+    def __init__(self, limit=1, memory=None, sharing=None, **rules):
         rules = {"max_queue": 1000, "queue_timeout": 600, "starvation_timeout": 120, **rules}
-        self.gate = Gate(Rules(**rules), limit)
+        self.gate = Gate(Rules(**rules), limit, memory, sharing)
         self.now = 0.0
         self.started = []
         self.completed = []
