@@ -1,9 +1,11 @@
+import contextlib
 import os
 
 import pytest
 
 from .members import Members
 from .redis_server import RedisServer
+from .workers import Worker
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +37,30 @@ def in_redis(redis_server):
 @pytest.fixture(params=["in_files", "in_redis"])
 def members(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["file", "redis"])
+def store_url(request, tmp_path):
+    if request.param == "file":
+        return (tmp_path / "store").as_uri()
+    return request.getfixturevalue("redis_server").url
+
+
+@pytest.fixture(scope="package")
+def running_workers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    with contextlib.ExitStack() as stack:
+        workers = [Worker(folder) for _ in range(3)]
+        for worker in workers:
+            stack.callback(worker.stop)
+        yield [stack.enter_context(worker) for worker in workers]
+
+
+@pytest.fixture
+def workers(running_workers):
+    """Three processes, each on its own port and with no gate yet. Name it after the store."""
+    known = [len(worker.output) for worker in running_workers]
+    yield running_workers
+    for worker, length in zip(running_workers, known, strict=True):
+        worker.close_gate()
+        assert "Traceback" not in worker.output[length:]
