@@ -90,6 +90,7 @@ def test_memory_that_an_ended_request_left_behind_does_not_stand_in_for_a_promis
 @pytest.mark.parametrize(("seen_to_keep", "third"), [(False, RUNNING), (True, WAITING)])
 def test_a_level_that_stays_as_one_ends_and_one_starts(seen_to_keep, third):
     card = Card(stranger=3)
+    card.advance(1)
     card.leave(*card.ask(1))
     card.advance(1)
     card.read(own=seen_to_keep)
