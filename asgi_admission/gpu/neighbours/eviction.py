@@ -36,8 +36,8 @@ def evict(
         pause = min(pause * 2, _LAST_POLL_SECONDS)
         answered = call.done()
         error = call.exception() if answered else None
+        fits = missing() <= 0  # first, so that the figures logged are no older than the verdict
         after = survey.refresh(only=name)
-        fits = missing() <= 0
         gained = _gained(name, before, after, fits)
         if gained > most_gained:
             most_gained, gained_at = gained, time.monotonic()
