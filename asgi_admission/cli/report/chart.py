@@ -10,14 +10,14 @@ from ..drawing import OUTCOME_STYLES, bars
 from ..wording import duration, number
 from .figures import Load
 
-_LABELS_WIDTH = 24
+_LABELS_WIDTH = 26
 _WIDEST_BAR = 4
 
 
 def load_chart(console: Console, load: Load) -> Table:
     periods = load.periods
     bar_width = max(1, min(_WIDEST_BAR, (console.width - _LABELS_WIDTH) // len(periods)))
-    chart = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim")
+    chart = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="dim")
     chart.add_column(Text("Load", "not dim bold"), no_wrap=True, min_width=14)
     chart.add_column("peak", justify="right", no_wrap=True)
     chart.add_column(f"by arrival, {_length(load.period_seconds)} to a bar", overflow="crop")

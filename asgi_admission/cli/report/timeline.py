@@ -6,7 +6,7 @@ from .entry import Entry, utc
 from .figures import Load, Period
 from .tallies import higher
 
-MAX_PERIODS = 56  # beside its labels, the chart then fits 80 columns
+MAX_PERIODS = 54  # beside its labels, the chart then fits 80 columns
 _MAX_HELD = 2000
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _SHOWN_LENGTHS = (
