@@ -53,7 +53,7 @@ class StoreLink:
         self._beating = threading.Lock()
         self._fault: BaseException | None = None
         self._trust_at = self._ask_again_at = math.inf
-        self._woken = self._has_places = False
+        self._woken = self._has_places = self._has_pool_place = False
         self._tenant_places: set[str] = set()
         self._told_memory = (0, 0)
 
@@ -124,6 +124,9 @@ class StoreLink:
         sharing = self._sharing
         if sharing.ended or sharing.started or sharing.asks():
             return True
+        # A waiter that its tenant holds up must not keep the pool's next permit from others.
+        if self._has_pool_place and sharing.wanted is None:
+            return True
         gives_up_places = self._has_places and not self._gate.has_waiters
         return gives_up_places or self._memory_figures() != self._told_memory
 
@@ -149,7 +152,8 @@ class StoreLink:
             change = self._take_change(asked)
         answer = self.store.settle(change)
         if answer.retry_in is not None:
-            self._ask_again_at = min(self._ask_again_at, time.monotonic() + answer.retry_in + 0.002)
+            pause = min(answer.retry_in + 0.002, _ASK_AGAIN)
+            self._ask_again_at = min(self._ask_again_at, time.monotonic() + pause)
         self._door.step(functools.partial(self._apply, asked, change, answer))
 
     def _take_change(self, asked: list[Ticket]) -> Change:
@@ -183,6 +187,10 @@ class StoreLink:
         self._tenant_places.update(t.tenant for t, blocker in answers if blocker == "tenant")
         kept = change.keep_pool_place or bool(change.keep_tenant_places)
         self._has_places = kept or any(blockers)
+        self._has_pool_place &= change.keep_pool_place
+        for ticket, blocker in answers:
+            if ticket.lease is None and blocker != "tenant":
+                self._has_pool_place = blocker is not None
         if change.memory is not None:  # as the store has it now
             granted = sum(c.memory or 0 for c, b in zip(change.ask, blockers, strict=True) if not b)
             self._told_memory = (change.memory.promised + granted, change.memory.untaken + granted)

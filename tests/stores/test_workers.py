@@ -4,6 +4,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from asgi_admission.stores.base import PLACE_SECONDS
 from tests.processes import eventually
 
 from .workers import Stream, Worker, most_at_once, notes, share, start_order
@@ -78,6 +79,24 @@ def test_a_tenant_cap_holds_across_pools_and_holds_up_no_other_tenant(store_url,
     Stream(b, seconds=0, tenant="y").ended()
     assert most_at_once(a.folder, [first.finish(), second.ended()]) == 1
     assert b.line(second.id)["waited_for"] == "tenant"
+
+
+def test_a_waiter_that_its_tenant_holds_up_gives_up_its_place_in_the_pool(store_url, workers):
+    a, b = share(workers[:2], store_url, max_concurrent=1, tenant_max_concurrent=1)
+    workers[2].open_gate(shared=store_url, pool="other", tenant_max_concurrent=1)
+    first, held_up = Stream(a, tenant="y").started(), b.waiter(seconds=0, tenant="x")
+    elsewhere = Stream(workers[2], tenant="x").started()
+    first.finish()
+    Stream(a, seconds=0, tenant="z").ended()
+    assert most_at_once(a.folder, [elsewhere.finish(), held_up.ended()]) == 1
+
+
+def test_a_place_is_kept_through_a_long_wait(redis_server, workers):
+    a, b = share(workers[:2], redis_server.url, max_concurrent=1, shared_lease="10m")
+    long = Stream(a, seconds=PLACE_SECONDS + 0.3).started()
+    waiters = [b.waiter(seconds=0), a.waiter(seconds=0)]
+    long.ended()
+    assert start_order(a.folder, [stream.ended() for stream in waiters]) == waiters
 
 
 def test_a_worker_with_a_long_queue_starves_no_other(store_url, workers):
