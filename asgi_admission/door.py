@@ -28,6 +28,10 @@ class Door:
             asyncio.AbstractEventLoop, tuple[float, weakref.ref[asyncio.TimerHandle]]
         ] = weakref.WeakKeyDictionary()
 
+    def pass_through(self, ticket: Ticket) -> bool:
+        with self.lock:
+            return self.gate.pass_through(ticket, time.monotonic())
+
     def enter(self, ticket: Ticket) -> asyncio.Future[None] | None:
         """If it has to wait: a future for when it runs, is refused or has left. The caller must
         `leave` in any case."""
@@ -42,7 +46,9 @@ class Door:
         """Returns `peak_in_flight`."""
         with self.lock:
             peak = self.gate.permits.peak_since(ticket)
-            self._carry_out([ticket, *self.gate.leave(ticket, served, time.monotonic())])
+            decided = self.gate.leave(ticket, served, time.monotonic())
+            if self._decisions or self.observers:
+                self._carry_out([ticket, *decided])
             return peak
 
     def peak_in_flight(self, ticket: Ticket) -> int | None:

@@ -29,7 +29,7 @@ from .gpu.sources import open_device
 from .gpu.watch import Watch
 from .layers import inner_layer
 from .observe.log import FLUSH_SECONDS
-from .observe.record import clipped
+from .observe.record import MAX_TEXT
 from .observe.totals import Totals
 from .routes import WELL_KNOWN_INFERENCE, Routes, route_path
 from .sizing import build_gate, limits_of
@@ -124,9 +124,11 @@ class Runtime:
         if not self._gated.match(scope) or self._exempt.match(scope):
             return app
         if settings.on_disconnect != "auto":
-            return Route(clipped(inner_path), settings.on_disconnect)
+            return Route(inner_path[:MAX_TEXT], settings.on_disconnect)
         named = settings.routes is not None or not self._engine.is_generic
-        return Route(clipped(inner_path), "cancel" if named or _WELL_KNOWN.match(scope) else "wait")
+        return Route(
+            inner_path[:MAX_TEXT], "cancel" if named or _WELL_KNOWN.match(scope) else "wait"
+        )
 
     def _make_door(self) -> tuple[Door, StoreLink | None]:
         configuration, limits = self._configuration, self._limits

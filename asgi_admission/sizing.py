@@ -49,6 +49,7 @@ def build_gate(
     )
     gate = Gate(rules, limits.permits, _memory(configuration, engine), sharing)
     if engine.capacity is not None and engine.reads_queue:
+        gate.counts_only_permits = False
         gate.permits.reserve = max(2, math.ceil(engine.capacity.share / 16))
         gate.permits.cache_tokens = engine.capacity.cache_share
     return gate

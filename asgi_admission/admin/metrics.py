@@ -62,7 +62,7 @@ class Scrape(Collector):
         for name, (meaning, histogram_of) in _HISTOGRAMS.items():
             family = HistogramMetricFamily(f"admission_{name}", meaning, labels=self._labels)
             for report in self._reports:
-                histogram, bounds = histogram_of(report), (*map(str, map(float, BUCKETS)), "+Inf")
+                histogram, bounds = histogram_of(report), (*map(str, BUCKETS), "+Inf")
                 buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=False))
                 family.add_metric(self._values(report), buckets, histogram.seconds)
             yield family

@@ -68,7 +68,7 @@ class EngineLink:
 
     def begin(self, scope: Scope) -> "LinkedJob | None":
         job = None
-        if not self.is_generic and "jobs" not in self._broken:
+        if "jobs" not in self._broken:
             with self.guarded("jobs"):
                 job = self.engine.begin(scope)
         if job is None:

@@ -169,9 +169,9 @@ class VLLMJob(Job):
         ]
         counted = Usage(
             prompt_tokens=total([first_count(s.prompt_len) for s in prompts]),
-            completion_tokens=total(outputs),
+            completion_tokens=total([first_count(output) for output in outputs]),
             cached_tokens=total(
-                [None if s.is_prefilling else s.num_cached_tokens for s in prompts]
+                [None if s.is_prefilling else first_count(s.num_cached_tokens) for s in prompts]
             ),
         )
         if final is None or self._confirmed:  # after an abort, its own tally may stop short

@@ -1,18 +1,18 @@
 """Puts together what is known of a request, for its log line and for the gate to learn from."""
 
-import copy
 import time
 from typing import Literal
 
+from msgspec.structs import replace
 from starlette.types import Scope
 
 from ..engines.link import LinkedJob
 from ..gate.ticket import Served, State, Ticket
 from ..observe import spans
-from ..observe.record import Outcome, Record, clipped, milliseconds
+from ..observe.record import MAX_TEXT, Outcome, Record, milliseconds
 from ..observe.status import LiveRow
 from ..wire.facts import ReplyFacts
-from ..wire.prompt import Prompt
+from ..wire.prompt import Prompt, read_prompt
 from ..wire.tokens import Usage
 from .caller import Caller
 from .demand import Demand
@@ -21,51 +21,51 @@ from .response import Response
 from .shared import Shared
 
 _STALL_FIELDS = ("request_id", "method", "path", "model", "tenant", "phase", "bytes_sent")
+_UNOBSERVED = Served("completed")  # the gate learns nothing from it
 
 
 class Account:
-    __slots__ = (
-        *("_may_stream", "_shared", "arrived", "caller", "ended_at", "in_background", "job"),
-        *("left_at", "record", "response", "silent_since", "span", "stalled", "stopped_at"),
-        *("ticket", "written"),
-    )
+    ended_at: float | None = None  # when the last chunk had gone out
+    left_at: float | None = None
+    stopped_at: float | None = None
+    silent_since: float | None = None
+    job: LinkedJob | None = None
+    in_background = stalled = written = False
+    _may_stream = True
+    _unmeasured_body = b""
 
     def __init__(self, shared: Shared, scope: Scope, route: str) -> None:
         self.arrived = time.monotonic()
-        self.ended_at: float | None = None  # when the last chunk had gone out
-        self.left_at: float | None = None
-        self.stopped_at: float | None = None
-        self.silent_since: float | None = None
         caller = self.caller = Caller(scope)
+        settings = shared.settings
         self.record = Record(
             request_id=caller.request_id(),
             trace_id=caller.trace_id(),
-            method=clipped(scope["method"]),
-            path=clipped(scope["path"]),
-            tenant=caller.tenant(shared.settings.tenant_header),
-            priority=caller.priority(shared.settings.priority_header),
+            method=scope["method"][:MAX_TEXT],
+            path=scope["path"][:MAX_TEXT],
+            tenant=caller.tenant(settings.tenant_header),
+            priority=caller.priority(settings.priority_header),
         )
         self.ticket = Ticket(route)
         self.response = Response(shared.log)
         self.span = spans.recording_span(shared.log)
-        self.job: LinkedJob | None = None
-        self.in_background = self.stalled = self.written = False
-        self._may_stream = True
         self._shared = shared
+
+    def describe_briefly(self, prompt: Prompt, body: bytes) -> None:
+        """The body is measured only if the reply turns out to have no counts."""
+        self.record.model = prompt.model and prompt.model[:MAX_TEXT]
+        self.record.stream, self._unmeasured_body = prompt.stream, body
 
     def describe(self, prompt: Prompt, demand: Demand | None) -> None:
         record, ticket = self.record, self.ticket
-        record.model = prompt.model and clipped(prompt.model)
+        record.model = prompt.model and prompt.model[:MAX_TEXT]
         record.stream, self.in_background = prompt.stream, prompt.in_background
         if demand is not None:
-            record.tenant = record.tenant if demand.tenant is None else clipped(demand.tenant)
+            record.tenant = record.tenant if demand.tenant is None else demand.tenant[:MAX_TEXT]
             record.priority = record.priority if demand.priority is None else demand.priority
             ticket.declared_tokens, ticket.memory = demand.tokens, demand.memory
-        ticket.tenant, ticket.priority, ticket.size = (
-            record.tenant or "",
-            record.priority,
-            prompt.size,
-        )
+        ticket.tenant, ticket.priority = record.tenant or "", record.priority
+        ticket.size = prompt.size
         self._may_stream = prompt.stream is not False or not prompt.size.prompts
         if self._shared.settings.deadlines:
             first, last = self.caller.patience(self._may_stream)
@@ -77,6 +77,8 @@ class Account:
             self.record.outcome, self.record.reason = outcome, reason
 
     def served(self, request: LiveRequest | None) -> Served:
+        if not self.ticket.is_measured:
+            return _UNOBSERVED
         facts = self.response.facts()
         usage = self._reported(request, facts)
         ending: Literal["completed", "abandoned", "failed"] = "failed"
@@ -146,21 +148,23 @@ class Account:
 
     def _closing_record(self, request: LiveRequest | None) -> Record:
         """A copy, since another thread writes it out."""
-        record, ticket, response = copy.copy(self.record), self.ticket, self.response
+        record, ticket, response = replace(self.record), self.ticket, self.response
         facts = response.facts()
         if record.outcome is None:
             record.reason = self._failure(facts)
             record.outcome = "failed" if record.reason else "completed"
-        if record.outcome != "rejected":
+        if facts.error_type and record.outcome != "rejected":
             record.error_type = record.error_type or facts.error_type
         if ticket.state is not State.NEW:
-            record.queue_ms = milliseconds(0, ticket.waited)
+            record.queue_ms = ticket.waited and milliseconds(0, ticket.waited)
             record.queue_depth, record.waited_for = ticket.queue_depth, ticket.waited_for
         if request is not None:
             self._fill_in_tokens(record, self._reported(request, facts), facts)
-            record.stream = response.is_stream or record.stream
-            record.ttft_ms = milliseconds(ticket.started, response.first_token_at)
-            record.overrun_ms = milliseconds(self.left_at, self.stopped_at)
+            if response.is_stream:
+                record.stream = True
+                record.ttft_ms = milliseconds(ticket.started, response.first_token_at)
+            if self.left_at is not None:
+                record.overrun_ms = milliseconds(self.left_at, self.stopped_at)
         record.total_ms = milliseconds(self.arrived, self.ended_at or time.monotonic())
         return record
 
@@ -178,12 +182,24 @@ class Account:
     def _fill_in_tokens(self, record: Record, usage: Usage, facts: ReplyFacts) -> None:
         record.finish_reason = usage.finish_reason
         record.reasoning_tokens, record.cached_tokens = usage.reasoning_tokens, usage.cached_tokens
+        record.prompt_tokens, record.completion_tokens = (
+            usage.prompt_tokens,
+            usage.completion_tokens,
+        )
         record.tokens_exact = None not in (usage.prompt_tokens, usage.completion_tokens)
-        record.completion_tokens = _output_tokens(usage, facts)
-        record.prompt_tokens = usage.prompt_tokens
-        # Only output shows that the prompt was read at all.
-        if usage.prompt_tokens is None and record.completion_tokens and self.ticket.size.prompts:
-            record.prompt_tokens = round(self.ticket.cost.prompt)
+        if not record.tokens_exact:
+            record.completion_tokens = _output_tokens(usage, facts)
+            # Only output shows that the prompt was read at all.
+            if usage.prompt_tokens is None and record.completion_tokens:
+                record.prompt_tokens = self._estimated_prompt()
+
+    def _estimated_prompt(self) -> int | None:
+        ticket, door = self.ticket, self._shared.door
+        if not ticket.is_measured:
+            ticket.size = read_prompt(self._unmeasured_body, self.record.path).size
+            with door.lock:
+                ticket.cost = door.gate.cost_of(ticket)
+        return round(ticket.cost.prompt) if ticket.size.prompts else None
 
 
 def _output_tokens(reported: Usage, facts: ReplyFacts) -> int | None:

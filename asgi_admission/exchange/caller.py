@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from starlette.types import Scope
 
-from ..observe.record import clipped
+from ..observe.record import MAX_TEXT
 
 _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -23,7 +23,11 @@ if hasattr(os, "register_at_fork"):
 
 def read_headers(pairs: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
     """By lower-case name; the first of each."""
-    return {name.lower(): value for name, value in reversed(list(pairs))}
+    listed = list(pairs)
+    headers = dict(reversed(listed))
+    if b"".join(headers).islower():  # as nearly always
+        return headers
+    return {name.lower(): value for name, value in reversed(listed)}
 
 
 def whole_number(value: bytes | None) -> int | None:
@@ -35,14 +39,13 @@ def sane_id(value: bytes | None) -> str | None:
 
 
 class Caller:
-    __slots__ = ("_client", "_headers")
-
     def __init__(self, scope: Scope) -> None:
         self._headers = read_headers(scope["headers"])
         self._client = scope.get("client")
 
     def request_id(self) -> str:
-        return sane_id(self._headers.get(b"x-request-id")) or _ids.randbytes(16).hex()
+        given = self._headers.get(b"x-request-id")
+        return (given and sane_id(given)) or f"{_ids.getrandbits(128):032x}"
 
     def trace_id(self) -> str | None:
         parent = self._headers.get(b"traceparent")
@@ -61,11 +64,11 @@ class Caller:
     def tenant(self, header: str | None) -> str | None:
         if header and (named := self._configured(header)):
             is_secret = _CREDENTIAL.search(header)
-            return _digest(named) if is_secret else clipped(named.decode(errors="replace"))
+            return _digest(named) if is_secret else named.decode(errors="replace")[:MAX_TEXT]
         for name in (b"authorization", b"x-api-key", b"api-key"):
             if name in self._headers and (key := self._headers[name].strip()):
                 return _digest(key)
-        return clipped(str(self._client[0])) if self._client else None
+        return str(self._client[0])[:MAX_TEXT] if self._client else None
 
     def patience(self, stream: bool) -> tuple[float, float]:
         """Seconds that the client waits for the first bytes, and for the last."""

@@ -42,10 +42,9 @@ class Assessor:
         self._readers = ThreadPoolExecutor(1, "admission-read")
         self._hooks = ThreadPoolExecutor(4, "admission-classify")
 
-    def at_once(self, body: bytes, path: str) -> Prompt | None:
-        """All that there is to know, if that takes no thread and no hook."""
-        is_quick = self._classify is None and len(body) <= _INLINE_BYTES
-        return read_prompt(body, path) if is_quick else None
+    def is_instant(self, body: bytes) -> bool:
+        """Whether it takes no thread and no hook."""
+        return self._classify is None and len(body) <= _INLINE_BYTES
 
     async def prompt(self, body: bytes, path: str) -> Prompt:
         if len(body) <= _INLINE_BYTES:

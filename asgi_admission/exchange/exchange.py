@@ -17,6 +17,7 @@ from ..gate.ticket import State
 from ..layers import is_behind_base_http
 from ..observe.status import LiveRow
 from ..threads import call_on
+from ..wire.prompt import read_prompt, skim_prompt
 from ..wire.refusal import refusal
 from .account import Account
 from .answers import answer_nobody, refusal_messages
@@ -40,32 +41,27 @@ class Route(NamedTuple):
 
 
 class Exchange:
-    __slots__ = (
-        *("_account", "_app_part_over", "_assessing", "_dropped_since_cancel", "_dropping"),
-        *("_engine_stop", "_inbound", "_last_chunk", "_left_after_end_at", "_line_due"),
-        *("_linger", "_mode", "_only_last_chunk_left", "_outbound", "_record", "_request"),
-        *("_run", "_scope", "_served", "_shared", "_work", "loop"),
-    )
+    # Made at admission, so that a waiter stays small.
+    _work: Work | None = None
+    _request: LiveRequest | None = None
+    _run: AppRun | None = None
+
+    _assessing: anyio.CancelScope | None = None
+    _engine_stop: asyncio.Task[None] | None = None
+    _linger: asyncio.TimerHandle | None = None
+    _last_chunk = _only_last_chunk_left = False
+    _app_part_over = _line_due = _served = False
+    _dropping = False
+    _dropped_since_cancel = 0
+    _left_after_end_at: float | None = None
 
     def __init__(self, shared: Shared, route: Route, scope: Scope, receive: Receive, send: Send):
-        self.loop = asyncio.get_running_loop()
+        loop = self.loop = asyncio.get_running_loop()
         self._shared, self._scope, self._mode = shared, scope, route.mode
         self._account = Account(shared, scope, route.name)
         self._record = self._account.record
-        self._inbound = Inbound(receive, shared.budget)
-        self._outbound = Outbound(send, self.loop)
-        # Made at admission, so that a waiter stays small.
-        self._work: Work | None = None
-        self._request: LiveRequest | None = None
-        self._run: AppRun | None = None
-        self._assessing: anyio.CancelScope | None = None
-        self._engine_stop: asyncio.Task[None] | None = None
-        self._linger: asyncio.TimerHandle | None = None
-        self._last_chunk = self._only_last_chunk_left = False
-        self._app_part_over = self._line_due = self._served = False
-        self._dropping = False
-        self._dropped_since_cancel = 0
-        self._left_after_end_at: float | None = None
+        self._inbound = Inbound(receive, shared.budget, loop)
+        self._outbound = Outbound(send, loop)
 
     async def serve(self, receive: Receive) -> None:
         self._shared.live.add(self)
@@ -83,7 +79,13 @@ class Exchange:
                 self._failed(error)
             raise
         finally:
-            await self._clean_up()
+            try:
+                if unfinished := self._clean_up():
+                    with anyio.CancelScope(shield=True):
+                        await asyncio.wait(unfinished)
+            finally:
+                self._dropping = self._served = True
+                self._inbound.close()
 
     # Before the app is called
 
@@ -101,10 +103,12 @@ class Exchange:
             return False
         if body is None:
             self._client_lost()
-        elif shared.memory is None and (prompt := shared.assessor.at_once(body, self._record.path)):
-            account.describe(prompt, None)
-        else:
+        elif shared.memory is not None or not shared.assessor.is_instant(body):
             await self._assess(body)
+        elif self._passes_through(body):
+            return True
+        else:
+            account.describe(read_prompt(body, self._scope["path"]), None)
         if not self._dropping:
             self._record.phase = "queued"
             if decision := shared.door.enter(account.ticket):
@@ -114,11 +118,19 @@ class Exchange:
             await self._refuse(account.ticket.refusal)
         return account.ticket.state is State.RUNNING
 
+    def _passes_through(self, body: bytes) -> bool:
+        door = self._shared.door
+        prompt = door.gate.counts_only_permits and skim_prompt(body, self._scope["path"])
+        if not (prompt and door.pass_through(self._account.ticket)):
+            return False
+        self._account.describe_briefly(prompt, body)
+        return True
+
     async def _assess(self, body: bytes) -> None:
         assessor, memory = self._shared.assessor, self._shared.memory
         self._inbound.watch(self._connection_closed)
         with anyio.CancelScope() as self._assessing:
-            prompt = await assessor.prompt(body, self._record.path)
+            prompt = await assessor.prompt(body, self._scope["path"])
             self._account.describe(prompt, await assessor.demand(self._scope, body))
             if memory is not None:
                 await memory.fresh_reading()
@@ -142,7 +154,7 @@ class Exchange:
 
     async def _answer_departed_client(self) -> None:
         async def send(message: Message) -> None:
-            await self._outbound.send(message, time.monotonic(), self._client_lost)
+            await self._outbound.send(message, time.monotonic())
 
         if self._record.outcome == "disconnected":
             await answer_nobody(self._scope, self._inbound.receive, send)
@@ -157,7 +169,8 @@ class Exchange:
             self._record.request_id, self._work, self._shared.log, self.loop
         )
         put_in_state(scope, self._request)
-        if not account.in_background:  # such a job is meant to outlive its client
+        # A job in the background is meant to outlive its client.
+        if not (self._shared.engine.is_generic or account.in_background):
             account.job = self._shared.engine.begin(scope)
         if self._mode == "cancel" or self._record.stream:
             self._could_be_cancelled()
@@ -165,11 +178,10 @@ class Exchange:
             # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
             scope["asgi"] = {**scope["asgi"], "spec_version": "2.3"}
         run = self._run = AppRun(self.loop, self._call_app, self._app_returned)
-        await asyncio.sleep(0)
+        await self._inbound.listen(self._connection_closed)
         if not run.task.done():
-            self._inbound.watch(self._connection_closed)
             await asyncio.wait([run.task])
-        run.note_end()
+            run.note_end()
         run.pass_on_context()
         if run.error is not None:
             raise run.error
@@ -193,8 +205,10 @@ class Exchange:
             body, account = message.get("body", b""), self._account
             account.response.note_chunk(body, now)
             account.silent_since = now
-            if await outbound.send(message, now, self._client_lost):
+            if await outbound.send(message, now):
                 self._record.bytes_sent += len(body)
+            else:
+                self._client_lost()
         elif kind == "http.response.start":
             await self._send_start(message, now)
             if self._record.phase != "streaming":
@@ -203,57 +217,62 @@ class Exchange:
             await self._send_last(message, now)
             return
         else:
-            size = self._account.response.note(message, now)
+            size = self._account.response.note(message, False, now)
             if self._dropping:
                 await self._drop()
-            elif await outbound.send(message, now, self._client_lost):
-                self._record.bytes_sent += size
+            else:
+                self._count(size, await outbound.send(message, now))
         if now > outbound.look_up_at:
             await outbound.look_up()
 
     async def _send_start(self, message: Message, now: float) -> None:
-        account, record = self._account, self._record
+        account, record, response = self._account, self._record, self._account.response
         # If it has blocked the loop, clients may have left unheard. An engine never blocks.
-        if self._run and account.job is None and now - account.ticket.started > _LONG_SILENCE:
+        if self._run and now - (account.silent_since or now) > _LONG_SILENCE and not account.job:
             await hear_disconnects()
         message = {**message, "headers": list(message.get("headers", ()))}
-        account.response.note_start(message, account.ticket.size.choices, now)
-        if account.response.own_id is None:
+        response.note_start(message, account.ticket.size.choices, now)
+        if response.own_id is None:
             message["headers"].append((b"x-request-id", record.request_id.encode()))
         else:  # the log must have the id that the client sees
-            record.request_id = sane_id(account.response.own_id) or record.request_id
+            record.request_id = sane_id(response.own_id) or record.request_id
         if self._dropping:
             await self._drop()
             return
         if self._run is not None:
             account.silent_since = now
-            if account.response.length is None:
+            if response.length is None:
                 record.phase = "streaming"
                 self._could_be_cancelled()  # Starlette itself cancels a stream whose client left
-        if await self._outbound.send(message, now, self._client_lost):
+        if await self._outbound.send(message, now):
             record.status = message["status"]
+        else:
+            self._client_lost()
 
     async def _send_last(self, message: Message, now: float) -> None:
         account = self._account
         self._only_last_chunk_left = account.response.has_ended()
-        size = account.response.note(message, now)
+        size = account.response.note(message, True, now)
         # Before the send, since servers report a finished response as a disconnect too.
         self._last_chunk = True
         self._end_app_part()
         if account.span is not None:
             account.annotate_span(self._request)
-        if not self._dropping:
-            sending = self._outbound.send(message, now, self._client_lost)
-            if self._record.phase == "streaming":
-                with anyio.CancelScope(shield=True):  # Starlette takes that report for a real one
-                    taken = await sending
-            else:
-                taken = await sending
-            self._record.bytes_sent += size * taken
+        if self._record.phase == "streaming" and not self._dropping:
+            with anyio.CancelScope(shield=True):  # Starlette takes that report for a real one
+                self._count(size, await self._outbound.send(message, now))
+        elif not self._dropping:
+            self._count(size, await self._outbound.send(message, now))
         if self._linger is None and not self._line_due:
             if not self._is_interrupted():
                 account.ended_at = time.monotonic()
             self._linger = self.loop.call_later(_LINGER, self._make_line_due)
+
+    def _count(self, size: int, was_sent: bool) -> None:
+        if was_sent:
+            self._record.bytes_sent += size
+        else:
+            self._client_lost()
 
     def _could_be_cancelled(self) -> None:
         if self._account.job is None and self._mode != "release":
@@ -377,6 +396,7 @@ class Exchange:
             self._failed(error)
         elif not (self._last_chunk or self._dropping):
             self._account.end_as("failed", "truncated")
+        self._inbound.stop_listening()
         self._line_due = True
         self._end_app_part()
 
@@ -432,18 +452,18 @@ class Exchange:
             served = self._account.served(self._request)
             self._record.peak_in_flight = self._shared.door.leave(ticket, served)
 
-    async def _clean_up(self) -> None:
+    def _clean_up(self) -> list[asyncio.Task[None]]:
+        """Returns the tasks that are yet to end."""
         self._inbound.release_body()
-        if self._run is None:
+        watcher, run = self._inbound.stop_watching(), self._run
+        if run is None:
             self._line_due = True
             self._end_app_part()
-        tasks = (self._inbound.stop_watching(), self._run and self._run.task, self._engine_stop)
-        try:
-            if unfinished := [task for task in tasks if task and not task.done()]:
-                with anyio.CancelScope(shield=True):
-                    await asyncio.wait(unfinished)
-        finally:
-            self._dropping = self._served = True
-            self._inbound.close()
-            if self._run is not None:
-                self._run.note_end()
+        elif run.task.done():
+            run.note_end()
+            if watcher is None and self._engine_stop is None:
+                return []
+        else:
+            run.task.add_done_callback(lambda _: run.note_end())
+        tasks = (watcher, run.task if run else None, self._engine_stop)
+        return [task for task in tasks if task and not task.done()]

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.types import Message, Receive
 
 from .caller import Caller
-from .interrupt import Interrupts
+from .interrupt import Interrupts, cancels_of
 
 _DISCARD_SECONDS = 1
 _DISCARD_SILENCE = 0.1
@@ -43,33 +43,26 @@ class BodyBudget:
 
 
 class Inbound(Interrupts):
-    __slots__ = (
-        *("_body", "_budget", "_closed", "_held", "_listeners", "_reader", "_receive"),
-        *("_watcher", "body_ended", "heard_at"),
-    )
+    body_ended = False
+    is_reading = False
+    heard_at: float | None = None  # None until reading has begun
+    _body: bytes | None = None
+    _held = 0
+    _closed = _is_listening = False
+    _listeners: asyncio.Event | None = None
+    _watcher: asyncio.Task[None] | None = None
 
-    def __init__(self, receive: Receive, budget: BodyBudget) -> None:
-        super().__init__()
-        self.body_ended = False
-        self.heard_at: float | None = None  # None until reading has begun
+    def __init__(self, receive: Receive, budget: BodyBudget, loop: asyncio.AbstractEventLoop):
         self._receive = receive
         self._budget = budget
-        self._body: bytes | None = None
-        self._held = 0
-        self._closed = False
-        self._reader: Any = None  # the task that waits for the body
-        self._listeners: asyncio.Event | None = None
-        self._watcher: asyncio.Task[None] | None = None
-
-    @property
-    def is_reading(self) -> bool:
-        return self._reader is not None
+        task: Any = asyncio.current_task(loop)
+        self._server_task, self._earlier_cancels = task, cancels_of(task)
 
     async def read_body(self, stated_length: int | None, now: float) -> bytes | None:
         """None if the client left."""
         if stated_length and stated_length > self._budget.max_body:
             raise BodyRefused("body_too_large")
-        self.heard_at, self._reader = now, asyncio.current_task()
+        self.heard_at, self.is_reading = now, True
         try:
             chunk = await self._next_chunk()
             if chunk is not None:
@@ -77,15 +70,16 @@ class Inbound(Interrupts):
                 self._body = bytes(chunk) if self.body_ended else await self._collect(chunk)
             return self._body
         except asyncio.CancelledError:
-            if self.take_back(self._reader):
+            if self._take_back(self._server_task, self._earlier_cancels):
                 raise BodyRefused("body_timeout") from None
             raise
         finally:
-            self.take_back(self._reader)
-            self._reader = None
+            self.is_reading = False
+            if self._interrupted:
+                self._take_back(self._server_task)
 
     def time_out(self) -> None:
-        self.send_to(self._reader)
+        self._interrupt(self._server_task)
 
     async def _collect(self, first: bytes) -> bytes | None:
         body = io.BytesIO()  # it hands over its bytes with no copy, which would pause the loop
@@ -130,9 +124,10 @@ class Inbound(Interrupts):
         return {"type": "http.disconnect"}
 
     def release_body(self) -> None:
+        self._body = None
         if self._held:
             self._budget.give_back(self._held)
-        self._body, self._held = None, 0
+            self._held = 0
 
     def close(self) -> None:
         """From now on the app's `receive()` returns the disconnect."""
@@ -141,9 +136,28 @@ class Inbound(Interrupts):
             self._listeners.set()
 
     def watch(self, on_close: Callable[[], None]) -> None:
-        """Listens for the disconnect. A request that never waits for anything has no need to."""
+        """Listens for the disconnect in a task of its own, while the server's has other work."""
         if self._watcher is None and not self._closed:
             self._watcher = asyncio.create_task(self._read_until_closed(on_close))
+
+    async def listen(self, on_close: Callable[[], None]) -> None:
+        """The same in the server's task, which saves one, until `stop_listening`."""
+        if self._watcher is not None or self._closed:
+            return
+        self._is_listening = True
+        try:
+            await self._read_until_closed(on_close)
+        except asyncio.CancelledError:
+            if not self._take_back(self._server_task, self._earlier_cancels):
+                raise
+        finally:
+            self._is_listening = False
+            if self._interrupted:
+                self._take_back(self._server_task)
+
+    def stop_listening(self) -> None:
+        if self._is_listening:
+            self._interrupt(self._server_task)
 
     def stop_watching(self) -> asyncio.Task[None] | None:
         """Returns the task that is yet to end."""

@@ -7,18 +7,24 @@ from typing import Any
 
 
 class Interrupts:
-    __slots__ = ("_tasks",)
+    _interrupted: tuple[asyncio.Task[Any], ...] = ()
 
-    def __init__(self) -> None:
-        self._tasks: tuple[asyncio.Task[Any], ...] = ()
+    def _interrupt(self, task: asyncio.Task[Any]) -> None:
+        if task not in self._interrupted and task.cancel():
+            self._interrupted += (task,)
 
-    def send_to(self, task: asyncio.Task[Any]) -> None:
-        if task not in self._tasks and task.cancel():
-            self._tasks += (task,)
-
-    def take_back(self, task: asyncio.Task[Any]) -> bool:
+    def _take_back(self, task: asyncio.Task[Any], earlier_cancels: int = 0) -> bool:
         """After the `await`, however it ended: whether we, and only we, had cancelled it."""
-        if task not in self._tasks:
+        tasks = self._interrupted
+        if task not in tasks:
             return False
-        self._tasks = tuple(other for other in self._tasks if other is not task)
-        return sys.version_info < (3, 11) or task.uncancel() == 0
+        self._interrupted = () if len(tasks) == 1 else tuple(t for t in tasks if t is not task)
+        return sys.version_info < (3, 11) or task.uncancel() <= earlier_cancels
+
+
+if sys.version_info >= (3, 11):
+    cancels_of = asyncio.Task.cancelling
+else:
+
+    def cancels_of(task: asyncio.Task[Any]) -> int:
+        return 0

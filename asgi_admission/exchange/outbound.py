@@ -7,7 +7,6 @@ blocked send returns first, and the app's cancel lands in the generator's own ne
 
 import asyncio
 import time
-from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -15,7 +14,7 @@ from starlette.types import Message, Send
 
 from .interrupt import Interrupts
 
-_HOGGING_SECONDS = 0.002
+_HOGGING_SECONDS = 0.004
 _TURNS_TO_HEAR_A_DISCONNECT = 12
 
 
@@ -26,36 +25,32 @@ async def hear_disconnects() -> None:
 
 
 class Outbound(Interrupts):
-    __slots__ = ("_loop", "_probing", "_send", "look_up_at", "sending_since")
+    look_up_at = 0.0
+    _probing = False
 
     def __init__(self, send: Send, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__()
         self.sending_since: dict[Any, float] = {}  # by task
-        self.look_up_at = 0.0
         self._send = send
         self._loop = loop
-        self._probing = False
 
-    async def send(self, message: Message, now: float, on_lost: Callable[[], None]) -> bool:
-        """Whether the server took it."""
+    async def send(self, message: Message, now: float) -> bool:
+        """Whether the server took it. If not, the client is lost."""
         task: Any = asyncio.current_task(self._loop)
         self.sending_since[task] = now
         try:
             await self._send(message)
             return True
         except asyncio.CancelledError:
-            if not self.take_back(task):
+            if not self._take_back(task):
                 raise
-            return False
         except (OSError, RuntimeError) as error:
             # uvloop reports a closed socket as a RuntimeError; any other is the app's mistake.
             if isinstance(error, RuntimeError) and "handler is closed" not in str(error):
                 raise
         finally:
             del self.sending_since[task]
-            if self._tasks:
-                self.take_back(task)
-        on_lost()
+            if self._interrupted:
+                self._take_back(task)
         return False
 
     async def look_up(self) -> None:
@@ -69,7 +64,7 @@ class Outbound(Interrupts):
     def abandon(self) -> None:
         """Ends the sends that are blocked."""
         for task in self.sending_since:
-            self.send_to(task)
+            self._interrupt(task)
 
     def _loop_turned(self) -> None:
         self._probing = False

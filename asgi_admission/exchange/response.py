@@ -1,7 +1,5 @@
 """What is known of the app's response so far."""
 
-from collections.abc import Callable
-
 from starlette.types import Message
 
 from ..observe.log import Log
@@ -10,6 +8,7 @@ from ..wire.reply import ReplyReader
 from .caller import read_headers, whole_number
 
 _BODY_MESSAGES = ("http.response.body", "http.response.zerocopysend")
+_NO_FACTS = ReplyFacts(1)
 
 
 def is_last(message: Message) -> bool:
@@ -19,24 +18,18 @@ def is_last(message: Message) -> bool:
 
 
 class Response:
-    __slots__ = (
-        *("_body_bytes", "_log", "_reader", "first_token_at", "length", "own_id"),
-        *("started_at", "status"),
-    )
+    status = 0
+    is_stream = False
+    own_id: bytes | None = None
+    length: int | None = None
+    started_at: float | None = None
+    first_token_at: float | None = None
+    _reader: ReplyReader | None = None
+    _body_bytes = 0
+    _is_closed = False
 
     def __init__(self, log: Log) -> None:
-        self.status = 0
-        self.own_id: bytes | None = None
-        self.length: int | None = None
-        self.started_at: float | None = None
-        self.first_token_at: float | None = None
         self._log = log
-        self._reader: ReplyReader | None = None
-        self._body_bytes = 0
-
-    @property
-    def is_stream(self) -> bool:
-        return self._reader is not None and self._reader.is_stream
 
     def note_start(self, message: Message, choices: int, now: float) -> None:
         self.status, self.started_at = message["status"], now
@@ -45,6 +38,7 @@ class Response:
         self.length = whole_number(header(b"content-length"))
         kind, encoding = header(b"content-type", b""), header(b"content-encoding", b"")
         self._reader = ReplyReader(kind.decode("latin-1"), encoding.decode("latin-1"), choices)
+        self.is_stream = self._reader.is_stream
 
     def note_chunk(self, body: bytes, now: float) -> None:
         self._body_bytes += len(body)
@@ -56,18 +50,27 @@ class Response:
             if self.first_token_at is None and reader.has_first_token:
                 self.first_token_at = now
 
-    def note(self, message: Message, now: float) -> int:
+    def note(self, message: Message, is_last: bool, now: float) -> int:
         """Any message after the start. Returns the body bytes that it carries."""
-        if message["type"] == "http.response.body":
-            self.note_chunk(body := message.get("body", b""), now)
-            return len(body)
-        size = max(0, (self.length or 0) - self._body_bytes) if is_last(message) else 0
-        self._body_bytes += size
-        return size
+        if message["type"] != "http.response.body":
+            size = max(0, (self.length or 0) - self._body_bytes) if is_last else 0
+            self._body_bytes += size
+            return size
+        body = message.get("body", b"")
+        if is_last and not self.is_stream:
+            self._body_bytes += len(body)
+            self.close(body)
+        else:
+            self.note_chunk(body, now)
+        return len(body)
 
     def facts(self) -> ReplyFacts:
-        self._read(ReplyReader.catch_up)
-        return self._reader.facts if self._reader else ReplyFacts(1)
+        if self._reader is not None and not self._is_closed:
+            try:
+                self._reader.catch_up()
+            except Exception as error:
+                self._parser_failed(error)
+        return self._reader.facts if self._reader else _NO_FACTS
 
     def tokens_so_far(self) -> int | None:
         """Any thread may ask."""
@@ -80,13 +83,11 @@ class Response:
             return True
         return self.is_stream and self.facts().ended
 
-    def close(self) -> None:
-        self._read(ReplyReader.close)
-
-    def _read(self, step: Callable[[ReplyReader], None]) -> None:
-        if self._reader is not None:
+    def close(self, last_chunk: bytes = b"") -> None:
+        if self._reader is not None and not self._is_closed:
+            self._is_closed = True
             try:
-                step(self._reader)
+                self._reader.close(last_chunk)
             except Exception as error:
                 self._parser_failed(error)
 

@@ -12,7 +12,9 @@ import anyio
 
 
 class AppRun:
-    __slots__ = ("_context", "_grace", "_on_return", "_scope", "error", "task")
+    error: BaseException | None = None
+    _grace: asyncio.TimerHandle | None = None
+    _context: contextvars.Context | None = None
 
     def __init__(
         self,
@@ -20,10 +22,7 @@ class AppRun:
         call: Callable[[], Awaitable[None]],
         on_return: Callable[[BaseException | None], None],
     ) -> None:
-        self.error: BaseException | None = None
         self._scope = anyio.CancelScope()
-        self._grace: asyncio.TimerHandle | None = None
-        self._context: contextvars.Context | None = None
         self._on_return: Callable[[BaseException | None], None] | None = on_return
         self.task = loop.create_task(self._run(call))
 
@@ -68,5 +67,4 @@ class AppRun:
         on_return, self._on_return = self._on_return, None
         if on_return is not None:
             self.error = error
-            self.spare()
             on_return(error)

@@ -27,11 +27,9 @@ class Hold:
 
 
 class Work:
-    __slots__ = ("_holds", "_lock", "_on_release", "_pool_jobs", "_pool_jobs_count", "stopped")
+    stopped = _pool_jobs_count = False
 
     def __init__(self, on_release: Callable[[], None]) -> None:
-        self.stopped = False
-        self._pool_jobs_count = False
         self._on_release = on_release
         self._lock = threading.Lock()
         self._holds: set[Hold] = set()

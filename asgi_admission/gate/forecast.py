@@ -8,7 +8,7 @@ from .lanes import Lanes
 from .policies import Fifo
 from .ranking import Ranking
 from .rules import Rules
-from .ticket import Cost, Served, Ticket
+from .ticket import Served, Ticket
 
 _CLEAR = 0.8  # a wait is clearly too long when even this share of it is
 _MARGIN = 0.02  # of a timeout: the network, and the client's clock starting before ours
@@ -33,9 +33,16 @@ class Forecast:
         self._limit = limit
         self._cap = min(limit, rules.tenant_max_concurrent or limit)
 
-    def arrived(self, ticket: Ticket, now: float) -> Cost:
+    def arrived(self, now: float) -> None:
         self._arrivals.append(now)
-        return self.history.of(ticket).costs.estimate(ticket)
+
+    def passed_through(self, ticket: Ticket, now: float) -> bool:
+        """Counts it as running, unless its route has something to learn from it."""
+        if self.history.of(ticket).wants_a_sample(now):
+            return False
+        self._arrivals.append(now)
+        self._running += 1
+        return True
 
     def waiting(self, ticket: Ticket) -> None:
         """Count a waiter's service, or count it anew."""
@@ -53,6 +60,8 @@ class Forecast:
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
         self._running -= 1
+        if not ticket.is_measured:
+            return
         self._unranked.discard(ticket)
         self._earliest_ends.discard(ticket)
         self.history.observe(ticket, served, now)
@@ -120,7 +129,9 @@ class Forecast:
             service = self.history.of(ticket).service(ticket)
             end = ticket.started + (service.quick if service else 0)
             self._earliest_ends.put(ticket, (end, ticket.number))
-        return max(0, self._earliest_ends.first_key()[0] - now) if self._earliest_ends else 0
+        if not self._earliest_ends or len(self._earliest_ends) < self._running:
+            return 0  # one that was not measured may end at any moment
+        return max(0, self._earliest_ends.first_key()[0] - now)
 
 
 def _start_by(arrived: float, deadline: float, need: Span | None, overloaded: bool) -> float:

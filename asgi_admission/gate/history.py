@@ -12,7 +12,7 @@ _MAX_ROUTES = 64
 _WINDOW = 96
 # Learning costs more than a short reply does, so a busy route learns from a sample.
 _WELL_KNOWN = 256  # completed requests
-_LESSON_PAUSE = 0.05
+_LESSON_PAUSE = 0.1
 _UNFINISHED = 1.25  # a request cut off by its deadline needed more than it got; assume this much
 
 
@@ -42,7 +42,7 @@ class RouteHistory:
         self._runs: deque[tuple[Ticket, float]] = deque(maxlen=_WINDOW)
         self._first_bytes: deque[float] = deque(maxlen=_WINDOW)
         self._completed = 0
-        self._learnt_at = 0.0
+        self._learnt_at = self._measured_at = 0.0
         self._unsolved = 0
         self._longest_output = self._longest_prompt = 0.0
         self._error: Span | None = None  # measured over forecast seconds
@@ -50,8 +50,14 @@ class RouteHistory:
     def service(self, ticket: Ticket) -> Span | None:
         return self._error and self._error.times(self._plain_forecast(ticket))
 
+    def wants_a_sample(self, now: float) -> bool:
+        if self._completed > _WELL_KNOWN and now < self._measured_at + _LESSON_PAUSE:
+            return False
+        self._measured_at = now
+        return True
+
     def observe(self, ticket: Ticket, served: Served, now: float) -> None:
-        if self._completed > _WELL_KNOWN and now < self._learnt_at + _LESSON_PAUSE:
+        if self._completed > _WELL_KNOWN and now < self._learnt_at + _LESSON_PAUSE / 2:
             return
         self._learnt_at = now
         seconds = max(now - ticket.started, 1e-6)

@@ -9,6 +9,8 @@ from .ticket import Served, Ticket
 class Fifo:
     """Also the base of the other policies: each overrides what it does differently."""
 
+    charges_every_request = False
+
     def rank(self, ticket: Ticket) -> float:
         return 0
 
@@ -52,6 +54,8 @@ class Priority(Fifo):
 
 class Fair(Fifo):
     """A tenant is charged its estimate at the start, and what it really took at the end."""
+
+    charges_every_request = True
 
     def __init__(self) -> None:
         self._level = 0.0  # what the least served tenant had, at the latest start

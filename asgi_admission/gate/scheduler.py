@@ -23,7 +23,7 @@ from .policies import POLICIES
 from .reading import Reading
 from .rules import Rules
 from .sharing import Sharing
-from .ticket import Blocker, GateRefusal, Served, State, Ticket
+from .ticket import Blocker, Cost, GateRefusal, Served, State, Ticket
 
 MAX_LEASES = 256
 _ASIDE_TO_HELP = 4
@@ -53,8 +53,21 @@ class Gate:
         self._short_of_memory: Ticket | None = None  # the next in the lanes, if that is why
         self._guards_choice: Ticket | None = None
         self._guard_went_last = False
+        limits = (memory, sharing, rules.token_budget, rules.tenant_max_concurrent)
+        self.counts_only_permits = not any(limits) and not self._policy.charges_every_request
 
     # Arrivals and departures
+
+    def pass_through(self, ticket: Ticket, now: float) -> bool:
+        """The short way, where `counts_only_permits`: with a permit free and nobody waiting, its
+        size does not matter. If it is False, the ticket has to be measured, and to `arrive`."""
+        if self.queued or self.draining or self.permits.blocker(ticket):
+            return False
+        if not self._forecast.passed_through(ticket, now):
+            return False
+        ticket.state, ticket.arrived, ticket.is_measured = State.RUNNING, now, False
+        self.permits.take(ticket)
+        return True
 
     def arrive(self, ticket: Ticket, now: float) -> list[Ticket]:
         ticket.number, ticket.arrived, ticket.queue_depth = next(self._numbers), now, self.queued
@@ -72,7 +85,13 @@ class Gate:
 
     def leave(self, ticket: Ticket, served: Served, now: float) -> list[Ticket]:
         """Give up a place, a permit or a lease. Leaving twice is harmless."""
-        if ticket.state is State.RUNNING:
+        if ticket.state is State.RUNNING and not ticket.is_measured:
+            ticket.state = State.GONE
+            self.permits.give_back(ticket)
+            self._forecast.ended(ticket, served, now)
+            if not self.queued:
+                return []
+        elif ticket.state is State.RUNNING:
             self._finish(ticket, served, now)
         elif ticket.state in (State.WAITING, State.ASKING):
             if served.ending == "abandoned" and ticket in self._waiters:
@@ -176,6 +195,9 @@ class Gate:
     def has_waiters(self) -> bool:
         return bool(self.queued or self._leases)
 
+    def cost_of(self, ticket: Ticket) -> Cost:
+        return self._forecast.history.of(ticket).costs.estimate(ticket)
+
     def next_tick(self) -> float:
         due = min(lease.finish_by for lease in self._leases) if self._leases else math.inf
         if oldest := self.oldest_waiter():
@@ -204,7 +226,8 @@ class Gate:
     # Queueing
 
     def _estimate(self, ticket: Ticket, now: float) -> None:
-        ticket.cost = self._forecast.arrived(ticket, now)
+        self._forecast.arrived(now)
+        ticket.cost = self.cost_of(ticket)
         ticket.tokens = round(ticket.cost.prompt + ticket.longest_output)
         ticket.memory = None if self.memory is None else self.memory.need_of(ticket)
 

@@ -77,11 +77,12 @@ class Ticket(Struct, eq=False):
 
     # The rest is written by the gate.
     state: State = State.NEW
+    is_measured: bool = True  # False: it went straight through, and has no size or cost
     number: int = 0
     cost: Cost = Cost()
     tokens: int = 0  # against the budget
     arrived: float = 0
-    waited: float = 0
+    waited: float = 0.0
     queue_depth: int = 0
     waited_for: Blocker | None = None
     refusal: GateRefusal | None = None

@@ -1,7 +1,6 @@
 """An entry as one line. Both formats are pure ASCII, so no client's text can break a line,
 forge one or steer a terminal."""
 
-import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -19,10 +18,12 @@ _quick = msgspec.json.Encoder().encode
 
 def as_json(time: str, event: str, fields: Fields) -> str:
     if isinstance(fields, Record):
-        with contextlib.suppress(UnicodeError):
-            # Ten times as fast, but it escapes only what JSON requires.
-            if "\x7f" not in (encoded := _quick(fields).decode("ascii")):
-                return f'{{"time":"{time}","event":"{event}",{encoded[1:]}'
+        try:  # ten times as fast, but it escapes only what JSON requires
+            encoded = _quick(fields).decode("ascii")
+        except UnicodeError:
+            encoded = "\x7f"
+        if "\x7f" not in encoded:
+            return f'{{"time":"{time}","event":"{event}",{encoded[1:]}'
     return _escaped({"time": time, "event": event, **_as_mapping(fields)})
 
 

@@ -6,9 +6,10 @@ import msgspec
 
 Outcome = Literal["completed", "failed", "disconnected", "rejected"]
 Phase = Literal["receiving", "queued", "running", "streaming"]
+MAX_TEXT = 200  # characters of a client's text, so that a line stays readable
 
 
-class Record(msgspec.Struct, kw_only=True):
+class Record(msgspec.Struct, kw_only=True, gc=False):
     request_id: str
     trace_id: str | None
     method: str
@@ -38,10 +39,6 @@ class Record(msgspec.Struct, kw_only=True):
     error_type: str | None = None
 
 
-def clipped(text: str) -> str:
-    """A client's text, at a length that keeps a line readable."""
-    return text[:200]
-
-
 def milliseconds(start: float | None, end: float | None) -> float | None:
-    return None if start is None or end is None else round(max(0.0, end - start) * 1000, 1)
+    """To a tenth. `round` with digits goes through a string, which is slow."""
+    return None if start is None or end is None else max(0, round((end - start) * 10_000)) / 10

@@ -6,17 +6,16 @@ from msgspec import Struct, field
 
 from .record import Record
 
-BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)  # seconds
+BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0)
 
 
 class Histogram(Struct):
     counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
     seconds: float = 0
 
-    def add(self, milliseconds: float | None) -> None:
-        if milliseconds is not None:
-            self.counts[bisect.bisect_left(BUCKETS, milliseconds / 1000)] += 1
-            self.seconds += milliseconds / 1000
+    def add(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
+        self.seconds += seconds
 
 
 class Totals(Struct):
@@ -35,9 +34,11 @@ class Totals(Struct):
         reasons[reason] = reasons.get(reason, 0) + 1
         if record.outcome == "rejected":  # instant refusals would make an overload look quick
             return
-        self.wait.add(record.queue_ms)
-        self.first_token.add(record.ttft_ms)
-        self.duration.add(record.total_ms)
+        if record.queue_ms is not None:
+            self.wait.add(record.queue_ms / 1000)
+        if record.ttft_ms is not None:
+            self.first_token.add(record.ttft_ms / 1000)
+        self.duration.add((record.total_ms or 0) / 1000)
         self.prompt_tokens += record.prompt_tokens or 0
         self.completion_tokens += record.completion_tokens or 0
         if record.outcome == "disconnected":

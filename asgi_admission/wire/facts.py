@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from .shapes import Choice, Delta, Event, Meta
 from .tokens import Usage, delta_tokens, finish_reason, first_count, total
 
@@ -12,21 +14,22 @@ _MAX_SEQUENCES = 10_000
 
 
 class ReplyFacts:
+    usage = Usage()  # replaced, never changed
+    recognised = False  # it is in the shape of an API that generates tokens
+    has_output = False
+    ended = False  # its end marker has passed
+    failed = False
+    error_type: str | None = None
+    _tokens_since_report = 0
+
     def __init__(self, choices: int) -> None:
-        self.usage = Usage()
-        self.recognised = False  # it is in the shape of an API that generates tokens
-        self.has_output = False
-        self.ended = False  # its end marker has passed
-        self.failed = False
-        self.error_type: str | None = None
         self._unfinished_choices = choices
-        self._tokens_since_report = 0
         self._sequences: dict[object, Meta] = {}
 
     def reported(self) -> Usage:
-        usage = self._sglang_usage().over(self.usage)
+        usage = self._sglang_usage().over(self.usage) if self._sequences else self.usage
         if self._tokens_since_report:  # a running count that output has overtaken
-            usage.completion_tokens = usage.reasoning_tokens = None
+            return replace(usage, completion_tokens=None, reasoning_tokens=None)
         return usage
 
     def estimated_output(self) -> int:
@@ -61,6 +64,10 @@ class ReplyFacts:
             self.fail(event.error)
         elif "error" in (kind, event.object):
             self.fail({"type": None if kind == "error" else kind, "code": event.code})
+
+    def note_text(self, tokens: int) -> None:
+        self.recognised = True
+        self._count(tokens)
 
     def fail(self, error: object = None) -> None:
         self.failed = True
@@ -104,7 +111,8 @@ class ReplyFacts:
         self.recognised = True
         if kind == "message_start" and isinstance(event.message, Delta):
             self._note_usage(event.message.usage)
-            self.usage.completion_tokens = None  # a placeholder until `message_delta`
+            # Its count is a placeholder until `message_delta`.
+            self.usage = replace(self.usage, completion_tokens=None)
         elif event.content_block is not None and event.content_block.type == "tool_use":
             self._count(1)
         elif isinstance(event.delta, Delta):
@@ -178,7 +186,7 @@ class ReplyFacts:
             self.fail()
         # Of several choices, one that did not simply stop is the one worth knowing about.
         elif reported and self.usage.finish_reason in (None, "stop"):
-            self.usage.finish_reason = finish_reason(reported) or self.usage.finish_reason
+            self.usage = Usage(finish_reason=finish_reason(reported)).over(self.usage)
 
 
 def _field(value: object, name: str) -> Any:

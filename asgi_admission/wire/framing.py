@@ -49,6 +49,10 @@ class WholeBody:
     def __init__(self) -> None:
         self._body = _Clipped()
 
+    @property
+    def is_clipped(self) -> bool:
+        return not self._body.whole
+
     def feed(self, chunk: bytes) -> Iterator[Document]:
         self._body.add(chunk)
         return iter(())
@@ -64,6 +68,10 @@ class Lines:
     def __init__(self) -> None:
         self._partial = _Clipped()
         self._after_cr = False
+
+    @property
+    def is_between_lines(self) -> bool:
+        return not (self._partial or self._after_cr)
 
     def feed(self, chunk: bytes) -> Iterator[Document]:
         if not chunk:
@@ -91,6 +99,10 @@ class ServerSentEvents:
         self._lines = Lines()
         self._data = _Clipped()
         self._event = b""
+
+    @property
+    def is_between_events(self) -> bool:
+        return self._lines.is_between_lines and not (self._data or self._event)
 
     def feed(self, chunk: bytes) -> Iterator[Document]:
         return self._events(self._lines.feed(chunk))

@@ -2,12 +2,12 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from ..gate.ticket import Size
+from . import bulk
 from .tokens import rough_tokens
 
 _MEDIA_TOKENS = 1000  # an image, a clip or a file, until replies tell better
@@ -53,12 +53,33 @@ _decode_fields = msgspec.json.Decoder(
 UNREADABLE = (msgspec.MsgspecError, RecursionError, ValueError)
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(msgspec.Struct, frozen=True, gc=False):
     size: Size
     model: str | None = None
     stream: bool | None = None
     in_background: bool = False
+
+
+class _Outline(msgspec.Struct, gc=False):
+    model: str | None = None
+    stream: bool | None = None
+    background: bool | None = None
+
+
+_decode_outline = msgspec.json.Decoder(_Outline).decode
+_UNMEASURED = Size()
+_STREAM_UNLESS_TOLD = ("/api/chat", "/api/generate")  # Ollama's
+
+
+def skim_prompt(body: bytes, path: str) -> Prompt | None:
+    """All but its size, if it is a request for a plain reply."""
+    try:
+        outline = _decode_outline(body)
+    except UNREADABLE:
+        return None
+    if outline.stream or outline.background or path.endswith(_STREAM_UNLESS_TOLD):
+        return None
+    return Prompt(_UNMEASURED, outline.model, stream=False)
 
 
 def read_prompt(body: bytes, path: str) -> Prompt:
@@ -78,19 +99,20 @@ def _unread_tokens(body_bytes: int) -> float:
 
 def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
     options = _options(fields)
+    places = _places(options)
     tally = _Tally()
     prompts = 0
     for name in (*_BATCH_FIELDS, *_CONTEXT_FIELDS):
         if raw := getattr(fields, name):
-            value = tally.add_field(name, bytes(raw))
+            value = tally.add_field(name, raw)
             if value is not None:
                 prompts = max(prompts, _batch_size(name, value))
     for name in _SCHEMA_FIELDS:
         tally.text += len(getattr(fields, name)) / 4  # a schema reaches the model as JSON
 
-    each = max(_numbers(options, ("n", "best_of")), default=1)
+    each = max(_numbers(places, ("n", "best_of")), default=1)
     # Engines differ on which spelling wins, so a small one must not hide a large one.
-    cap = max(_numbers(options, _CAP_FIELDS), default=None)
+    cap = max(_numbers(places, _CAP_FIELDS), default=None)
     size = Size(
         text=tally.text if prompts else _unread_tokens(body_bytes),
         non_ascii=tally.non_ascii,
@@ -99,11 +121,11 @@ def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
         prompts=prompts,
         choices=min(max(prompts, 1) * each, _MAX_CHOICES),
         max_tokens=cap if cap and cap <= _MAX_CAP else None,
-        runs_to_cap=True in _values(options, ("ignore_eos",)),
+        runs_to_cap=True in _values(places, ("ignore_eos",)),
     )
     model, stream = options.get("model"), options.get("stream")
     if stream is None:
-        stream = path.endswith(("/api/chat", "/api/generate"))  # Ollama streams unless told
+        stream = path.endswith(_STREAM_UNLESS_TOLD)
     return Prompt(
         size,
         model=model if isinstance(model, str) else None,
@@ -120,16 +142,20 @@ def _options(fields: Any) -> dict[str, Any]:
     }
 
 
-def _values(options: dict[str, Any], names: tuple[str, ...]) -> list[object]:
-    """Every value under any of these spellings, also in nested options."""
+def _places(options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Where options can be: at the top, or nested."""
     places: list[object] = [options]
-    for nest in map(options.get, _NESTS):
+    for nest in filter(None, map(options.get, _NESTS)):
         places.extend(nest if isinstance(nest, list) else [nest])  # SGLang: a list for a batch
-    return [place.get(name) for place in places if isinstance(place, dict) for name in names]
+    return [place for place in places if isinstance(place, dict)]
 
 
-def _numbers(options: dict[str, Any], names: tuple[str, ...]) -> list[int]:
-    return [number for number in map(_positive, _values(options, names)) if number]
+def _values(places: list[dict[str, Any]], names: tuple[str, ...]) -> list[object]:
+    return [place[name] for place in places for name in names if name in place]
+
+
+def _numbers(places: list[dict[str, Any]], names: tuple[str, ...]) -> list[int]:
+    return [number for number in map(_positive, _values(places, names)) if number]
 
 
 def _positive(value: object) -> int | None:
@@ -157,18 +183,19 @@ class _Tally:
         self.text = self.non_ascii = 0.0
         self.media = self.token_ids = 0
 
-    def add_field(self, name: str, raw: bytes) -> object:
-        values = 1 if raw.startswith(b'"') else raw.count(b",") + raw.count(b"[")
-        if values <= _MAX_VALUES:
-            value = msgspec.json.decode(raw)
+    def add_field(self, name: str, raw: msgspec.Raw) -> object:
+        opening = bulk.start_of(raw, 64)
+        is_few = len(raw) <= _MAX_VALUES or opening.startswith(b'"')
+        if is_few or bulk.count(raw, b",", b"[") <= _MAX_VALUES:
+            value = bulk.decode_abridged(raw)
             self._walk({name: value})
             return value
-        if b'"' in raw:
+        if bulk.count(raw, b'"'):
             self.text += len(raw) / 4
         else:
-            self.token_ids += raw.count(b",") + 1
+            self.token_ids += bulk.count(raw, b",") + 1
         # It stands for a batch as large as any that we count, or for one prompt.
-        return [""] * _MAX_CHOICES if raw[1:64].lstrip().startswith(b'"') else []
+        return [""] * _MAX_CHOICES if opening[1:].lstrip().startswith(b'"') else []
 
     def _walk(self, root: object) -> None:
         pending = [root]
@@ -197,5 +224,6 @@ class _Tally:
             self.media += 1
         else:
             plain, non_ascii = rough_tokens(text)
-            self.text += plain
-            self.non_ascii += non_ascii
+            scale = text.scale if isinstance(text, bulk.Excerpt) else 1
+            self.text += plain * scale
+            self.non_ascii += non_ascii * scale

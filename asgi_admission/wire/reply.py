@@ -1,29 +1,31 @@
 """Reads a response's body as it passes."""
 
+import functools
 from collections.abc import Iterator
 
+from . import usual
 from .facts import ReplyFacts
-from .framing import Document, Framer, Inflater, Lines, ServerSentEvents, WholeBody
+from .framing import MAX_DOCUMENT, Document, Framer, Inflater, Lines, ServerSentEvents, WholeBody
 from .shapes import decode
 
 _BATCH_BYTES = 16 << 10
 _PIECE_BYTES = 32 << 10
 _PATIENCE = 64  # documents
+_CLOSING_EVENTS = 3  # the finish reason, the usage and the end marker
 _NDJSON = ("ndjson", "jsonl", "json-lines", "stream+json")
 
 
 class ReplyReader:
+    _framer: Framer | None = None  # made when there is something to frame
+    _inflater: Inflater | None = None
+    _documents = 0
+
     def __init__(self, content_type: str, content_encoding: str, choices: int = 1) -> None:
         self.facts = ReplyFacts(choices)
         self._pending = bytearray()
-        self._documents = 0
-        self._framer = _framer(content_type.lower())
-        self.is_stream = isinstance(self._framer, Lines | ServerSentEvents)
-        self._is_sse = isinstance(self._framer, ServerSentEvents)
-        encoding = content_encoding.strip().lower()
-        self._inflater = Inflater() if encoding in ("gzip", "x-gzip", "deflate") else None
-        if self._inflater is None and encoding not in ("", "identity"):
-            self._framer = None
+        self._framing, self.is_stream, is_compressed = _format_of(content_type, content_encoding)
+        if is_compressed:
+            self._inflater = Inflater()
 
     @property
     def has_first_token(self) -> bool:
@@ -31,42 +33,65 @@ class ReplyReader:
 
     def tokens_so_far(self) -> int | None:
         """It parses nothing, so any thread may ask. An unread event counts as one token."""
-        if not self.facts.has_output:
+        if not self.has_first_token:
             return None
-        unread = self._pending.count(b"data:" if self._is_sse else b"\n")
+        unread = self._pending.count(b"\n" if self._framing is Lines else b"data:")
         return self.facts.output_so_far() + unread
 
     def feed(self, chunk: bytes) -> None:
-        if self._framer is None:
-            return
         # Once the first token is timed, events are read in batches, which is cheaper.
         if self.facts.has_output and len(self._pending) + len(chunk) < _BATCH_BYTES:
             self._pending += chunk
-        else:
+        elif self._framing is not None:
             self.catch_up()
             self._read(chunk)
 
-    def close(self) -> None:
-        self.catch_up()
-        if self._framer is not None:
-            self._note(self._framer.close())
-            self._framer = None
+    def close(self, last_chunk: bytes = b"") -> None:
+        is_whole = self._framing is WholeBody and not (self._framer or self._inflater)
+        usage = is_whole and len(last_chunk) <= MAX_DOCUMENT and usual.usage_of_reply(last_chunk)
+        if usage:
+            self.facts.usage = usage
+        elif self._framing is not None:
+            self.feed(last_chunk)
+            self.catch_up()
+            if self._framer is not None:
+                self._note(self._framer.close())
+        self._framing = None
 
     def catch_up(self) -> None:
         """Bring `facts` up to the last whole event."""
         if self._pending:
             pending, self._pending = bytes(self._pending), bytearray()
-            self._read(pending)
+            if self._framing is not None:
+                self._read(pending[self._read_usual_start(pending) :])
+
+    def _read_usual_start(self, events: bytes) -> int:
+        """Returns how many bytes it has read."""
+        framer = self._framer
+        if self._inflater or not (
+            isinstance(framer, ServerSentEvents) and framer.is_between_events
+        ):
+            return 0
+        end = len(events)
+        if (tokens := usual.tokens_of_chunks(events)) is None:
+            end = len(events.rsplit(b"\n\n", _CLOSING_EVENTS + 1)[0]) + 2
+            if (tokens := usual.tokens_of_chunks(events[:end])) is None:
+                return 0
+        self.facts.note_text(tokens)
+        return end
 
     def _read(self, chunk: bytes) -> None:
-        assert self._framer is not None
+        assert self._framing is not None
         for start in range(0, len(chunk), _PIECE_BYTES):
             foreign = self._documents > _PATIENCE and not self.facts.recognised
-            if foreign and len(chunk) - start > 2 * _PIECE_BYTES:
-                continue  # a bulk export: only its end, where a marker would be, is worth the time
+            # Of a bulk export or a huge body, only the end is worth the time.
+            skips = foreign or (isinstance(self._framer, WholeBody) and self._framer.is_clipped)
+            if skips and len(chunk) - start > 2 * _PIECE_BYTES and (foreign or not self._inflater):
+                continue
             piece = bytes(chunk[start : start + _PIECE_BYTES])
+            framer = self._framer = self._framer or self._framing()
             for plain in self._inflater.feed(piece) if self._inflater else (piece,):
-                self._note(self._framer.feed(plain))
+                self._note(framer.feed(plain))
 
     def _note(self, documents: Iterator[Document]) -> None:
         for document in documents:
@@ -83,9 +108,15 @@ class ReplyReader:
             self.facts.ended &= self.is_stream
 
 
-def _framer(content_type: str) -> Framer | None:
-    if "event-stream" in content_type:
-        return ServerSentEvents()
-    if any(name in content_type for name in _NDJSON):
-        return Lines()
-    return WholeBody() if "json" in content_type else None
+@functools.lru_cache(64)
+def _format_of(content_type: str, content_encoding: str) -> tuple[type[Framer] | None, bool, bool]:
+    """How it is framed, if we can read it; whether it is a stream; whether it is compressed."""
+    kind, encoding = content_type.lower(), content_encoding.strip().lower()
+    framing: type[Framer] | None = WholeBody if "json" in kind else None
+    if "event-stream" in kind:
+        framing = ServerSentEvents
+    elif any(name in kind for name in _NDJSON):
+        framing = Lines
+    is_compressed = encoding in ("gzip", "x-gzip", "deflate")
+    is_readable = is_compressed or encoding in ("", "identity")
+    return framing if is_readable else None, framing in (Lines, ServerSentEvents), is_compressed

@@ -1,8 +1,8 @@
 """Token counts: reported ones, and rough ones for text that no tokenizer has seen."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
-_MAX_COUNT = 10**12
+MAX_COUNT = 10**12
 _LONGEST_LIKELY_TOKEN = 14  # bytes
 
 _FINISH_REASONS = {
@@ -16,8 +16,7 @@ _FINISH_REASONS = {
 }
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct, frozen=True, gc=False):
     """What one source has reported. None is unknown."""
 
     prompt_tokens: int | None = None
@@ -29,17 +28,17 @@ class Usage:
     def over(self, other: "Usage") -> "Usage":
         """These figures, with the other's where these have none."""
         return Usage(
-            first_count(self.prompt_tokens, other.prompt_tokens),
-            first_count(self.completion_tokens, other.completion_tokens),
-            first_count(self.reasoning_tokens, other.reasoning_tokens),
-            first_count(self.cached_tokens, other.cached_tokens),
+            other.prompt_tokens if self.prompt_tokens is None else self.prompt_tokens,
+            other.completion_tokens if self.completion_tokens is None else self.completion_tokens,
+            other.reasoning_tokens if self.reasoning_tokens is None else self.reasoning_tokens,
+            other.cached_tokens if self.cached_tokens is None else self.cached_tokens,
             self.finish_reason or other.finish_reason,
         )
 
 
 def first_count(*values: object) -> int | None:
     for value in values:
-        if type(value) is int and 0 <= value <= _MAX_COUNT:
+        if type(value) is int and 0 <= value <= MAX_COUNT:
             return value
     return None
 
@@ -67,3 +66,10 @@ def delta_tokens(text: str) -> int:
     if len(text.encode(errors="replace")) <= _LONGEST_LIKELY_TOKEN:
         return max(1, len(text.split()))
     return round(sum(rough_tokens(text)))
+
+
+def deltas_tokens(texts: list[str]) -> int:
+    """The sum of `delta_tokens`, without a call for each where all are short."""
+    if max(map(len, map(str.encode, texts)), default=0) > _LONGEST_LIKELY_TOKEN:
+        return sum(map(delta_tokens, texts))
+    return len(" ".join(texts).split()) + sum(map(str.isspace, texts))

@@ -83,6 +83,7 @@ async def test_a_request_that_talks_on_after_its_client_left_is_stalled_once(log
     settings = {"on_disconnect": "wait", "stall_warning": "200ms", "admin_token": "s3cret-token"}
     stage = Stage(talk_on, **settings)
     call = Call(stage.app)
+    await call.got_bytes.wait()
     call.leave()
     assert (await log.wait("stalled"))["disconnected"]
     shown = await Call(stage.app, "s", "/admission/status", b"", TOKEN, method="GET")
