@@ -78,7 +78,7 @@ class AdmissionMiddleware:
             shared = runtime.shared
             if shared.engine.is_generic or not shared.engine.engine.is_own_request(scope):
                 try:
-                    await Exchange(shared, destination, scope, receive, send).serve(receive)
+                    await Exchange.open(shared, destination, scope, receive, send).serve(receive)
                 finally:
                     if shared.door.terminating:  # the process may end at any moment
                         await runtime.flush_log()

@@ -1,8 +1,9 @@
 """Puts together what is known of a request, for its log line and for the gate to learn from."""
 
 import time
-from typing import Literal
+from typing import Any, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 from starlette.types import Scope
 
@@ -24,21 +25,29 @@ _STALL_FIELDS = ("request_id", "method", "path", "model", "tenant", "phase", "by
 _UNOBSERVED = Served("completed")  # the gate learns nothing from it
 
 
-class Account:
+class Account(Struct, eq=False):
+    _shared: Shared
+    arrived: float
+    caller: Caller
+    record: Record
+    ticket: Ticket
+    response: Response
+    span: Any
     ended_at: float | None = None  # when the last chunk had gone out
     left_at: float | None = None
     stopped_at: float | None = None
     silent_since: float | None = None
     job: LinkedJob | None = None
-    in_background = stalled = written = False
-    _may_stream = True
-    _unmeasured_body = b""
+    in_background: bool = False
+    stalled: bool = False
+    written: bool = False
+    _may_stream: bool = True
+    _unmeasured_body: bytes = b""
 
-    def __init__(self, shared: Shared, scope: Scope, route: str) -> None:
-        self.arrived = time.monotonic()
-        caller = self.caller = Caller(scope)
-        settings = shared.settings
-        self.record = Record(
+    @classmethod
+    def open(cls, shared: Shared, scope: Scope, route: str) -> "Account":
+        caller, settings, log = Caller(scope), shared.settings, shared.log
+        record = Record(
             request_id=caller.request_id(),
             trace_id=caller.trace_id(),
             method=scope["method"][:MAX_TEXT],
@@ -46,10 +55,8 @@ class Account:
             tenant=caller.tenant(settings.tenant_header),
             priority=caller.priority(settings.priority_header),
         )
-        self.ticket = Ticket(route)
-        self.response = Response(shared.log)
-        self.span = spans.recording_span(shared.log)
-        self._shared = shared
+        span = spans.recording_span(log)
+        return cls(shared, time.monotonic(), caller, record, Ticket(route), Response(log), span)
 
     def describe_briefly(self, prompt: Prompt, body: bytes) -> None:
         """The body is measured only if the reply turns out to have no counts."""

@@ -31,7 +31,9 @@ def read_headers(pairs: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
 
 
 def whole_number(value: bytes | None) -> int | None:
-    return int(value) if value and _INTEGER.fullmatch(value) else None
+    if value and ((len(value) < 16 and value.isdigit()) or _INTEGER.fullmatch(value)):
+        return int(value)
+    return None
 
 
 def sane_id(value: bytes | None) -> str | None:

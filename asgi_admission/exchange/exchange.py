@@ -8,17 +8,20 @@ released. `_settle` looks after each of them whether the permit and the log line
 import asyncio
 import math
 import time
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import anyio
+from msgspec import Struct
 from starlette.types import Message, Receive, Scope, Send
 
 from ..gate.ticket import State
 from ..layers import is_behind_base_http
+from ..observe.record import Record
 from ..observe.status import LiveRow
 from ..threads import call_on
 from ..wire.prompt import read_prompt, skim_prompt
 from ..wire.refusal import refusal
+from ..wire.reply import BATCH_BYTES
 from .account import Account
 from .answers import answer_nobody, refusal_messages
 from .caller import sane_id
@@ -31,16 +34,27 @@ from .run import AppRun
 from .shared import Shared
 from .work import Work
 
+Mode = Literal["cancel", "wait", "release"]  # what a disconnect does
 _LONG_SILENCE = 0.02
 _LINGER = 0.1  # after the last chunk, for an exception right behind it
 
 
-class Route(NamedTuple):
+class Route(Struct, frozen=True):
     name: str
-    mode: Literal["cancel", "wait", "release"]  # what a disconnect does
+    mode: Mode
 
 
-class Exchange:
+class Exchange(Struct, eq=False):
+    """It and its parts are structs, since those are the cheapest objects to make."""
+
+    loop: asyncio.AbstractEventLoop
+    _shared: Shared
+    _scope: Scope
+    _mode: Mode
+    _account: Account
+    _record: Record
+    _inbound: Inbound
+    _outbound: Outbound
     # Made at admission, so that a waiter stays small.
     _work: Work | None = None
     _request: LiveRequest | None = None
@@ -49,19 +63,23 @@ class Exchange:
     _assessing: anyio.CancelScope | None = None
     _engine_stop: asyncio.Task[None] | None = None
     _linger: asyncio.TimerHandle | None = None
-    _last_chunk = _only_last_chunk_left = False
-    _app_part_over = _line_due = _served = False
-    _dropping = False
-    _dropped_since_cancel = 0
+    _last_chunk: bool = False
+    _only_last_chunk_left: bool = False
+    _app_part_over: bool = False
+    _line_due: bool = False
+    _served: bool = False
+    _dropping: bool = False
+    _dropped_since_cancel: int = 0
     _left_after_end_at: float | None = None
 
-    def __init__(self, shared: Shared, route: Route, scope: Scope, receive: Receive, send: Send):
-        loop = self.loop = asyncio.get_running_loop()
-        self._shared, self._scope, self._mode = shared, scope, route.mode
-        self._account = Account(shared, scope, route.name)
-        self._record = self._account.record
-        self._inbound = Inbound(receive, shared.budget, loop)
-        self._outbound = Outbound(send, loop)
+    @classmethod
+    def open(
+        cls, shared: Shared, route: Route, scope: Scope, receive: Receive, send: Send
+    ) -> "Exchange":
+        loop, account = asyncio.get_running_loop(), Account.open(shared, scope, route.name)
+        inbound = Inbound(receive, shared.budget, asyncio.current_task(loop))
+        outbound = Outbound(send, loop)
+        return cls(loop, shared, scope, route.mode, account, account.record, inbound, outbound)
 
     async def serve(self, receive: Receive) -> None:
         self._shared.live.add(self)
@@ -177,7 +195,8 @@ class Exchange:
         if scope.get("asgi", {}).get("spec_version", "2.0") not in ("2.0", "2.1", "2.2", "2.3"):
             # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
             scope["asgi"] = {**scope["asgi"], "spec_version": "2.3"}
-        run = self._run = AppRun(self.loop, self._call_app, self._app_returned)
+        run = self._run = AppRun(self._app_returned, anyio.CancelScope())
+        run.start(self.loop, self._call_app)
         await self._inbound.listen(self._connection_closed)
         if not run.task.done():
             await asyncio.wait([run.task])
@@ -200,16 +219,31 @@ class Exchange:
                 job.end()
 
     async def _send(self, message: Message) -> None:
-        kind, now, outbound = message["type"], time.monotonic(), self._outbound
-        if kind == "http.response.body" and message.get("more_body") and not self._dropping:
-            body, account = message.get("body", b""), self._account
-            account.response.note_chunk(body, now)
-            account.silent_since = now
-            if await outbound.send(message, now):
-                self._record.bytes_sent += len(body)
+        now, account, outbound = time.monotonic(), self._account, self._outbound
+        batch = account.response.batch
+        if batch is not None and message.get("more_body") and not self._dropping:
+            # The path of nearly every token. It is `Outbound.send`, written out to save a call.
+            body, task = message.get("body", b""), asyncio.current_task(self.loop)
+            if len(body) < BATCH_BYTES:
+                batch += body
             else:
+                account.response.note_chunk(body, now)
+            account.silent_since = outbound.sending_since[task] = now
+            try:
+                await outbound.server_send(message)
+                self._record.bytes_sent += len(body)
+            except BaseException as error:
+                del outbound.sending_since[task]
+                if not outbound.means_lost(error, task):
+                    raise
                 self._client_lost()
-        elif kind == "http.response.start":
+            else:
+                del outbound.sending_since[task]
+                if self._dropping:
+                    outbound.call_off(task)
+            if len(batch) > BATCH_BYTES:
+                account.response.catch_up()
+        elif message["type"] == "http.response.start":
             await self._send_start(message, now)
             if self._record.phase != "streaming":
                 return
@@ -217,10 +251,11 @@ class Exchange:
             await self._send_last(message, now)
             return
         else:
-            size = self._account.response.note(message, False, now)
+            size = account.response.note(message, False, now)
             if self._dropping:
                 await self._drop()
             else:
+                account.silent_since = account.silent_since and now
                 self._count(size, await outbound.send(message, now))
         if now > outbound.look_up_at:
             await outbound.look_up()

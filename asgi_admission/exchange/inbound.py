@@ -43,26 +43,26 @@ class BodyBudget:
 
 
 class Inbound(Interrupts):
-    body_ended = False
-    is_reading = False
+    _receive: Receive
+    _budget: BodyBudget
+    _server_task: Any
+    _earlier_cancels: int = 0
+    body_ended: bool = False
+    is_reading: bool = False
     heard_at: float | None = None  # None until reading has begun
     _body: bytes | None = None
-    _held = 0
-    _closed = _is_listening = False
+    _held: int = 0
+    _closed: bool = False
+    _is_listening: bool = False
     _listeners: asyncio.Event | None = None
     _watcher: asyncio.Task[None] | None = None
-
-    def __init__(self, receive: Receive, budget: BodyBudget, loop: asyncio.AbstractEventLoop):
-        self._receive = receive
-        self._budget = budget
-        task: Any = asyncio.current_task(loop)
-        self._server_task, self._earlier_cancels = task, cancels_of(task)
 
     async def read_body(self, stated_length: int | None, now: float) -> bytes | None:
         """None if the client left."""
         if stated_length and stated_length > self._budget.max_body:
             raise BodyRefused("body_too_large")
         self.heard_at, self.is_reading = now, True
+        self._earlier_cancels = cancels_of(self._server_task)
         try:
             chunk = await self._next_chunk()
             if chunk is not None:
@@ -94,11 +94,12 @@ class Inbound(Interrupts):
         return body.getvalue()
 
     def _hold(self, chunk: bytes) -> None:
-        if self._held + len(chunk) > self._budget.max_body:
+        size = len(chunk)
+        if self._held + size > self._budget.max_body:
             raise BodyRefused("body_too_large")
-        if not self._budget.take(len(chunk)):
+        if not self._budget.take(size):
             raise BodyRefused("queue_full")
-        self._held += len(chunk)
+        self._held += size
 
     async def discard_body(self, caller: Caller, on_close: Callable[[], None]) -> None:
         """Before an early answer: with a body unread, some servers hang or break the pipe."""

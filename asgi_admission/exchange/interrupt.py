@@ -5,8 +5,10 @@ import asyncio
 import sys
 from typing import Any
 
+from msgspec import Struct
 
-class Interrupts:
+
+class Interrupts(Struct, kw_only=True, eq=False):
     _interrupted: tuple[asyncio.Task[Any], ...] = ()
 
     def _interrupt(self, task: asyncio.Task[Any]) -> None:

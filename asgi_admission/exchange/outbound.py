@@ -25,33 +25,39 @@ async def hear_disconnects() -> None:
 
 
 class Outbound(Interrupts):
-    look_up_at = 0.0
-    _probing = False
-
-    def __init__(self, send: Send, loop: asyncio.AbstractEventLoop) -> None:
-        self.sending_since: dict[Any, float] = {}  # by task
-        self._send = send
-        self._loop = loop
+    server_send: Send
+    _loop: asyncio.AbstractEventLoop
+    sending_since: dict[Any, float] = {}  # by task
+    look_up_at: float = 0
+    _probing: bool = False
 
     async def send(self, message: Message, now: float) -> bool:
         """Whether the server took it. If not, the client is lost."""
-        task: Any = asyncio.current_task(self._loop)
+        task = asyncio.current_task(self._loop)
         self.sending_since[task] = now
         try:
-            await self._send(message)
-            return True
-        except asyncio.CancelledError:
-            if not self._take_back(task):
-                raise
-        except (OSError, RuntimeError) as error:
-            # uvloop reports a closed socket as a RuntimeError; any other is the app's mistake.
-            if isinstance(error, RuntimeError) and "handler is closed" not in str(error):
-                raise
+            await self.server_send(message)
+        except BaseException as error:
+            if self.means_lost(error, task):
+                return False
+            raise
         finally:
             del self.sending_since[task]
-            if self._interrupted:
-                self._take_back(task)
-        return False
+        if self._interrupted:
+            self.call_off(task)
+        return True
+
+    def means_lost(self, error: BaseException, task: Any) -> bool:
+        """Of what a send raised. Anything else is the app's to see."""
+        if self._take_back(task) and isinstance(error, asyncio.CancelledError):
+            return True
+        # That is how uvloop reports a closed socket.
+        is_closed = isinstance(error, RuntimeError) and "handler is closed" in str(error)
+        return is_closed or isinstance(error, OSError)
+
+    def call_off(self, task: Any) -> None:
+        """For a send that returned although we had interrupted it."""
+        self._take_back(task)
 
     async def look_up(self) -> None:
         """`send()` seldom yields. In a loop of blocking steps nothing else could turn the flag,

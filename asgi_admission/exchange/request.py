@@ -51,6 +51,7 @@ class LiveRequest(AdmittedRequest):
         self, request_id: str, work: Work, log: Log, loop: asyncio.AbstractEventLoop
     ) -> None:
         self.id = request_id
+        self.disconnected = False
         self.reported: tokens.Usage | None = None
         self.work = work
         self._log = log

@@ -1,5 +1,6 @@
 """What is known of the app's response so far."""
 
+from msgspec import Struct
 from starlette.types import Message
 
 from ..observe.log import Log
@@ -17,19 +18,19 @@ def is_last(message: Message) -> bool:
     return bool(message["type"] == "http.response.pathsend")
 
 
-class Response:
-    status = 0
-    is_stream = False
+class Response(Struct, eq=False):
+    _log: Log
+    status: int = 0
+    is_stream: bool = False
     own_id: bytes | None = None
     length: int | None = None
     started_at: float | None = None
     first_token_at: float | None = None
+    # Once it is there, a chunk may just be added to it, with `catch_up` past `BATCH_BYTES`.
+    batch: bytearray | None = None
     _reader: ReplyReader | None = None
-    _body_bytes = 0
-    _is_closed = False
-
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    _body_bytes: int = 0
+    _is_closed: bool = False
 
     def note_start(self, message: Message, choices: int, now: float) -> None:
         self.status, self.started_at = message["status"], now
@@ -49,6 +50,7 @@ class Response:
                 self._parser_failed(error)
             if self.first_token_at is None and reader.has_first_token:
                 self.first_token_at = now
+                self.batch = reader.pending if self.length is None else None
 
     def note(self, message: Message, is_last: bool, now: float) -> int:
         """Any message after the start. Returns the body bytes that it carries."""
@@ -64,12 +66,16 @@ class Response:
             self.note_chunk(body, now)
         return len(body)
 
-    def facts(self) -> ReplyFacts:
-        if self._reader is not None and not self._is_closed:
+    def catch_up(self) -> None:
+        if self._reader is not None:
             try:
                 self._reader.catch_up()
             except Exception as error:
                 self._parser_failed(error)
+
+    def facts(self) -> ReplyFacts:
+        if not self._is_closed:
+            self.catch_up()
         return self._reader.facts if self._reader else _NO_FACTS
 
     def tokens_so_far(self) -> int | None:
@@ -85,12 +91,12 @@ class Response:
 
     def close(self, last_chunk: bytes = b"") -> None:
         if self._reader is not None and not self._is_closed:
-            self._is_closed = True
+            self._is_closed, self.batch = True, None
             try:
                 self._reader.close(last_chunk)
             except Exception as error:
                 self._parser_failed(error)
 
     def _parser_failed(self, error: Exception) -> None:
-        self._reader = None
+        self._reader = self.batch = None
         self._log.warn("parser_failed", "A response could not be read.", error)

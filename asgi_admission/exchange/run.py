@@ -7,23 +7,21 @@ it. With the app in its own task, the server's cancel can be turned into the sec
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import anyio
+from msgspec import Struct
 
 
-class AppRun:
+class AppRun(Struct, eq=False):
+    _on_return: Callable[[BaseException | None], None] | None
+    _scope: anyio.CancelScope
+    task: Any = None
     error: BaseException | None = None
     _grace: asyncio.TimerHandle | None = None
     _context: contextvars.Context | None = None
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        call: Callable[[], Awaitable[None]],
-        on_return: Callable[[BaseException | None], None],
-    ) -> None:
-        self._scope = anyio.CancelScope()
-        self._on_return: Callable[[BaseException | None], None] | None = on_return
+    def start(self, loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[None]]) -> None:
         self.task = loop.create_task(self._run(call))
 
     @property

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+from msgspec import Struct, field
+
 
 def _nothing() -> None:
     pass
@@ -26,14 +28,13 @@ class Hold:
         self.release()
 
 
-class Work:
-    stopped = _pool_jobs_count = False
-
-    def __init__(self, on_release: Callable[[], None]) -> None:
-        self._on_release = on_release
-        self._lock = threading.Lock()
-        self._holds: set[Hold] = set()
-        self._pool_jobs: set[Hold] = set()
+class Work(Struct, eq=False):
+    _on_release: Callable[[], None]
+    stopped: bool = False
+    _pool_jobs_count: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _holds: set[Hold] = set()
+    _pool_jobs: set[Hold] = set()
 
     def hold(self) -> Hold:
         return self._add_to(self._holds)

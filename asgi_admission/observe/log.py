@@ -15,7 +15,7 @@ from .sinks import Line, Sink, StandardStream
 MAX_WAITING = 10_000
 FLUSH_SECONDS = 2
 _IDLE_SECONDS = 5
-_GATHER_SECONDS = 0.025  # waking a thread for each line would cost more than the line
+_GATHER_SECONDS = 0.05  # waking a thread for each line would cost more than the line
 _BATCH = 256
 _MAX_WARNING_KINDS = 256
 

@@ -2,8 +2,10 @@
 
 import errno
 import logging
+import math
 import os
 import select
+import stat
 import sys
 from collections import deque
 from typing import Protocol
@@ -26,10 +28,12 @@ class _Descriptor:
     _torn = False
 
     def _write_to(self, descriptor: int, lines: deque[Line]) -> None:
+        # Only a pipe splits a long write, and each write hands the interpreter's lock around.
+        is_file = len(lines) > 1 and stat.S_ISREG(os.fstat(descriptor).st_mode)
         while lines:
             # After a disk has filled up in mid-line, the next line must not be glued to the stump.
             mend = b"\n" * self._torn
-            rest = _first_group(lines)
+            rest = _first_group(lines, math.inf if is_file else _ATOMIC_BYTES)
             while rest:
                 try:
                     written = os.write(descriptor, mend + rest) - len(mend)
@@ -42,12 +46,12 @@ class _Descriptor:
                     lines.popleft()
 
 
-def _first_group(lines: deque[Line]) -> bytes:
+def _first_group(lines: deque[Line], limit: float) -> bytes:
     group: list[str] = []
     size = 0
     for _, text in lines:
         size += len(text) + 1
-        if group and size > _ATOMIC_BYTES:
+        if group and size > limit:
             break
         group.append(text)
     return "\n".join((*group, "")).encode()

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .shapes import Choice, Delta, Event, Meta
@@ -13,18 +14,16 @@ _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "re
 _MAX_SEQUENCES = 10_000
 
 
-class ReplyFacts:
-    usage = Usage()  # replaced, never changed
-    recognised = False  # it is in the shape of an API that generates tokens
-    has_output = False
-    ended = False  # its end marker has passed
-    failed = False
+class ReplyFacts(Struct, eq=False):
+    _unfinished_choices: int
+    usage: Usage = Usage()
+    recognised: bool = False  # it is in the shape of an API that generates tokens
+    has_output: bool = False
+    ended: bool = False  # its end marker has passed
+    failed: bool = False
     error_type: str | None = None
-    _tokens_since_report = 0
-
-    def __init__(self, choices: int) -> None:
-        self._unfinished_choices = choices
-        self._sequences: dict[object, Meta] = {}
+    _tokens_since_report: int = 0
+    _sequences: dict[object, Meta] = {}
 
     def reported(self) -> Usage:
         usage = self._sglang_usage().over(self.usage) if self._sequences else self.usage

@@ -8,7 +8,7 @@ from .facts import ReplyFacts
 from .framing import MAX_DOCUMENT, Document, Framer, Inflater, Lines, ServerSentEvents, WholeBody
 from .shapes import decode
 
-_BATCH_BYTES = 16 << 10
+BATCH_BYTES = 32 << 10
 _PIECE_BYTES = 32 << 10
 _PATIENCE = 64  # documents
 _CLOSING_EVENTS = 3  # the finish reason, the usage and the end marker
@@ -16,16 +16,13 @@ _NDJSON = ("ndjson", "jsonl", "json-lines", "stream+json")
 
 
 class ReplyReader:
-    _framer: Framer | None = None  # made when there is something to frame
-    _inflater: Inflater | None = None
-    _documents = 0
-
     def __init__(self, content_type: str, content_encoding: str, choices: int = 1) -> None:
         self.facts = ReplyFacts(choices)
-        self._pending = bytearray()
+        self.pending = bytearray()
         self._framing, self.is_stream, is_compressed = _format_of(content_type, content_encoding)
-        if is_compressed:
-            self._inflater = Inflater()
+        self._inflater = Inflater() if is_compressed else None
+        self._framer: Framer | None = None  # made when there is something to frame
+        self._documents = 0
 
     @property
     def has_first_token(self) -> bool:
@@ -35,13 +32,13 @@ class ReplyReader:
         """It parses nothing, so any thread may ask. An unread event counts as one token."""
         if not self.has_first_token:
             return None
-        unread = self._pending.count(b"\n" if self._framing is Lines else b"data:")
+        unread = self.pending.count(b"\n" if self._framing is Lines else b"data:")
         return self.facts.output_so_far() + unread
 
     def feed(self, chunk: bytes) -> None:
         # Once the first token is timed, events are read in batches, which is cheaper.
-        if self.facts.has_output and len(self._pending) + len(chunk) < _BATCH_BYTES:
-            self._pending += chunk
+        if self.facts.has_output and len(self.pending) + len(chunk) < BATCH_BYTES:
+            self.pending += chunk
         elif self._framing is not None:
             self.catch_up()
             self._read(chunk)
@@ -60,8 +57,9 @@ class ReplyReader:
 
     def catch_up(self) -> None:
         """Bring `facts` up to the last whole event."""
-        if self._pending:
-            pending, self._pending = bytes(self._pending), bytearray()
+        if self.pending:
+            pending = bytes(self.pending)
+            self.pending.clear()
             if self._framing is not None:
                 self._read(pending[self._read_usual_start(pending) :])
 

@@ -94,15 +94,14 @@ def tokens_of_chunks(events: bytes) -> int | None:
     """Of whole server-sent events, decoded together as one array."""
     if not (events.startswith(b"data: ") and events.endswith(b"}\n\n")):
         return None
-    pieces = events[6:-2].split(b"\n\ndata: ")
-    array = b"[%b]" % b",".join(pieces)
+    array = b"[%b]" % events[6:-2].replace(b"\n\ndata: ", b",")
     if b"\n" in array or b"\r" in array:
         return None
     try:
         deltas = [chunk.choices[0].delta for chunk in _decode_chunks(array)]
     except UNREADABLE:
         return None
-    if len(deltas) != len(pieces):
+    if len(events) - len(array) != 7 * len(deltas) - 1:  # an event held two values, or half of one
         return None
     texts = [delta.content for delta in deltas]
     texts += [delta.reasoning or delta.reasoning_content for delta in deltas]
