@@ -1,5 +1,6 @@
 """What a request's headers say: its ids, who is asking, how urgently and for how long."""
 
+import functools
 import hashlib
 import math
 import os
@@ -99,6 +100,7 @@ def _seconds(value: bytes | None) -> float:
     return seconds if seconds > 0 else math.inf  # Envoy's 0 means no timeout
 
 
+@functools.lru_cache(256)
 def _digest(credential: bytes) -> str:
     scheme, _, key = credential.partition(b" ")
     key = key.strip() if scheme.lower() == b"bearer" else credential

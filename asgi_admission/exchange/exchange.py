@@ -63,6 +63,7 @@ class Exchange(Struct, eq=False):
     _assessing: anyio.CancelScope | None = None
     _engine_stop: asyncio.Task[None] | None = None
     _linger: asyncio.TimerHandle | None = None
+    _just_sent_last: bool = False
     _last_chunk: bool = False
     _only_last_chunk_left: bool = False
     _app_part_over: bool = False
@@ -78,7 +79,7 @@ class Exchange(Struct, eq=False):
     ) -> "Exchange":
         loop, account = asyncio.get_running_loop(), Account.open(shared, scope, route.name)
         inbound = Inbound(receive, shared.budget, asyncio.current_task(loop))
-        outbound = Outbound(send, loop)
+        outbound = Outbound(send, loop, shared.turns)
         return cls(loop, shared, scope, route.mode, account, account.record, inbound, outbound)
 
     async def serve(self, receive: Receive) -> None:
@@ -257,8 +258,9 @@ class Exchange(Struct, eq=False):
             else:
                 account.silent_since = account.silent_since and now
                 self._count(size, await outbound.send(message, now))
-        if now > outbound.look_up_at:
-            await outbound.look_up()
+        if now > outbound.look_up_at and outbound.is_hogging(now):
+            await hear_disconnects()
+            outbound.is_hogging(now)  # the next step is measured from this turn
 
     async def _send_start(self, message: Message, now: float) -> None:
         account, record, response = self._account, self._record, self._account.response
@@ -298,9 +300,18 @@ class Exchange(Struct, eq=False):
                 self._count(size, await self._outbound.send(message, now))
         elif not self._dropping:
             self._count(size, await self._outbound.send(message, now))
-        if self._linger is None and not self._line_due:
+        if not (self._linger or self._just_sent_last or self._line_due):
             if not self._is_interrupted():
                 account.ended_at = time.monotonic()
+            self._just_sent_last = True
+            self.loop.call_soon(self._after_last_chunk)
+
+    def _after_last_chunk(self) -> None:
+        """By now the app has nearly always returned, and the server has ended our listening."""
+        self._just_sent_last = False
+        if self._line_due:
+            self._inbound.stop_listening()
+        else:
             self._linger = self.loop.call_later(_LINGER, self._make_line_due)
 
     def _count(self, size: int, was_sent: bool) -> None:
@@ -390,7 +401,10 @@ class Exchange(Struct, eq=False):
         self._interrupt()
 
     def _server_cancelled(self) -> None:
-        if not self._app_part_over or (self._last_chunk and self._linger is None):
+        is_sending_last = self._last_chunk and not (
+            self._linger or self._just_sent_last or self._line_due
+        )
+        if not self._app_part_over or is_sending_last:
             self._account.end_as("failed", "cancelled")
         self._dropping = True
         self._outbound.abandon()
@@ -431,7 +445,8 @@ class Exchange(Struct, eq=False):
             self._failed(error)
         elif not (self._last_chunk or self._dropping):
             self._account.end_as("failed", "truncated")
-        self._inbound.stop_listening()
+        if not self._just_sent_last:
+            self._inbound.stop_listening()
         self._line_due = True
         self._end_app_part()
 

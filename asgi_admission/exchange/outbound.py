@@ -6,7 +6,6 @@ blocked send returns first, and the app's cancel lands in the generator's own ne
 """
 
 import asyncio
-import time
 from typing import Any
 
 import anyio
@@ -14,7 +13,7 @@ from starlette.types import Message, Send
 
 from .interrupt import Interrupts
 
-_HOGGING_SECONDS = 0.004
+_HOGGING_SECONDS = 0.01
 _TURNS_TO_HEAR_A_DISCONNECT = 12
 
 
@@ -24,12 +23,30 @@ async def hear_disconnects() -> None:
             await asyncio.sleep(0)
 
 
+class Turns:
+    """Counts the loop's turns while anybody asks, with one callback for all streams."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._counting_on: object = None
+
+    def current(self, loop: asyncio.AbstractEventLoop) -> int:
+        if self._counting_on is not loop:
+            self._counting_on = loop
+            loop.call_soon(self._turned)
+        return self._count
+
+    def _turned(self) -> None:
+        self._count, self._counting_on = self._count + 1, None
+
+
 class Outbound(Interrupts):
     server_send: Send
     _loop: asyncio.AbstractEventLoop
+    _turns: Turns
     sending_since: dict[Any, float] = {}  # by task
     look_up_at: float = 0
-    _probing: bool = False
+    _turn: int = -1
 
     async def send(self, message: Message, now: float) -> bool:
         """Whether the server took it. If not, the client is lost."""
@@ -59,18 +76,14 @@ class Outbound(Interrupts):
         """For a send that returned although we had interrupted it."""
         self._take_back(task)
 
-    async def look_up(self) -> None:
-        """`send()` seldom yields. In a loop of blocking steps nothing else could turn the flag,
-        so this yields if the loop has not turned since the last look."""
-        if self._probing:
-            await hear_disconnects()
-        self._probing, self.look_up_at = True, time.monotonic() + _HOGGING_SECONDS
-        self._loop.call_soon(self._loop_turned)
+    def is_hogging(self, now: float) -> bool:
+        """Whether the loop has not turned since the last look. `send()` seldom yields, and in a
+        loop of blocking steps nothing else could turn the flag."""
+        self.look_up_at = now + _HOGGING_SECONDS
+        seen, self._turn = self._turn, self._turns.current(self._loop)
+        return seen == self._turn
 
     def abandon(self) -> None:
         """Ends the sends that are blocked."""
         for task in self.sending_since:
             self._interrupt(task)
-
-    def _loop_turned(self) -> None:
-        self._probing = False

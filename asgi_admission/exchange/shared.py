@@ -1,6 +1,6 @@
 """What all the exchanges of one middleware share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from starlette.types import ASGIApp
@@ -15,6 +15,7 @@ from ..settings import Settings
 from .demand import Assessor
 from .inbound import BodyBudget
 from .live import Live
+from .outbound import Turns
 
 
 class DeviceMemory(Protocol):
@@ -38,3 +39,4 @@ class Shared:
     engine: EngineLink
     memory: DeviceMemory | None
     cors: Wrapper | None
+    turns: Turns = field(default_factory=Turns)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -41,14 +41,9 @@ _MEDIA_TYPES = frozenset(
 )
 
 # Fields stay undecoded until they are known to be of a harmless size.
+_FIELDS = (*_BATCH_FIELDS, *_CONTEXT_FIELDS, *_SCHEMA_FIELDS, *_OPTION_FIELDS)
 _decode_fields = msgspec.json.Decoder(
-    msgspec.defstruct(
-        "Fields",
-        [
-            (name, msgspec.Raw, msgspec.Raw())
-            for name in (*_BATCH_FIELDS, *_CONTEXT_FIELDS, *_SCHEMA_FIELDS, *_OPTION_FIELDS)
-        ],
-    )
+    TypedDict("_Fields", dict.fromkeys(_FIELDS, msgspec.Raw), total=False)  # type: ignore[operator]
 ).decode
 UNREADABLE = (msgspec.MsgspecError, RecursionError, ValueError)
 
@@ -97,19 +92,18 @@ def _unread_tokens(body_bytes: int) -> float:
     return min(body_bytes / 4, 32_768)
 
 
-def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
-    options = _options(fields)
-    places = _places(options)
-    tally = _Tally()
-    prompts = 0
-    for name in (*_BATCH_FIELDS, *_CONTEXT_FIELDS):
-        if raw := getattr(fields, name):
-            value = tally.add_field(name, raw)
-            if value is not None:
-                prompts = max(prompts, _batch_size(name, value))
-    for name in _SCHEMA_FIELDS:
-        tally.text += len(getattr(fields, name)) / 4  # a schema reaches the model as JSON
+def _read(fields: dict[str, msgspec.Raw], body_bytes: int, path: str) -> Prompt:
+    options: dict[str, Any] = {}
+    tally, prompts = _Tally(), 0
+    for name, raw in fields.items():
+        if name in _OPTION_FIELDS:
+            options[name] = msgspec.json.decode(raw) if len(raw) <= _MAX_OPTION_BYTES else None
+        elif name in _SCHEMA_FIELDS:
+            tally.text += len(raw) / 4  # a schema reaches the model as JSON
+        else:
+            prompts = max(prompts, _batch_size(name, tally.add_field(name, raw)))
 
+    places = _places(options)
     each = max(_numbers(places, ("n", "best_of")), default=1)
     # Engines differ on which spelling wins, so a small one must not hide a large one.
     cap = max(_numbers(places, _CAP_FIELDS), default=None)
@@ -132,14 +126,6 @@ def _read(fields: Any, body_bytes: int, path: str) -> Prompt:
         stream=stream if isinstance(stream, bool) else None,
         in_background=options.get("background") is True and path.endswith("/responses"),
     )
-
-
-def _options(fields: Any) -> dict[str, Any]:
-    return {
-        name: msgspec.json.decode(raw)
-        for name in _OPTION_FIELDS
-        if 0 < len(raw := getattr(fields, name)) <= _MAX_OPTION_BYTES
-    }
 
 
 def _places(options: dict[str, Any]) -> list[dict[str, Any]]:

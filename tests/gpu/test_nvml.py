@@ -50,7 +50,9 @@ def test_without_a_figure_of_ours_all_that_is_not_a_strangers_may_be_ours(card, 
     assert Nvml().sample().reading == Reading(24 * GIB, 16 * GIB, 6 * GIB)
 
 
-@pytest.mark.parametrize(("pid", "own"), [(US, 5 * GIB), (NO_SUCH_PID, 4 * GIB)])
+@pytest.mark.parametrize(
+    ("pid", "own"), [(US, 5 * GIB), (NO_SUCH_PID, 4 * GIB)], ids=["listed", "in a container"]
+)
 def test_pytorchs_cache_is_free(card, monkeypatch, pid, own):
     use_fake_torch(monkeypatch, {"allocated": 4 * GIB, "reserved": 23 * GIB})
     card.set(processes={pid: 24 * GIB})
