@@ -10,7 +10,6 @@ from typing import Any, overload
 import anyio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .configuration import Configuration, Hooks
 from .engines.link import EngineLink, find_engine
 from .exchange.demand import Classify
 from .exchange.exchange import Exchange, Route
@@ -18,9 +17,10 @@ from .exchange.request import current_request, put_in_state
 from .gpu.device import MemoryReading
 from .gpu.relief import OnPressure
 from .observe.log import tell_operator
-from .runtime import Runtime
 from .settings import SettingsError, unknown_variables
 from .threads import running_future, running_loop
+from .wiring.configuration import Configuration, Hooks
+from .wiring.runtime import Runtime
 
 
 class AdmissionMiddleware:

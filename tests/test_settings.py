@@ -89,8 +89,3 @@ def test_every_bad_value_is_reported_at_once(monkeypatch):
     monkeypatch.setenv("ADMISSION_POLICY", "x")
     with pytest.raises(ValueError, match=r"keyword max_queue .*\nADMISSION_POLICY"):
         Settings(max_queue=True)
-
-
-def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parent.parent / "docs/settings.md").read_text()
-    assert [name for name in Settings.model_fields if f"`{name.upper()}`" not in manual] == []

@@ -87,7 +87,7 @@ class Scrape(Collector):
         yield "stalled", "Requests silent past STALL_WARNING.", sum(r.stalled for r in reports)
         oldest = max(r.oldest_wait_ms or 0 for r in reports) / 1000
         yield "oldest_wait_seconds", "The longest wait under way.", oldest
-        tokens = sum(r.tokens_in_flight for r in reports)
+        tokens = status["token_budget"] and sum(r.tokens_in_flight for r in reports)
         yield "tokens_in_flight", "Tokens that count against the budget.", tokens
         yield "max_concurrent", "The limit on permits.", status["max_concurrent"]
         yield "max_queue", "The limit on each worker's waiters.", status["max_queue"]

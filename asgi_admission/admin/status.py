@@ -103,7 +103,7 @@ class Status:
             "queued": sum(report.queued for report in reports),
             "max_concurrent": gate.limit,
             "max_queue": settings.max_queue,
-            "tokens_in_flight": pool.tokens,
+            "tokens_in_flight": gate.rules.token_budget and pool.tokens,
             "token_budget": gate.rules.token_budget,
             "policy": settings.policy,
             "draining": gate.draining,

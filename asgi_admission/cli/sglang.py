@@ -5,10 +5,10 @@ import importlib.util
 import os
 from typing import Any
 
-from ..configuration import Configuration, Hooks
 from ..observe.log import tell_operator
+from ..wiring.configuration import Configuration, Hooks
 
-_APP_MODULE = "asgi_admission.engines.sglang_app"
+_APP_MODULE = "asgi_admission.cli.sglang_app"
 _APP_VARIABLE = "SGLANG_HTTP_SERVER_APP_PATH"
 _STOCK_APP = "sglang.srt.entrypoints.http_server:app"
 # In each of these modes, requests reach the engine without passing through the ASGI app.

@@ -1,5 +1,6 @@
 """What each route has cost so far, and so how long a request will keep its permit."""
 
+import math
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ class RouteHistory:
         self._runs: deque[tuple[Ticket, float]] = deque(maxlen=_WINDOW)
         self._first_bytes: deque[float] = deque(maxlen=_WINDOW)
         self._completed = 0
-        self._learnt_at = self._measured_at = 0.0
+        self._learnt_at = self._measured_at = -math.inf
         self._unsolved = 0
         self._longest_output = self._longest_prompt = 0.0
         self._error: Span | None = None  # measured over forecast seconds

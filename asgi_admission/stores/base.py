@@ -118,9 +118,9 @@ class Store(Protocol):
 
     def census(self) -> Census: ...
 
-    def listen(self, wake: Callable[[], None], is_waiting: Callable[[], bool]) -> None:
+    def listen(self, wake: Callable[[], None]) -> None:
         """Until `close`, calls `wake` from a thread of the store's when asking again may be
-        worthwhile. It need not while `is_waiting` is false. It never raises, and never blocks."""
+        worthwhile. It never raises, and never blocks."""
 
     def eviction_turn(self) -> AbstractContextManager[bool]:
         """Whether this process may evict now. It does not wait."""

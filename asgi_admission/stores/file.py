@@ -105,7 +105,7 @@ class FileStore:
             [report for report in reports if report is not None],
         )
 
-    def listen(self, wake: Callable[[], None], is_waiting: Callable[[], bool]) -> None:
+    def listen(self, wake: Callable[[], None]) -> None:
         with self._bell_lock:
             self._wake = wake
             if self._bell is not None:

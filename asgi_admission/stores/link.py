@@ -93,7 +93,7 @@ class StoreLink:
             self.beat()
         except Exception as error:
             self._go_down(error)
-        self.store.listen(self._wake, lambda: self._gate.has_waiters)
+        self.store.listen(self._wake)
         in_background("renewal", self._keep_beating)
         started.set_result(None)
         while not self._stopped.is_set():

@@ -101,7 +101,7 @@ class RedisStore:
         permits, tokens, reports = self._run("census")
         return Census(permits, sum(map(int, tokens)), reports)
 
-    def listen(self, wake: Callable[[], None], is_waiting: Callable[[], bool]) -> None:
+    def listen(self, wake: Callable[[], None]) -> None:
         channel = f"{PREFIX}wake:{self._membership.process}"
         self._subscription = Subscription(self._listening_connection, channel, wake)
 

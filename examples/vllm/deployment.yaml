@@ -32,7 +32,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 90
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /admission/ready, port: http}
             timeoutSeconds: 10
           livenessProbe:
             httpGet: {path: /health, port: http}

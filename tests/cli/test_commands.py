@@ -82,7 +82,7 @@ def test_the_launcher_passes_sglangs_arguments_through(with_sglang):
     launched = run("sglang", "MODEL", "--help", **with_sglang)
     assert launched.stdout.splitlines() == [
         "['--model-path', 'MODEL', '--help'] _ApiKeyASGIMiddleware AdmissionMiddleware",
-        "asgi_admission.engines.sglang_app:app",
+        "asgi_admission.cli.sglang_app:app",
     ]
 
 

@@ -48,7 +48,7 @@ def _sglang(gated, processes, cache_tokens):
         *("--sampling-backend", "pytorch", "--grammar-backend", "none"),
         *("--disable-overlap-schedule", "--mem-fraction-static", 0.5, "--context-length", 1024),
         *("--max-total-tokens", cache_tokens, "--max-running-requests", BATCH),
-        *("--tokenizer-worker-num", processes),
+        *("--tokenizer-worker-num", processes, "--enable-metrics"),
     ]
 
 

@@ -8,6 +8,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import RawClient, eventually
 
@@ -63,6 +64,14 @@ def test_the_started_line_says_what_was_found(engine):
         assert found["kv_cache_tokens"] >= 1024
         assert started["sources"]["max_concurrent"] == "engine"
         assert started["settings"]["max_concurrent"] == BATCH // engine.processes + found["slack"]
+
+
+def test_our_metrics_are_on_the_engines_page_and_our_routes_answer(engine):
+    page = engine.client.get("/metrics", follow_redirects=True)
+    names = {family.name for family in text_string_to_metric_families(page.text)}
+    assert "admission_in_flight" in names
+    assert any(name.startswith(f"{engine.name}:") for name in names)
+    assert engine.client.get("/admission/status").json()["engine"] == engine.name
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def release(store, *claims):
 class Wakes:
     def __init__(self, store):
         self._woken = threading.Semaphore(0)
-        store.listen(self._woken.release, lambda: True)
+        store.listen(self._woken.release)
         if store.name == "redis":
             self.expect()  # it has subscribed
 

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from importlib import metadata
 
+from ..engines.link import EngineLink
+from ..stores.opening import without_password
+from ..workers import declared_workers
 from .configuration import Configuration
-from .engines.link import EngineLink
 from .sizing import Limits
-from .stores.opening import without_password
-from .workers import declared_workers
 
 _SHAREABLE = ("max_concurrent", "token_budget", "tenant_max_concurrent")
 _NEED_A_READING = ("model", "kv_bytes_per_token", "request_memory", "consumers")

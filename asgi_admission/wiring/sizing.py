@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
+from ..engines.link import EngineLink
+from ..gate.memory import Memory
+from ..gate.rules import Rules
+from ..gate.scheduler import Gate
+from ..gate.sharing import Sharing
 from .configuration import Configuration
-from .engines.link import EngineLink
-from .gate.memory import Memory
-from .gate.rules import Rules
-from .gate.scheduler import Gate
-from .gate.sharing import Sharing
 
 _DEFAULT_PERMITS = 8
 

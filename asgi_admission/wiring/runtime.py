@@ -8,34 +8,35 @@ import anyio
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Scope
 
-from . import sigterm, workers
-from .admin.engine_metrics import with_our_metrics
-from .admin.leases import Leases
-from .admin.orders import Orders
-from .admin.routes import Admin
-from .admin.status import Status
+from .. import workers
+from ..admin.engine_metrics import with_our_metrics
+from ..admin.leases import Leases
+from ..admin.orders import Orders
+from ..admin.routes import Admin
+from ..admin.status import Status
+from ..door import Door
+from ..engines.link import EngineLink
+from ..exchange.demand import Assessor
+from ..exchange.exchange import Route
+from ..exchange.inbound import BodyBudget
+from ..exchange.live import Live
+from ..exchange.shared import Shared
+from ..gate.sharing import Sharing
+from ..gpu.device import DeviceError
+from ..gpu.relief import Relief
+from ..gpu.sources import open_device
+from ..gpu.watch import Watch
+from ..layers import inner_layer
+from ..observe.log import FLUSH_SECONDS
+from ..observe.record import MAX_TEXT
+from ..observe.totals import Totals
+from ..routes import WELL_KNOWN_INFERENCE, Routes, route_path
+from ..stores.link import StoreLink
+from ..threads import off_the_loop
+from . import sigterm
 from .configuration import Configuration
-from .door import Door
-from .engines.link import EngineLink
-from .exchange.demand import Assessor
-from .exchange.exchange import Route
-from .exchange.inbound import BodyBudget
-from .exchange.live import Live
-from .exchange.shared import Shared
-from .gate.sharing import Sharing
-from .gpu.device import DeviceError
-from .gpu.relief import Relief
-from .gpu.sources import open_device
-from .gpu.watch import Watch
-from .layers import inner_layer
-from .observe.log import FLUSH_SECONDS
-from .observe.record import MAX_TEXT
-from .observe.totals import Totals
-from .routes import WELL_KNOWN_INFERENCE, Routes, route_path
 from .sizing import build_gate, limits_of
 from .started import announce
-from .stores.link import StoreLink
-from .threads import off_the_loop
 
 _WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
 _REMEMBERED_PATHS = 1024
@@ -152,7 +153,7 @@ class Runtime:
             return None, None
         watch = Watch(device, self._door, self._door.gate.memory, log) if device else None
         if configuration.consumers is not None:
-            from .gpu.neighbours import Neighbours
+            from ..gpu.neighbours import Neighbours
 
             sample = watch.sample if watch else lambda: None
             neighbours = Neighbours(configuration.consumers, sample, log)

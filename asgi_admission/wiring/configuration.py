@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .exchange.demand import Classify
-from .gpu.device import Device, DeviceError, MemoryReading, Monitor
-from .gpu.relief import OnPressure
-from .gpu.sources import open_device
-from .observe.log import Log
-from .observe.sinks import open_sink
-from .settings import PREFIX, Settings, SettingsError, origins
-from .stores.base import Membership, Store
-from .stores.opening import open_store
+from ..exchange.demand import Classify
+from ..gpu.device import Device, DeviceError, MemoryReading, Monitor
+from ..gpu.relief import OnPressure
+from ..gpu.sources import open_device
+from ..observe.log import Log
+from ..observe.sinks import open_sink
+from ..settings import PREFIX, Settings, SettingsError, origins
+from ..stores.base import Membership, Store
+from ..stores.opening import open_store
 
 if TYPE_CHECKING:
-    from .gpu.need import Need
-    from .gpu.neighbours import Consumer
+    from ..gpu.need import Need
+    from ..gpu.neighbours import Consumer
 
 _LONGEST_STORE_CALL = 1.0
 
@@ -85,7 +85,7 @@ class Configuration:
     def _read_need(self) -> "Need | None":
         if self.device is None and self.settings.model is None:
             return None
-        from .gpu.need import Need
+        from ..gpu.need import Need
 
         with _blaming("model", ValueError):
             return Need.from_settings(self.settings)
@@ -93,7 +93,7 @@ class Configuration:
     def _read_consumers(self) -> "tuple[Consumer, ...] | None":
         if self.settings.consumers is None:
             return None
-        from .gpu.neighbours import load_consumers
+        from ..gpu.neighbours import load_consumers
 
         with _blaming("consumers", ValueError):
             return load_consumers(self.settings.consumers)

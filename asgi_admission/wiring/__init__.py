@@ -1,0 +1,1 @@
+"""Checks the settings, and puts the parts together."""
