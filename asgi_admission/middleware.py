@@ -15,7 +15,7 @@ from .exchange.demand import Classify
 from .exchange.exchange import Exchange, Route
 from .exchange.request import current_request, put_in_state
 from .gpu.device import MemoryReading
-from .gpu.relief import OnPressure
+from .gpu.pressure import OnPressure
 from .observe.log import tell_operator
 from .settings import SettingsError, unknown_variables
 from .threads import running_future, running_loop

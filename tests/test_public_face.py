@@ -144,7 +144,7 @@ def test_codes():
 WARNINGS = """bad_report callback_failed classify_failed engine_failed engine_hook_missing
 eviction_failed insufficient_memory limits_not_shared log_lines_dropped memory_not_used
 memory_unreadable parser_failed pressure_hook_failed restore_failed shared_recovered
-shared_unavailable span_failed"""
+shared_unavailable span_failed status_failed"""
 
 
 def test_warning_codes():
@@ -162,8 +162,8 @@ EVENTS = {
         bytes_sent error_type""",
     "stalled": "request_id method path model tenant phase bytes_sent silent_ms disconnected",
     "lease": "id name memory_bytes outcome queue_ms held_ms",
-    "warning": """code message error_type request_id lease needed_bytes missing_bytes free_bytes
-        own_bytes promised_bytes leased_bytes consumers not_reclaimable_bytes""",
+    "warning": """code message error_type request_id lease card needed_bytes missing_bytes
+        free_bytes own_bytes promised_bytes leased_bytes consumers not_reclaimable_bytes""",
 }
 STATUS = """in_flight queued max_concurrent max_queue tokens_in_flight token_budget policy draining
 oldest_wait_ms stalled engine workers shared outcomes completion_tokens memory requests
@@ -217,7 +217,7 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
         await call
 
     for event, fields in EVENTS.items():
-        assert list(log.only(event)) == ["time", "event", *fields.split()]
+        assert list(log.all(event)[-1]) == ["time", "event", *fields.split()]
         assert undocumented(fields.split(), "log") == []
     assert list(lease) == ["id", "name", "memory_bytes", "expires_in_ms"]
     for shown, fields in (

@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..observe.log import Log
 
-def with_our_metrics(app: ASGIApp, ours: Callable[[], Awaitable[bytes]]) -> ASGIApp:
+
+def with_our_metrics(app: ASGIApp, ours: Callable[[], Awaitable[bytes]], log: Log) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         is_plain_text = False
 
@@ -22,7 +24,10 @@ def with_our_metrics(app: ASGIApp, ours: Callable[[], Awaitable[bytes]]) -> ASGI
                     del headers["content-length"]
                     message = {**message, "headers": headers.raw}
             elif is_plain_text and not message.get("more_body"):
-                message = {**message, "body": message.get("body", b"") + await ours()}
+                try:
+                    message = {**message, "body": message.get("body", b"") + await ours()}
+                except Exception as error:
+                    log.warn("status_failed", "Our metrics are not on the engine's page.", error)
             await send(message)
 
         # Without these the page is uncompressed and has no end marker, so it can be added to.

@@ -40,8 +40,7 @@ class Leases:
             self._door.leave(ticket, _OVER)
             raise
         if ticket.state is not State.RUNNING:
-            if ticket.refusal == "insufficient_memory":
-                self._relief.explain_refusal(ticket, None)
+            self._relief.note_refusal(ticket, None)
             return None
         lease_id = secrets.token_hex(12)
         self._held[lease_id] = _Lease(ticket, ttl)

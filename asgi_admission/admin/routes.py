@@ -1,6 +1,7 @@
 """The routes. Those that change anything exist only with `ADMIN_TOKEN`."""
 
 import asyncio
+import functools
 import hashlib
 import hmac
 import importlib
@@ -48,6 +49,7 @@ class Admin:
             "/leases/{id}": {"PUT": self._renew_lease, "DELETE": self._release_lease},
         }
         self._prefix = settings.admin_prefix.rstrip("/")
+        self._metrics: Any = None
 
     def route_of(self, scope: Scope) -> str | None:
         """Any other path under the prefix is the app's."""
@@ -68,13 +70,12 @@ class Admin:
         await response(scope, receive, send)
 
     async def metrics(self) -> bytes:
-        # The import takes tens of milliseconds, and only a scrape needs it.
-        module = await off_the_loop(
-            "import", lambda: importlib.import_module(f"{__package__}.metrics")
-        )
+        if self._metrics is None:  # the import takes tens of milliseconds
+            load = functools.partial(importlib.import_module, ".metrics", __package__)
+            self._metrics = await off_the_loop("import", load)
         pool = await self._status.pool(with_rows=False)
         totals, reports = self._status.totals(pool), self._status.siblings(pool)
-        text: bytes = module.Scrape(totals, reports, self._status.link is not None).text()
+        text: bytes = self._metrics.Scrape(totals, reports, self._status.link is not None).text()
         return text
 
     def _handler(self, route: str, request: Request) -> Handler:

@@ -13,7 +13,8 @@ from typing import Any, get_args
 import msgspec
 
 from ..exchange.shared import Shared
-from ..gpu.relief import Relief
+from ..gpu.evictor import Evictor
+from ..gpu.relief import describe_neighbours
 from ..gpu.watch import Watch
 from ..observe.record import Outcome, milliseconds
 from ..observe.status import Report
@@ -41,7 +42,7 @@ class Status:
     shared: Shared
     identity: Identity
     watch: Watch | None
-    relief: Relief | None
+    evictor: Evictor | None
     leases: Leases | None
     link: StoreLink | None
 
@@ -121,11 +122,10 @@ class Status:
         rows = [row for report in pool.reports for row in report.requests]
         rows.sort(key=lambda row: (row.phase in ("receiving", "queued"), -(row.age_ms or 0)))
         rows = rows[:MAX_ROWS]
-        no_neighbours: dict[str, Any] = {"consumers": {}, "not_reclaimable_bytes": None}
         return {
             "requests": rows,
             "requests_omitted": sum(report.live for report in pool.reports) - len(rows),
-            **(self.relief.describe_neighbours() if self.relief else no_neighbours),
+            **describe_neighbours(self.evictor),
             "leases": [lease for report in pool.reports for lease in report.leases],
         }
 

@@ -1,16 +1,17 @@
 """`asgi-admission gpu`: what the middleware would see of the device. It changes nothing."""
 
 import argparse
-import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TYPE_CHECKING, Literal
 
 from .. import forms
 from ..gpu.device import DeviceError, Sample
-from ..gpu.kv import KvCache, ModelError, read_model
+from ..gpu.kv import KvCache, ModelError
+from ..gpu.need import Need
 from ..gpu.sources import open_device
 from ..settings import Settings
+from ..threads import in_background
 from . import gpu_text
 from .errors import CommandError
 from .wording import printable
@@ -74,10 +75,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _kv_cache(settings: Settings) -> KvCache | None:
-    if settings.kv_bytes_per_token:
-        return KvCache.flat(settings.kv_bytes_per_token)
     try:
-        return read_model(settings.model) if settings.model else None
+        return Need.from_settings(settings).cache
     except ModelError as error:
         raise CommandError(str(error)) from None
 
@@ -90,16 +89,8 @@ def _usual_lengths(cache: KvCache | None) -> list[int]:
 
 
 def _sample(source: Literal["nvml", "mlx"]) -> Sample:
-    answer: Future[Sample] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(open_device(source).sample())
-        except Exception as error:
-            answer.set_exception(error)
-
     # Not even Ctrl-C ends a call that hangs in the driver.
-    threading.Thread(target=ask, daemon=True).start()
+    answer = in_background("device", lambda: open_device(source).sample())
     if not wait([answer], DRIVER_SECONDS).done:
         raise DeviceError(f"the driver did not answer within {DRIVER_SECONDS:g} s")
     return answer.result()

@@ -158,8 +158,8 @@ class Exchange(Struct, eq=False):
     async def _refuse(self, code: str) -> None:
         self._account.end_as("rejected", code)
         shared, ticket = self._shared, self._account.ticket
-        if code == "insufficient_memory" and shared.memory is not None:
-            shared.memory.explain_refusal(ticket, self._record.request_id)
+        if shared.memory is not None:
+            shared.memory.note_refusal(ticket, self._record.request_id)
         status, receive = shared.settings.reject_status, self._inbound.receive
         refused = refusal(code, self._scope["path"], status, ticket.retry_after)
         await self._answer(await refusal_messages(refused, self._scope, receive, shared.cors))
@@ -198,7 +198,8 @@ class Exchange(Struct, eq=False):
             scope["asgi"] = {**scope["asgi"], "spec_version": "2.3"}
         run = self._run = AppRun(self._app_returned, anyio.CancelScope())
         run.start(self.loop, self._call_app)
-        await self._inbound.listen(self._connection_closed)
+        if not run.task.done():  # with eager tasks, it may be
+            await self._inbound.listen(self._connection_closed)
         if not run.task.done():
             await asyncio.wait([run.task])
             run.note_end()
@@ -241,7 +242,7 @@ class Exchange(Struct, eq=False):
             else:
                 del outbound.sending_since[task]
                 if self._dropping:
-                    outbound.call_off(task)
+                    outbound.take_back(task)
             if len(batch) > BATCH_BYTES:
                 account.response.catch_up()
         elif message["type"] == "http.response.start":

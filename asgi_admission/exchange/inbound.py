@@ -10,7 +10,7 @@ from typing import Any
 from starlette.types import Message, Receive
 
 from .caller import Caller
-from .interrupt import Interrupts, cancels_of
+from .interrupt import COUNTS_CANCELS, Interrupts, cancels_of
 
 _DISCARD_SECONDS = 1
 _DISCARD_SILENCE = 0.1
@@ -70,16 +70,16 @@ class Inbound(Interrupts):
                 self._body = bytes(chunk) if self.body_ended else await self._collect(chunk)
             return self._body
         except asyncio.CancelledError:
-            if self._take_back(self._server_task, self._earlier_cancels):
+            if self.take_back(self._server_task):
                 raise BodyRefused("body_timeout") from None
             raise
         finally:
             self.is_reading = False
             if self._interrupted:
-                self._take_back(self._server_task)
+                self.take_back(self._server_task)
 
     def time_out(self) -> None:
-        self._interrupt(self._server_task)
+        self._interrupt(self._server_task, self._earlier_cancels)
 
     async def _collect(self, first: bytes) -> bytes | None:
         body = io.BytesIO()  # it hands over its bytes with no copy, which would pause the loop
@@ -143,22 +143,25 @@ class Inbound(Interrupts):
 
     async def listen(self, on_close: Callable[[], None]) -> None:
         """The same in the server's task, which saves one, until `stop_listening`."""
+        # Granian's own tasks cannot be cancelled.
+        if not COUNTS_CANCELS or type(self._server_task) is not asyncio.Task:
+            self.watch(on_close)
         if self._watcher is not None or self._closed:
             return
         self._is_listening = True
         try:
             await self._read_until_closed(on_close)
         except asyncio.CancelledError:
-            if not self._take_back(self._server_task, self._earlier_cancels):
+            if not self.take_back(self._server_task):
                 raise
         finally:
             self._is_listening = False
             if self._interrupted:
-                self._take_back(self._server_task)
+                self.take_back(self._server_task)
 
     def stop_listening(self) -> None:
         if self._is_listening:
-            self._interrupt(self._server_task)
+            self._interrupt(self._server_task, self._earlier_cancels)
 
     def stop_watching(self) -> asyncio.Task[None] | None:
         """Returns the task that is yet to end."""

@@ -7,26 +7,23 @@ from typing import Any
 
 from msgspec import Struct
 
+COUNTS_CANCELS = sys.version_info >= (3, 11)  # else ours cannot be told from another at once
+
+
+def cancels_of(task: Any) -> int:
+    return task.cancelling() if COUNTS_CANCELS else 0
+
 
 class Interrupts(Struct, kw_only=True, eq=False):
-    _interrupted: tuple[asyncio.Task[Any], ...] = ()
+    _interrupted: dict[asyncio.Task[Any], int] = {}  # to the cancels that are none of this wait's
 
-    def _interrupt(self, task: asyncio.Task[Any]) -> None:
+    def _interrupt(self, task: asyncio.Task[Any], earlier_cancels: int) -> None:
         if task not in self._interrupted and task.cancel():
-            self._interrupted += (task,)
+            self._interrupted[task] = earlier_cancels
 
-    def _take_back(self, task: asyncio.Task[Any], earlier_cancels: int = 0) -> bool:
+    def take_back(self, task: Any) -> bool:
         """After the `await`, however it ended: whether we, and only we, had cancelled it."""
-        tasks = self._interrupted
-        if task not in tasks:
+        earlier_cancels = self._interrupted.pop(task, None)
+        if earlier_cancels is None:
             return False
-        self._interrupted = () if len(tasks) == 1 else tuple(t for t in tasks if t is not task)
-        return sys.version_info < (3, 11) or task.uncancel() <= earlier_cancels
-
-
-if sys.version_info >= (3, 11):
-    cancels_of = asyncio.Task.cancelling
-else:
-
-    def cancels_of(task: asyncio.Task[Any]) -> int:
-        return 0
+        return not COUNTS_CANCELS or task.uncancel() <= earlier_cancels

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 from starlette.types import Message, Send
 
-from .interrupt import Interrupts
+from .interrupt import Interrupts, cancels_of
 
 _HOGGING_SECONDS = 0.01
 _TURNS_TO_HEAR_A_DISCONNECT = 12
@@ -61,20 +61,16 @@ class Outbound(Interrupts):
         finally:
             del self.sending_since[task]
         if self._interrupted:
-            self.call_off(task)
+            self.take_back(task)
         return True
 
     def means_lost(self, error: BaseException, task: Any) -> bool:
         """Of what a send raised. Anything else is the app's to see."""
-        if self._take_back(task) and isinstance(error, asyncio.CancelledError):
+        if self.take_back(task) and isinstance(error, asyncio.CancelledError):
             return True
         # That is how uvloop reports a closed socket.
         is_closed = isinstance(error, RuntimeError) and "handler is closed" in str(error)
         return is_closed or isinstance(error, OSError)
-
-    def call_off(self, task: Any) -> None:
-        """For a send that returned although we had interrupted it."""
-        self._take_back(task)
 
     def is_hogging(self, now: float) -> bool:
         """Whether the loop has not turned since the last look. `send()` seldom yields, and in a
@@ -86,4 +82,4 @@ class Outbound(Interrupts):
     def abandon(self) -> None:
         """Ends the sends that are blocked."""
         for task in self.sending_since:
-            self._interrupt(task)
+            self._interrupt(task, cancels_of(task))

@@ -1,13 +1,12 @@
 """What all the exchanges of one middleware share."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from starlette.types import ASGIApp
 
 from ..door import Door
 from ..engines.link import EngineLink
-from ..gate.ticket import Ticket
+from ..gpu.relief import Relief
 from ..layers import Wrapper
 from ..observe.log import Log
 from ..observe.totals import Totals
@@ -16,14 +15,6 @@ from .demand import Assessor
 from .inbound import BodyBudget
 from .live import Live
 from .outbound import Turns
-
-
-class DeviceMemory(Protocol):
-    async def fresh_reading(self) -> None:
-        """Waits a moment for one, so that a newcomer is not judged by the past."""
-
-    def explain_refusal(self, ticket: Ticket, request_id: str | None) -> None:
-        """Logs who holds the memory that it lacked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +28,6 @@ class Shared:
     budget: BodyBudget
     assessor: Assessor
     engine: EngineLink
-    memory: DeviceMemory | None
+    memory: Relief | None
     cors: Wrapper | None
     turns: Turns = field(default_factory=Turns)

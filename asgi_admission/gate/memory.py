@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable
 
+from .leased import UNATTRIBUTED, Leased
 from .promises import Promises
 from .reading import Reading
 from .ticket import Ticket
+
+_THIS_PROCESS = 0
 
 
 class Memory:
@@ -18,10 +21,11 @@ class Memory:
         self.need_of = need_of
         self.reading: Reading | None = None
         self.read_at = self.taken_at = -math.inf
-        self.requests, self.leases = Promises(), Promises()
+        self.requests, self.leases = Promises(), Leased()
         self.promised_elsewhere = self.untaken_elsewhere = 0  # by other workers on the card
+        self.may_shed_more = app_can_shed
         self._app_can_shed = app_can_shed
-        self._model: int | None = None  # the least that this process has been seen to hold
+        self._model = math.inf  # the least that this process has been known to hold
 
     @property
     def promised(self) -> int:
@@ -42,21 +46,15 @@ class Memory:
             return
         untaken, self.read_at = self.untaken, at
         self.requests.observe(reading.own, at)
-        # A lease's memory may be taken by any process.
-        self.leases.observe(reading.total - reading.free - self.requests.taken, at)
+        ours = reading.own if reading.own_is_exact else self.requests.taken
+        rest = reading.total - reading.free - ours - sum(reading.strangers.values())
+        mine = ours - self.requests.taken
+        self.leases.observe({**reading.strangers, _THIS_PROCESS: mine, UNATTRIBUTED: rest})
         if self.untaken < untaken:
             self.taken_at = at
-        if self._model is None and not self._app_can_shed:
-            self.note_model()
-        elif self._model is not None and reading.own_is_exact:
-            self._model = min(self._model, reading.own)
+        self._model = min(self._model, reading.own if reading.own_is_exact else 0)
 
-    def note_model(self) -> None:
-        """The app holds nothing now that it could give back."""
-        if self.reading and self.reading.own_is_exact and not self.requests:
-            self._model = self.reading.own
-
-    def promises_for(self, ticket: Ticket) -> Promises:
+    def promises_for(self, ticket: Ticket) -> Promises | Leased:
         return self.requests if ticket.lease is None else self.leases
 
     def missing(self, ticket: Ticket, spoken_for: int = 0) -> int:
@@ -70,25 +68,25 @@ class Memory:
         if self.reading is None or ticket.memory is None:
             return 0
         returning = self.requests.above_rest + self.promised_elsewhere - self.untaken_elsewhere
-        returning = max(returning, self._growth_of_cache(ticket))
+        returning = max(returning, self._kept_for_reuse(ticket))
         room = self._free() + returning - self.headroom - self.leases.untaken
         return max(0, ticket.memory - room)
 
     def can_never_fit(self, ticket: Ticket) -> bool:
         if self.reading is None or ticket.memory is None:
             return False
-        return ticket.memory > self.reading.total - self.headroom - (self._model or 0)
+        model = 0 if self.may_shed_more else self._model
+        return ticket.memory > self.reading.total - self.headroom - model
+
+    def hidden_cache(self, ticket: Ticket) -> int:
+        return 0 if self.requests else self._kept_for_reuse(ticket)
 
     def _free(self) -> int:
         return self.reading.free if self.reading else 0
 
-    def hidden_cache(self, ticket: Ticket) -> int:
-        return 0 if self.requests else self._growth_of_cache(ticket)
-
-    def _growth_of_cache(self, ticket: Ticket) -> int:
+    def _kept_for_reuse(self, ticket: Ticket) -> int:
         """An allocator that we cannot ask may keep what requests have used, for the next one.
         No wait would free that, so a request that needs it runs alone."""
-        reading = self.reading
-        if reading is None or not reading.own_may_be_cache or self._model is None:
+        if self.reading is None or not self.reading.own_may_be_cache:
             return 0
-        return 0 if self._app_can_shed or ticket.lease else max(0, reading.own - self._model)
+        return 0 if self._app_can_shed or ticket.lease else self.requests.left_behind

@@ -23,8 +23,10 @@ class Promises:
         self._growth = 0  # all rises of the level, added up
         self._level: int | None = None
         self._resting_level: int | None = None
+        self._most_promised = self._left_at_rest = 0
         self._unexplained = 0  # above the resting point, and more than was promised
-        self._ended_at = self._rested_at = self._left_behind_at = -math.inf
+        self._ended_at = self._left_behind_at = -math.inf
+        self._has_rested = True  # since the last promise ended
 
     def __len__(self) -> int:
         return len(self._growth_at)
@@ -38,26 +40,35 @@ class Promises:
         """What is likely to come back once all promises have ended."""
         return (self._level or 0) - (self._resting_level or 0)
 
+    @property
+    def left_behind(self) -> int:
+        """Growth from the time of requests that is still there, up to the most they ever needed."""
+        return min(self._left_at_rest + self.above_rest, self._most_promised)
+
     def make(self, ticket: Ticket) -> None:
         self._growth_at[ticket] = self._growth
         self.promised += ticket.memory or 0
+        self._most_promised = max(self._most_promised, self.promised)
 
     def end(self, ticket: Ticket, now: float) -> None:
         if self._growth_at.pop(ticket, None) is not None:
             self.promised -= ticket.memory or 0
             # Until the next reading, the growth may all have been this one's.
             self.taken = max(0, self.taken - (ticket.memory or 0))
-            self._ended_at = now
+            self._ended_at, self._has_rested = now, False
 
     def observe(self, level: int, now: float) -> None:
         rise = 0 if self._level is None else level - self._level
         self._level, self._growth = level, self._growth + max(0, rise)
         if not self._growth_at and now >= self._ended_at + _RESTING_SECONDS:
-            if self._rested_at < self._ended_at and self.above_rest > 0:
+            if not self._has_rested and self.above_rest > 0:
                 self._left_behind_at = now
-            self._resting_level, self._rested_at, self._unexplained = level, now, 0
+                self._left_at_rest += self.above_rest
+            self._left_at_rest = max(0, self._left_at_rest + min(0, self.above_rest))
+            self._resting_level, self._has_rested, self._unexplained = level, True, 0
         elif self._resting_level is None or level < self._resting_level:
-            self._resting_level = level
+            # Running requests cannot have freed that much, so they still hold what they took.
+            self._resting_level = level - self.taken
         self._unexplained = max(
             0, self._unexplained + min(0, rise), self.above_rest - self.promised
         )

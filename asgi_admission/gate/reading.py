@@ -1,6 +1,7 @@
 """Device memory at one moment, as the gate needs it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,3 +15,4 @@ class Reading:
     own: int
     own_is_exact: bool = False
     own_may_be_cache: bool = False  # its allocator is one that we cannot ask
+    strangers: Mapping[int, int] = field(default_factory=dict)  # by PID, those known not to be us

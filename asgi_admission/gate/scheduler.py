@@ -77,10 +77,10 @@ class Gate:
             self._refuse(ticket, code, now)
         elif self.queued or self._leases or self._local_blocker(ticket):
             self._enqueue(ticket, now)
-        elif self.sharing is None or not self.sharing.has_a_say(None):
-            self._start(ticket, now)
+        elif self.sharing is not None and self.sharing.has_a_say(None):
+            self._ask(ticket, self.sharing)
         else:
-            self._ask_or_enqueue(ticket, now)
+            self._start(ticket, now)
         return self._take_decided()
 
     def leave(self, ticket: Ticket, served: Served, now: float) -> list[Ticket]:
@@ -121,9 +121,7 @@ class Gate:
             self.sharing.refused.clear()
         return self._decide(now)
 
-    def app_has_shed_all(self, now: float) -> list[Ticket]:
-        assert self.memory is not None
-        self.memory.note_model()
+    def reconsider(self, now: float) -> list[Ticket]:
         return self._decide(now)
 
     def tick(self, now: float) -> list[Ticket]:
@@ -150,12 +148,12 @@ class Gate:
             undecided |= ticket in self._leases
             if blocker is None and undecided and not self._local_blocker(ticket):
                 self._start(ticket, now)
-            elif blocker is None:
+                continue
+            if blocker is None:
                 sharing.ended.append(ticket)
+            if blocker != "tenant" and undecided:
                 sharing.refused.add(ticket)
-            elif blocker != "tenant":
-                sharing.refused.add(ticket)
-                sharing.blocker = blocker
+                sharing.blocker = blocker or sharing.blocker
             if ticket.state is State.ASKING:
                 del sharing.newcomers[ticket]
                 self._enqueue(ticket, now, held=blocker == "tenant", asked=True)
@@ -182,6 +180,8 @@ class Gate:
         if rules.token_budget and sharing.shares_tokens:
             self.permits.token_budget = share(rules.token_budget)
         self.lanes.set_cap(rules.tenant_max_concurrent and share(rules.tenant_max_concurrent))
+        if self.memory is not None:
+            self.memory.promised_elsewhere = self.memory.untaken_elsewhere = 0
         if sharing.mode == "reject":
             self._refuse_all("shared_unavailable", self._waiting_requests(), now)
         while sharing.mode != "store" and sharing.newcomers:
@@ -216,6 +216,22 @@ class Gate:
             return "memory"
         return self._blocker if self.lanes.is_open(self.lanes.of(ticket)) else "tenant"
 
+    def missing_for(self, ticket: Ticket) -> int:
+        """Requests and leases take turns at memory in the order of their arrival."""
+        if (memory := self.memory) is None:
+            return 0
+        rivals, leased = [*self._leases], 0
+        if ticket.lease is not None:  # then what other leases hold is worth waiting for, too
+            rivals += filter(
+                None, [self._short_of_memory, *itertools.islice(self._aside.by_arrival, 1)]
+            )
+            leased = memory.leases.promised
+        earlier = (rival for rival in rivals if rival.number < ticket.number)
+        return memory.missing(
+            ticket,
+            sum(rival.memory or 0 for rival in earlier if memory.missing_alone(rival) <= leased),
+        )
+
     def short_of_memory(self) -> list[Ticket]:
         """The waiters for which freeing memory is worth a try, oldest first."""
         found = {*self._leases, *filter(None, [self._short_of_memory])}
@@ -244,13 +260,9 @@ class Gate:
             return "shared_unavailable"
         return None
 
-    def _ask_or_enqueue(self, ticket: Ticket, now: float) -> None:
-        assert self.sharing is not None
-        if len(self.sharing.newcomers) + len(self.permits) < self.permits.limit or ticket.lease:
-            ticket.state = State.ASKING
-            self.sharing.newcomers[ticket] = None
-        else:
-            self._enqueue(ticket, now, asked=True)
+    def _ask(self, ticket: Ticket, sharing: Sharing) -> None:
+        ticket.state = State.ASKING
+        sharing.newcomers[ticket] = None
 
     def _enqueue(self, ticket: Ticket, now: float, held: bool = False, asked: bool = False) -> None:
         ticket.state = State.WAITING
@@ -270,7 +282,7 @@ class Gate:
         if self.sharing is not None and self.sharing.wanted is ticket and not asked:
             # It is first in line, so whether it has to wait is for the store to say.
             self._end_wait(ticket, State.NEW, now)
-            self._ask_or_enqueue(ticket, now)
+            self._ask(ticket, self.sharing)
         else:
             self._keep_or_refuse(ticket, displaced, now)
         self._grant(now)
@@ -330,7 +342,11 @@ class Gate:
             self.sharing.wanted = None
         if self.memory is not None:
             self._call_back_from_aside(self.memory, now)
+        self._grant_requests(now)
+        if self.memory is not None:
             self._grant_leases(self.memory, now)
+
+    def _grant_requests(self, now: float) -> None:
         self._short_of_memory = None
         while self.lanes.open_by_turn:
             ticket = self._next_in_lanes(now)
@@ -367,17 +383,7 @@ class Gate:
             return None
         if ticket.lease is not None and self.memory.reading is None:
             return "memory"  # it has no other limit, and unknown is not plenty
-        return "memory" if self.memory.missing(ticket, self._earlier_needs(ticket)) else None
-
-    def _earlier_needs(self, ticket: Ticket) -> int:
-        """Requests and leases take turns at memory in the order of their arrival."""
-        assert self.memory is not None
-        rivals = (*self._leases, self._short_of_memory if ticket.lease else None)
-        return sum(
-            rival.memory or 0
-            for rival in rivals
-            if rival and rival.number < ticket.number and not self.memory.missing_alone(rival)
-        )
+        return "memory" if self.missing_for(ticket) else None
 
     def _stands_aside(self, ticket: Ticket) -> bool:
         assert self.memory is not None
@@ -402,11 +408,9 @@ class Gate:
         for lease in list(self._leases):
             if memory.can_never_fit(lease):
                 self._refuse(lease, "too_large", now)
-            elif self._local_blocker(lease):
-                continue
-            elif self.sharing is not None and self.sharing.has_a_say(None):
+            elif self.sharing is not None and self.sharing.has_a_say(self._local_blocker(lease)):
                 self.sharing.want(lease)
-            else:
+            elif not self._local_blocker(lease):
                 self._start(lease, now)
 
     # Transitions
@@ -440,8 +444,6 @@ class Gate:
             self.memory.promises_for(ticket).end(ticket, now)
         if self.sharing is not None:
             self.sharing.ended.append(ticket)
-            self.sharing.refused.clear()
-            self.lanes.lift_holds()
 
     def _refuse_all(self, code: GateRefusal, tickets: Iterable[Ticket], now: float) -> None:
         for ticket in sorted(tickets, key=lambda ticket: -ticket.number):
@@ -456,10 +458,9 @@ class Gate:
         self._decided.append(ticket)
 
     def _end_wait(self, ticket: Ticket, state: State, now: float) -> None:
-        if ticket.state is State.ASKING:
-            assert self.sharing is not None
-            del self.sharing.newcomers[ticket]
-        elif ticket.lease is not None:
+        if self.sharing is not None:
+            self.sharing.forget(ticket)
+        if ticket.lease is not None:
             self._leases.pop(ticket, None)
         elif ticket.state is State.WAITING:
             self.queued -= 1

@@ -1,9 +1,12 @@
 """What the gate has to ask and tell a store, when its limits are shared with other processes."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Literal
 
 from .ticket import Blocker, Ticket
+
+_ASKS_AT_ONCE = 64
 
 
 @dataclass
@@ -30,7 +33,14 @@ class Sharing:
         if self.wanted is None or self.wanted in self.refused:
             self.wanted = ticket
 
+    def forget(self, ticket: Ticket) -> None:
+        self.newcomers.pop(ticket, None)
+        self.refused.discard(ticket)
+
+    @property
+    def has_unasked_waiter(self) -> bool:
+        return self.wanted is not None and self.wanted not in self.refused
+
     def asks(self) -> list[Ticket]:
-        if self.wanted is None or self.wanted in self.refused:
-            return list(self.newcomers)
-        return [*self.newcomers, self.wanted]
+        wanted = [self.wanted] if self.wanted and self.has_unasked_waiter else []
+        return list(itertools.islice(itertools.chain(self.newcomers, wanted), _ASKS_AT_ONCE))

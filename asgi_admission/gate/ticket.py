@@ -93,6 +93,11 @@ class Ticket(Struct, eq=False):
         return self.arrived + self.waited
 
     @property
+    def could_not_wait(self) -> bool:
+        """It was refused for memory on arrival, having no queue or no `wait`."""
+        return self.refusal == "insufficient_memory" and self.waited < 0.05
+
+    @property
     def deadline(self) -> float:
         return min(self.answer_by, self.finish_by)
 

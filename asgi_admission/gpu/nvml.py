@@ -56,7 +56,11 @@ class _Look:
             return max(0, sum(filter(None, ours)) - self.reusable), True
         if self.torch is not None:
             return self.torch.allocated, True
-        return max(0, self.used - sum(filter(None, self._sizes(Owner.STRANGER)))), False
+        return max(0, self.used - sum(self.strangers().values())), False
+
+    def strangers(self) -> dict[int, int]:
+        listed = (self.processes.bytes_by_pid or {}).items()
+        return {pid: size for pid, size in listed if size and self.owners[pid] is Owner.STRANGER}
 
     def _sizes(self, owner: Owner) -> list[int | None]:
         listed = self.processes.bytes_by_pid or {}
@@ -92,6 +96,7 @@ class Nvml:
                 own=sum(look.own()[0] for look in counted),
                 own_is_exact=len(counted) == 1 and tightest.own()[1],
                 own_may_be_cache=any(look.own_may_be_cache for look in counted),
+                strangers=tightest.strangers(),
             ),
             tuple(Card(c.gpu.id, c.gpu.name, c.memory.total, c.free) for c in counted),
             tightest.reusable,

@@ -17,6 +17,7 @@ _BUSY_PAUSE = 0.05
 _IDLE_PAUSE = 1.0  # a newcomer asks for a reading of its own
 _SHORTEST_PAUSE = 0.005
 _NEWCOMERS_PATIENCE = 0.05
+_STARTING_PATIENCE = 0.25  # after it, only gated requests wait for the first reading
 
 _Reader = concurrent.futures.Future[None] | asyncio.Future[None]
 
@@ -30,13 +31,13 @@ class Watch:
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         self._readers: list[_Reader] = []  # of the next reading to begin
-        self._is_slow = False
+        self._is_slow = self._has_tried = False
         self._last_seen = (0, False)
         door.observers.append(self._gate_changed)
 
     async def start(self) -> None:
         in_background("memory", self._run)
-        await self._next_reading(HUNG_SECONDS)
+        await self._next_reading(_STARTING_PATIENCE)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -47,7 +48,9 @@ class Watch:
         return frozenset(card.id for card in sample.cards) if sample else frozenset()
 
     async def fresh_reading(self) -> None:
-        if not self._is_slow:
+        if not self._has_tried:
+            await self._next_reading(2 * HUNG_SECONDS)
+        elif not self._is_slow:
             await self._next_reading(_NEWCOMERS_PATIENCE)
 
     def sample(self) -> Sample | None:
@@ -80,29 +83,33 @@ class Watch:
     def _run(self) -> None:
         while not self._stopped.wait(_SHORTEST_PAUSE if self.latest else 0):
             self._wake.clear()
-            self._read()
+            try:
+                self._read()
+            except Exception as error:  # such as having no thread to read in
+                self._failed("cannot be called", error)
             busy = self._memory and (self._memory.requests or self._door.gate.has_waiters)
             self._wake.wait(_BUSY_PAUSE if busy else _IDLE_PAUSE)
         self._release(self._take_readers())
 
     def _read(self) -> None:
-        readers, began = self._take_readers(), time.monotonic()
-        call = in_background("device", self.device.sample)
-        for patience in (_NEWCOMERS_PATIENCE, HUNG_SECONDS):
-            self._is_slow |= not concurrent.futures.wait([call], patience)[0]
-        if not call.done():
-            self._failed("does not answer", None)
-            self._release(readers)
-            # No second call is made beside a hung one, and its answer will be too old to use.
-            while not (concurrent.futures.wait([call], _BUSY_PAUSE)[0] or self._stopped.is_set()):
-                self._release(self._take_readers())
-            return
-        self._is_slow = time.monotonic() - began > _NEWCOMERS_PATIENCE
-        if (error := call.exception()) is None:
-            self._deliver(call.result(), began)
-        else:
-            self._failed(f"failed ({error})" if isinstance(error, DeviceError) else "failed", error)
-        self._release(readers)
+        readers, began, is_first = self._take_readers(), time.monotonic(), not self._has_tried
+        try:
+            call = in_background("device", self.device.sample)
+            for patience in (_NEWCOMERS_PATIENCE, HUNG_SECONDS):
+                self._is_slow |= not concurrent.futures.wait([call], patience)[0]
+            if not call.done():
+                self._failed("does not answer", None)
+            elif (error := call.exception()) is None:
+                self._deliver(call.result(), began)
+            else:
+                how = f"failed ({error})" if isinstance(error, DeviceError) else "failed"
+                self._failed(how, error)
+            self._is_slow = time.monotonic() - began > _NEWCOMERS_PATIENCE
+        finally:
+            self._release(readers + self._take_readers() if is_first and self._is_slow else readers)
+        # No second call is made beside a hung one, and its answer will be too old to use.
+        while not (concurrent.futures.wait([call], _BUSY_PAUSE)[0] or self._stopped.is_set()):
+            self._release(self._take_readers())
 
     def _failed(self, how: str, error: BaseException | None) -> None:
         message = f"{self.device.name} {how}. Until it is read again, only the other limits hold."
@@ -111,9 +118,17 @@ class Watch:
 
     def _deliver(self, sample: Sample | None, began: float) -> None:
         self.latest = sample
+        if not self._has_tried:
+            self._has_tried = True
+            self._check_headroom(sample)
         if self._memory is not None:
             reading = sample.reading if sample else None
             self._door.step(functools.partial(self._door.gate.read_memory, reading, began))
+
+    def _check_headroom(self, sample: Sample | None) -> None:
+        if sample and self._memory and self._memory.headroom >= sample.reading.total:
+            message = "HEADROOM is more than the device has, so every request is too large."
+            self._log.warn("memory_not_used", message)
 
     def _take_readers(self) -> list[_Reader]:
         with self._lock:

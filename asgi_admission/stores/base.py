@@ -1,7 +1,7 @@
 """What a store does for one process.
 
 Every call blocks, is made from a thread, and either ends within the timeout or raises. `settle`
-is never called twice at once, but `beat` and `reports` may run beside it.
+is never called twice at once, but `beat` and `census` may run beside it.
 
 So that no process starves, those that were told to wait hold *places*: one in their pool's line,
 and one in the line of each tenant that was at its cap. A place keeps its age until it is granted

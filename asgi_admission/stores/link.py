@@ -13,11 +13,11 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from ..door import Door
-from ..gate.ticket import Blocker, Ticket
+from ..gate.ticket import Blocker, State, Ticket
 from ..observe.log import Log
 from ..threads import in_background, running_future
 from .base import PLACE_SECONDS, Answer, Change, Claim, Forgotten, Membership, MemoryShare, Store
@@ -26,6 +26,9 @@ _RETRY_PAUSE = 0.1
 _GRACE = 0.5  # beyond a timeout, which another process may still be sitting out
 _ASK_AGAIN = PLACE_SECONDS / 4  # it keeps our places, and makes up for a lost wake-up
 _LONGEST_BEAT = 0.25
+# A release reaches the store just after its client has the last chunk. With no queue to wait in,
+# that client's next request is asked about again for this long.
+_SECOND_CHANCE = 0.02
 
 
 class StoreLink:
@@ -78,14 +81,25 @@ class StoreLink:
                 return
             with self._door.lock:
                 held = self._claims(t for t in self._gate.permits if t not in self._sharing.started)
+            note, report = b"", None
+            with self._sparing_the_permits():
+                note, report = self.note(), self.report()
             try:
-                notes = self.store.beat(held, self.note(), self.report())
+                notes = self.store.beat(held, note, report)
             except Exception as error:
                 self._fault = error
                 self._work.set()
                 return
             self.processes = len(notes) + 1
-            self.on_notes(notes)
+            with self._sparing_the_permits():
+                self.on_notes(notes)
+
+    @contextlib.contextmanager
+    def _sparing_the_permits(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._log.warn("status_failed", "Notes could not be swapped with other workers.", error)
 
     def _run(self, started: concurrent.futures.Future[None]) -> None:
         try:
@@ -122,7 +136,7 @@ class StoreLink:
 
     def _has_news(self) -> bool:
         sharing = self._sharing
-        if sharing.ended or sharing.started or sharing.asks():
+        if sharing.ended or sharing.started or sharing.newcomers or sharing.has_unasked_waiter:
             return True
         # A waiter that its tenant holds up must not keep the pool's next permit from others.
         if self._has_pool_place and sharing.wanted is None:
@@ -139,14 +153,9 @@ class StoreLink:
         now = time.monotonic()
         if now >= self._trust_at:
             self._come_back()
-        woken, self._woken = self._woken, False
         with self._door.lock:
-            if not self._gate.has_waiters:
-                self._ask_again_at = math.inf
-            elif woken or now >= self._ask_again_at or math.isinf(self._ask_again_at):
-                woken, self._ask_again_at = True, now + _ASK_AGAIN
-                self._door.step(self._gate.ask_again)
-            if not (self._has_news() or (woken and self._gate.has_waiters)):
+            asks_again = self._ask_again_if_due(now)
+            if not (self._has_news() or asks_again):
                 return
             asked = self._sharing.asks()
             change = self._take_change(asked)
@@ -155,6 +164,26 @@ class StoreLink:
             pause = min(answer.retry_in + 0.002, _ASK_AGAIN)
             self._ask_again_at = min(self._ask_again_at, time.monotonic() + pause)
         self._door.step(functools.partial(self._apply, asked, change, answer))
+        if self._woken:
+            self._work.set()
+        elif any(ticket.state is State.ASKING for ticket in asked):
+            self._stopped.wait(_SECOND_CHANCE / 4)
+
+    def _ask_again_if_due(self, now: float) -> bool:
+        sharing = self._sharing
+        if not self._gate.has_waiters:
+            self._woken, self._ask_again_at = False, math.inf
+            return False
+        # A store does not wake us for our own release.
+        self._woken |= any(ticket.state is State.GONE for ticket in sharing.ended)
+        if not (self._woken or now >= self._ask_again_at or math.isinf(self._ask_again_at)):
+            return False
+        # Each lane gets asked about before the first is again, or the last might never be.
+        if sharing.has_unasked_waiter and math.isfinite(self._ask_again_at):
+            return False
+        self._woken, self._ask_again_at = False, now + _ASK_AGAIN
+        self._door.step(self._gate.ask_again)
+        return True
 
     def _take_change(self, asked: list[Ticket]) -> Change:
         sharing, lanes = self._sharing, self._gate.lanes
@@ -194,6 +223,8 @@ class StoreLink:
         if change.memory is not None:  # as the store has it now
             granted = sum(c.memory or 0 for c, b in zip(change.ask, blockers, strict=True) if not b)
             self._told_memory = (change.memory.promised + granted, change.memory.untaken + granted)
+        if not self._gate.rules.max_queue:
+            answers = [(t, b) for t, b in answers if not (b and now < t.arrived + _SECOND_CHANCE)]
         return self._gate.settle(answers, now)
 
     def _claims(self, tickets: Iterable[Ticket]) -> list[Claim]:

@@ -18,6 +18,12 @@ class _Plain(Struct, kw_only=True, gc=False):
     type: None = None
     error: None = None
     stop_reason: None = None
+    response: None = None
+    output: None = None
+    delta: None = None
+    message: None = None
+    content_block: None = None
+    meta_info: None = None
 
 
 class _Delta(Struct, gc=False):
@@ -37,6 +43,7 @@ class _Going(Struct, gc=False):
     delta: _Delta
     finish_reason: None = None
     token_ids: None = None
+    message: None = None
 
 
 class _Chunk(_Plain, gc=False):

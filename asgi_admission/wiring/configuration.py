@@ -1,6 +1,7 @@
 """All that can be checked before the app starts, so that a mistake stops the server."""
 
 import contextlib
+import inspect
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..exchange.demand import Classify
 from ..gpu.device import Device, DeviceError, MemoryReading, Monitor
-from ..gpu.relief import OnPressure
+from ..gpu.pressure import OnPressure
 from ..gpu.sources import open_device
 from ..observe.log import Log
 from ..observe.sinks import open_sink
@@ -38,6 +39,8 @@ class Configuration:
         for name, hook in vars(hooks).items():
             if hook is not None and not callable(hook):
                 raise SettingsError(f"The keyword {name} is {hook!r}. It accepts a function.")
+        if inspect.iscoroutinefunction(hooks.memory_monitor):
+            raise SettingsError("The keyword memory_monitor is async. It accepts a plain function.")
         self.hooks = hooks
         self.settings = Settings(**keywords)
         self.origins = origins(keywords)

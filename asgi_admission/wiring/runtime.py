@@ -1,7 +1,6 @@
 """The wiring: everything that lives from the app's start-up to its shutdown."""
 
 import asyncio
-import contextlib
 import functools
 
 import anyio
@@ -22,10 +21,6 @@ from ..exchange.inbound import BodyBudget
 from ..exchange.live import Live
 from ..exchange.shared import Shared
 from ..gate.sharing import Sharing
-from ..gpu.device import DeviceError
-from ..gpu.relief import Relief
-from ..gpu.sources import open_device
-from ..gpu.watch import Watch
 from ..layers import inner_layer
 from ..observe.log import FLUSH_SECONDS
 from ..observe.record import MAX_TEXT
@@ -35,6 +30,7 @@ from ..stores.link import StoreLink
 from ..threads import off_the_loop
 from . import sigterm
 from .configuration import Configuration
+from .gpu import Gpu
 from .sizing import build_gate, limits_of
 from .started import announce
 
@@ -53,8 +49,8 @@ class Runtime:
         self._remembered = functools.lru_cache(_REMEMBERED_PATHS)(self._destination)
 
         self._door, self._link = self._make_door()
-        self._watch, self._relief = self._make_gpu_parts()
-        relief = self._relief if configuration.device else None
+        gpu = self._gpu = Gpu(configuration, self._door, self._link)
+        relief = gpu.relief
         self.shared = Shared(
             app=app,
             settings=settings,
@@ -71,23 +67,20 @@ class Runtime:
         self._leases = Leases(self._door, relief, log) if relief else None
         identity = workers.identity()
         orders = Orders(identity.server, self._door, self._leases, self._link)
-        if self._relief is not None and self._relief.neighbours is not None:
-            self._relief.neighbours.protected = orders.lease_names
-        status = Status(self.shared, identity, self._watch, self._relief, self._leases, self._link)
+        if gpu.evictor is not None:
+            gpu.evictor.neighbours.protected = orders.lease_names
+        status = Status(self.shared, identity, gpu.watch, gpu.evictor, self._leases, self._link)
         self._admin = Admin(status, orders)
         # It must not refer to us, or it would keep the app from being collected.
-        self.stop_threads = functools.partial(_stop, self._watch, self._relief, self._link)
+        self.stop_threads = functools.partial(_stop, gpu, self._link)
 
     async def start(self) -> None:
         self._engine.on_reading = lambda queue: self._door.step(
             functools.partial(self._door.gate.read_engine, queue)
         )
-        if self._watch is not None:
-            await self._watch.start()
+        await self._gpu.start()
         if self._link is not None:
             await asyncio.wrap_future(self._link.start())
-        if self._relief is not None:
-            self._relief.start()
         drains = self._settings.drain_on_sigterm and sigterm.listen(self._door)
         announce(self._configuration, self._engine, self._limits, self._routes, drains)
 
@@ -121,7 +114,7 @@ class Runtime:
         if settings.admin_prefix != "off" and self._admin.route_of(scope):
             return self._admin
         if not self._engine.is_generic and (method, inner_path.rstrip("/")) == ("GET", "/metrics"):
-            return with_our_metrics(app, self._admin.metrics)
+            return with_our_metrics(app, self._admin.metrics, self.shared.log)
         if not self._gated.match(scope) or self._exempt.match(scope):
             return app
         if settings.on_disconnect != "auto":
@@ -143,26 +136,7 @@ class Runtime:
         fallback, processes = self._settings.shared_fallback, workers.declared_workers()
         return door, StoreLink(store, member, door, configuration.log, fallback, processes)
 
-    def _make_gpu_parts(self) -> tuple[Watch | None, Relief | None]:
-        configuration, log = self._configuration, self._configuration.log
-        device, neighbours = configuration.device, None
-        if device is None and configuration.consumers is not None:
-            with contextlib.suppress(DeviceError):  # only to show what the neighbours hold
-                device = open_device("nvml")
-        if device is None and configuration.consumers is None:
-            return None, None
-        watch = Watch(device, self._door, self._door.gate.memory, log) if device else None
-        if configuration.consumers is not None:
-            from ..gpu.neighbours import Neighbours
 
-            sample = watch.sample if watch else lambda: None
-            neighbours = Neighbours(configuration.consumers, sample, log)
-        relief = Relief(watch, self._door, log, configuration.hooks.on_memory_pressure, neighbours)
-        if self._link is not None and watch is not None:
-            self._link.cards, relief.eviction_turn = watch.cards, self._link.store.eviction_turn
-        return watch, relief
-
-
-def _stop(*parts: Watch | Relief | StoreLink | None) -> None:
+def _stop(*parts: Gpu | StoreLink | None) -> None:
     for part in filter(None, parts):
         part.stop()

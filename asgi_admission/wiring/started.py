@@ -51,7 +51,7 @@ def announce(
 def _warnings(
     configuration: Configuration, engine: EngineLink, limits: Limits, scopes: dict[str, str]
 ) -> Iterator[tuple[str, str]]:
-    settings = configuration.settings
+    settings, hooks = configuration.settings, configuration.hooks
     workers = engine.capacity.api_processes if engine.capacity else declared_workers()
     if workers > 1 and settings.shared is None and scopes.keys() - limits.from_engine:
         yield (
@@ -59,7 +59,7 @@ def _warnings(
             f"Each of {workers} workers has the whole limit. Set ADMISSION_SHARED to share it.",
         )
     unused = [name.upper() for name in _NEED_A_READING if getattr(settings, name) is not None]
-    unused += ["on_memory_pressure"] * (configuration.hooks.on_memory_pressure is not None)
+    unused += ["on_memory_pressure"] * (hooks.on_memory_pressure is not None)
     if configuration.device is None and unused:
         yield (
             "memory_not_used",
@@ -71,6 +71,12 @@ def _warnings(
             "memory_not_used",
             f"{engine.engine.name} takes its GPU memory at the start, so requests are admitted "
             f"by {instead}, not by free memory.",
+        )
+    elif (need := configuration.need) and not (need.fixed or need.cache or hooks.classify):
+        yield (
+            "memory_not_used",
+            "Only HEADROOM is kept free, since nothing says what a request needs. "
+            "Set MODEL, KV_BYTES_PER_TOKEN or REQUEST_MEMORY.",
         )
 
 

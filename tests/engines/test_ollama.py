@@ -17,6 +17,7 @@ from asgi_admission.gpu.neighbours import Consumer, Neighbours, Plan, web
 from asgi_admission.gpu.neighbours import neighbours as limits
 from asgi_admission.observe.log import Log
 from asgi_admission.observe.sinks import Logger
+from tests.gpu.neighbours.stand_ins import resident
 from tests.processes import eventually, free_port
 
 pytestmark = pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on PATH")
@@ -146,7 +147,7 @@ def test_its_residency_is_its_own_figure_and_its_runners_are_not_strangers(ollam
     ollama.use(MODELS[0])
     assert ollama.sample().processes
     neighbours = ollama.watched()
-    assert neighbours.holders() == {"ollama": sum(m["size_vram"] for m in ollama.loaded())}
+    assert resident(neighbours) == {"ollama": sum(m["size_vram"] for m in ollama.loaded())}
     assert neighbours.describe()["not_reclaimable_bytes"] == 0
 
 

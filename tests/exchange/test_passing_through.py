@@ -36,7 +36,7 @@ async def test_its_line_is_the_same(log, measured, usage):
         await Call(stage.app)
     _, first, second = ({**line, "time": None, "total_ms": None} for line in log.all())
     assert (len(measured), first) == (2, second)
-    assert first["prompt_tokens"] == (9 if usage else 4)
+    assert (first["prompt_tokens"], first["tokens_exact"]) == ((9, True) if usage else (5, False))
 
 
 async def test_it_holds_a_permit_like_any_other(log, measured):

@@ -158,14 +158,36 @@ def test_with_a_hook_a_need_is_too_large_only_once_the_app_has_shed_what_it_can(
     card = Card(can_shed=True)
     (ticket,) = card.ask(16)
     assert card.gate.short_of_memory() == [ticket]
-    card.note(card.gate.app_has_shed_all(card.now))
+    card.gate.memory.may_shed_more = False
+    card.read()
     assert ticket.refusal == "too_large"
 
 
 def test_growth_of_an_unknown_allocator_does_not_shut_an_idle_gate():
     card = Card(opaque=True)
+    earlier = card.ask(9)
     card.read(own=9)
+    card.leave(*earlier)
+    card.advance(1)
+    card.read()
     assert states(card.ask(4, 4)) == [RUNNING, WAITING]
+
+
+def test_a_model_that_is_loaded_later_is_not_taken_for_such_a_cache():
+    card = Card(opaque=True)
+    card.read(own=9)
+    assert states(card.ask(4)) == [WAITING]
+
+
+def test_what_a_stranger_frees_beside_running_requests_is_room_to_wait_for():
+    card = Card(exact=False, stranger=8)
+    small, large = card.ask(4, 12)
+    card.read(own=4)
+    card.read(stranger=-8)
+    assert states([large, *card.ask(1)]) == [WAITING, WAITING]
+    card.leave(small)
+    card.read(own=-4)
+    assert large.state is RUNNING
 
 
 def test_without_a_reading_only_the_other_limits_hold_and_no_lease_is_granted():
@@ -192,6 +214,46 @@ def test_requests_and_leases_take_turns_by_arrival():
     assert states([lease, small]) == [WAITING, WAITING]
     card.leave(first)
     assert states([lease, small]) == [RUNNING, RUNNING]
+
+
+def test_later_leases_do_not_starve_a_request_that_a_lease_holds_up():
+    card = Card()
+    first, (request,), second = card.lease(4), card.ask(8), card.lease(4)
+    assert states([request, second]) == [WAITING, WAITING]
+    card.leave(first)
+    assert request.state is RUNNING
+
+
+@pytest.mark.parametrize("by_process", [True, False])
+def test_what_others_free_is_not_counted_against_a_lease(by_process):
+    card = Card()
+
+    def read(others):
+        free = 14 - sum(others.values())
+        reading = Reading(24, free, 10, True, strangers=others if by_process else {})
+        card.note(card.gate.read_memory(reading, 0, 0))
+
+    read({7: 4})
+    card.lease(8)
+    read({7: 4, 8: 8})
+    (request,) = card.ask(5)
+    read({8: 8})
+    assert request.state is RUNNING
+
+
+def test_a_lease_in_a_consumers_name_is_taken_only_by_that_consumer():
+    card = Card(stranger=0)
+    card.gate.memory.leases.processes_of = {"render": [8]}.get
+    untaken = []
+    for others in ({}, {7: 4}, {7: 4, 8: 3}, {7: 4}):
+        card.note(
+            card.gate.read_memory(
+                Reading(24, 14 - sum(others.values()), 10, True, strangers=others), 0, 0
+            )
+        )
+        card.started or card.lease(4)
+        untaken.append(card.gate.memory.untaken)
+    assert untaken == [4, 4, 1, 4]
 
 
 def test_a_lease_waits_no_longer_than_it_said():

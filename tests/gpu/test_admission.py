@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from asgi_admission import AdmissionMiddleware, Demand, MemoryReading
-from asgi_admission.gpu import relief, watch
+from asgi_admission.gpu import pressure, watch
 from tests.harness import QUESTION, Call, HeldApp, client_of, until
 
 from .fake_card import GIB, MIB
@@ -278,7 +278,7 @@ async def test_the_pressure_hook_is_told_what_is_missing_and_memory_is_read_agai
 
 
 async def test_a_slow_hook_is_never_called_beside_itself(log, monkeypatch):
-    monkeypatch.setattr(relief, "HOOK_SECONDS", 0.01)
+    monkeypatch.setattr(pressure, "HOOK_SECONDS", 0.01)
     monitor, calls, may_return = Free(0), [], threading.Event()
 
     def hang(missing):
@@ -314,3 +314,73 @@ async def test_with_no_queue_a_refusal_still_calls_the_hook(log):
 async def test_settings_that_need_a_reading_say_so_when_there_is_none(log):
     await served(request_memory="4GiB")
     assert "REQUEST_MEMORY" in log.only("warning", code="memory_not_used")["message"]
+
+
+async def test_a_hook_that_once_frees_nothing_is_not_the_last_word(card, log):
+    card.set(processes={US: 20 * GIB})
+    calls = []
+
+    def drop_cache(missing):
+        calls.append(missing)
+        if len(calls) == 2:
+            card.set(processes={US: 8 * GIB})
+
+    call = await served(memory="nvml", request_memory="6GiB", on_memory_pressure=drop_cache)
+    assert (call.status, len(calls)) == (200, 2)
+
+
+async def test_after_too_large_the_hook_still_gets_its_chance(card, log):
+    card.set(processes={US: 20 * GIB})
+    held, pinned = HeldApp(), [True]
+    held.finish_all()
+
+    def drop_cache(missing):
+        if not pinned:
+            card.set(processes={US: 8 * GIB})
+
+    async def is_served():
+        return (await Call(app)).status == 200
+
+    app = AdmissionMiddleware(
+        held, memory="nvml", request_memory="6GiB", on_memory_pressure=drop_cache
+    )
+    async with client_of(app):
+        assert (await Call(app)).error_code == "too_large"
+        pinned.clear()
+        await until(is_served)
+
+
+async def test_a_reading_that_cannot_be_started_is_a_lost_one(log, monkeypatch):
+    def no_thread(name, call):
+        raise RuntimeError("can't start new thread")
+
+    app = AdmissionMiddleware(HeldApp(), memory_monitor=Free(GIB), request_memory=1)
+    async with client_of(app) as client:
+        monkeypatch.setattr(watch, "in_background", no_thread)
+        await log.wait("warning", code="memory_unreadable")
+        assert (await status(client))["memory"]["free_bytes"] is None
+
+
+async def test_without_a_lifespan_only_gated_requests_wait_for_the_first_reading(card, log):
+    card.set(processes={STRANGER: 24 * GIB}, delay=30)
+    held = HeldApp()
+    held.finish_all()
+    app = AdmissionMiddleware(held, memory="nvml", request_memory=1, max_queue=0)
+    gated = Call(app)
+    assert (await Call(app, "health", "/health")).status == 200
+    card.set(delay=0)
+    assert (await gated).error_code == "insufficient_memory"
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [({}, "REQUEST_MEMORY"), ({"headroom": "1TB", "request_memory": 1}, "HEADROOM")],
+)
+async def test_settings_that_cannot_work_as_meant_get_a_warning(log, settings, named):
+    await served(memory_monitor=Free(9 * GIB), **settings)
+    assert named in log.only("warning", code="memory_not_used")["message"]
+
+
+def test_an_async_monitor_stops_the_start_up():
+    with pytest.raises(ValueError, match="memory_monitor is async"):
+        AdmissionMiddleware(HeldApp(), memory_monitor=status)

@@ -28,7 +28,7 @@ def ids(sample):
 def test_a_reading_tells_our_memory_from_a_strangers(card):
     card.set(reserved=GIB, processes={US: 6 * GIB, STRANGER: 2 * GIB})
     sample = open_device("nvml").sample()
-    assert sample.reading == Reading(23 * GIB, 15 * GIB, 6 * GIB, True, own_may_be_cache=True)
+    assert sample.reading == Reading(23 * GIB, 15 * GIB, 6 * GIB, True, True, {STRANGER: 2 * GIB})
     assert sample.cards == (Card(gpu_id(0), "Stand-in GPU", 24 * GIB, 15 * GIB),)
     assert sample.processes == {US: 6 * GIB, STRANGER: 2 * GIB}
 
@@ -36,7 +36,9 @@ def test_a_reading_tells_our_memory_from_a_strangers(card):
 def test_a_childs_memory_is_ours(card):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         card.set(processes={child.pid: 5 * GIB, STRANGER: GIB})
-        assert Nvml().sample().reading == Reading(24 * GIB, 18 * GIB, 5 * GIB, own_is_exact=True)
+        assert Nvml().sample().reading == Reading(
+            24 * GIB, 18 * GIB, 5 * GIB, True, False, {STRANGER: GIB}
+        )
 
 
 def test_a_process_in_several_lists_is_counted_once(card):
@@ -47,7 +49,9 @@ def test_a_process_in_several_lists_is_counted_once(card):
 @pytest.mark.parametrize("we_are", [{NO_SUCH_PID: 6 * GIB}, {US: None}, {}])
 def test_without_a_figure_of_ours_all_that_is_not_a_strangers_may_be_ours(card, we_are):
     card.set(used=8 * GIB, processes={**we_are, STRANGER: 2 * GIB})
-    assert Nvml().sample().reading == Reading(24 * GIB, 16 * GIB, 6 * GIB)
+    assert Nvml().sample().reading == Reading(
+        24 * GIB, 16 * GIB, 6 * GIB, strangers={STRANGER: 2 * GIB}
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,7 @@ def test_the_tightest_of_the_cards_that_we_use_counts(card):
     card.set(gpus=[FakeGpu(processes={US: 3 * GIB}), FakeGpu(used=20 * GIB), tight])
     sample = device.sample()
     assert ids(sample) == [gpu_id(2), gpu_id(0)]
-    assert sample.reading == Reading(16 * GIB, 5 * GIB, 5 * GIB, False, own_may_be_cache=True)
+    assert sample.reading == Reading(16 * GIB, 5 * GIB, 5 * GIB, False, True, {STRANGER: 9 * GIB})
     assert sample.processes == tight.processes
 
 

@@ -124,6 +124,14 @@ async def test_a_lease_may_evict_but_not_what_can_coexist_with_it(street, log):
     assert (evicted["consumer"], evicted["holder"]) == ("voice", "render")
 
 
+async def test_one_that_could_not_wait_finds_room_at_its_next_try(street, log):
+    street.add("voice", holds=998 * MIB)
+    async with serving(street, request_memory="11600MiB", max_queue=0) as (app, _):
+        assert (await Call(app)).error_code == "insufficient_memory"
+        await log.wait("evicted")
+        assert (await Call(app)).status == 200
+
+
 def test_a_bad_consumers_file_stops_the_start_up(tmp_path):
     (tmp_path / "c.toml").write_text('[consumers.voice]\nkind = "http"\nurl = 5\nunload = "/u"')
     with pytest.raises(ValueError, match=r"ADMISSION_CONSUMERS: .*voice.*url"):

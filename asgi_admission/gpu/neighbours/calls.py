@@ -1,10 +1,11 @@
 """Calling another program without depending on it to answer."""
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
+
+from ...threads import in_background
 
 _T = TypeVar("_T")
 
@@ -37,17 +38,15 @@ class Deadline:
         return max(self._at - time.monotonic(), 0.001)
 
 
-def in_background(work: Callable[[], _T]) -> Future[_T]:
-    """In a daemon thread: a pool's would keep the process from ending. It fails as CallFailed."""
-    outcome: Future[_T] = Future()
+def ask_in_background(work: Callable[[], _T]) -> Future[_T]:
+    """It fails only as CallFailed."""
 
-    def run() -> None:
+    def ask() -> _T:
         try:
-            outcome.set_result(work())
-        except CallFailed as error:
-            outcome.set_exception(error)
+            return work()
+        except CallFailed:
+            raise
         except Exception as error:
-            outcome.set_exception(CallFailed(f"asking it raised {type(error).__name__}"))
+            raise CallFailed(f"asking it raised {type(error).__name__}") from None
 
-    threading.Thread(target=run, name="admission-neighbour", daemon=True).start()
-    return outcome
+    return in_background("neighbour", ask)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .calls import Deadline, TimedOut, in_background
+from .calls import Deadline, TimedOut, ask_in_background
 from .kinds import Kind
 from .survey import Snapshot, Survey
 
@@ -29,7 +29,7 @@ def evict(
     name, before, deadline = kind.consumer.name, survey.snapshot, Deadline(bound)
     held = before.consumers[name].residency.bytes or 0
     # In the background, because the memory may come free long before the call returns.
-    call = in_background(lambda: kind.unload(deadline))
+    call = ask_in_background(lambda: kind.unload(deadline))
     pause, most_gained, gained_at = _FIRST_POLL_SECONDS, 0, time.monotonic()
     while True:
         closed.wait(min(pause, deadline.left))

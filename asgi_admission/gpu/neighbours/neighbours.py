@@ -46,9 +46,9 @@ class Neighbours:
             "not_reclaimable_bytes": snapshot.not_reclaimable,
         }
 
-    def holders(self) -> dict[str, int | None]:
-        """Resident bytes by consumer."""
-        return {n: seen.residency.bytes for n, seen in self._survey.snapshot.consumers.items()}
+    def processes_of(self, name: str) -> Collection[int]:
+        seen = self._survey.snapshot.consumers.get(name)
+        return seen.look.processes.pids if seen else ()
 
     def plan(self, missing: int, holder: str = "self") -> Plan:
         return self._plan(missing, holder, tried=())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..device import Sample
-from .calls import Deadline, TimedOut, in_background
+from .calls import Deadline, TimedOut, ask_in_background
 from .consumers import Consumer
 from .kinds import Kind, Look
 from .residency import Attribution, Residency
@@ -63,7 +63,7 @@ class Survey:
         deadline = Deadline(self._seconds)
         # One that is stuck where no deadline reaches, as in a DNS look-up, gets no second thread.
         started = {
-            name: in_background(partial(self._kinds[name].look, deadline))
+            name: ask_in_background(partial(self._kinds[name].look, deadline))
             for name in names
             if name not in self._asked or self._asked[name].done()
         }

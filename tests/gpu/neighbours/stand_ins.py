@@ -182,3 +182,8 @@ class Street:
         reading = Reading(self.total, free, own=self.others.get(os.getpid()) or 0)
         card = Card("GPU-0", "Stand-in", self.total, free)
         return Sample(reading, (card,), processes=processes | self.others)
+
+
+def resident(neighbours):
+    consumers = neighbours.describe()["consumers"]
+    return {name: seen["resident_bytes"] for name, seen in consumers.items()}

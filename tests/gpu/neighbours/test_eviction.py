@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from asgi_admission.gpu.neighbours import neighbours as limits
+from tests.gpu.neighbours.stand_ins import resident
 from tests.processes import eventually
 
 from .stand_ins import MIB
@@ -29,7 +30,7 @@ def test_an_idle_consumer_that_someone_else_started_makes_room(street, watch, ev
     neighbours.evict_for(need(street, 11_000))
 
     assert need(street, 11_000)() == 0
-    assert neighbours.holders() == {"whisper": 0}
+    assert resident(neighbours) == {"whisper": 0}
     (event,) = events.all()
     assert 0 < event.pop("duration_ms") < 5000
     assert event == {

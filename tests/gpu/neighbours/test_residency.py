@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from asgi_admission.gpu.neighbours import Neighbours, load_consumers, ports, processes, units
+from tests.gpu.neighbours.stand_ins import resident
 
 from .stand_ins import MIB
 
@@ -28,7 +29,7 @@ def test_a_port_or_a_unit_leads_to_descendants_too(street, watch):
     neighbours = watch()
 
     expected = {"child": 17, "forked": 2, "unit": 4, "named": 8}
-    assert neighbours.holders() == {name: mib * MIB for name, mib in expected.items()}
+    assert resident(neighbours) == {name: mib * MIB for name, mib in expected.items()}
     assert neighbours.describe()["not_reclaimable_bytes"] == 64 * MIB
 
 
@@ -45,7 +46,7 @@ def test_a_units_control_group_counts_and_a_process_has_one_owner(street, watch,
 
     neighbours = watch()
 
-    assert neighbours.holders() == {"ollama": MIB, "whisper": 6 * MIB, "twin": None}
+    assert resident(neighbours) == {"ollama": MIB, "whisper": 6 * MIB, "twin": None}
     assert shown(neighbours, "twin")[1] == "its memory is counted for ollama"
 
 
@@ -71,7 +72,7 @@ def test_one_that_is_not_running_holds_nothing_even_with_no_figures(street, watc
         street.entries = {kind: {"kind": kind, "url": url} for kind in ("ollama", "comfyui")}
         street.entries["unit"] = {"kind": "systemd", "unit": "off.service"}
         street.systemctl.register("off.service", 0)
-        assert watch(lambda: None).holders() == {"ollama": 0, "comfyui": 0, "unit": 0}
+        assert resident(watch(lambda: None)) == {"ollama": 0, "comfyui": 0, "unit": 0}
 
 
 def test_a_look_up_is_kept_until_its_process_ends(street, watch, monkeypatch):
@@ -80,14 +81,14 @@ def test_a_look_up_is_kept_until_its_process_ends(street, watch, monkeypatch):
     neighbours = watch()
     monkeypatch.delattr(psutil, "net_connections")
     neighbours.refresh()
-    assert neighbours.holders() == {"voice": MIB, "whisper": MIB}
+    assert resident(neighbours) == {"voice": MIB, "whisper": MIB}
     assert len(street.systemctl.calls("show")) == 1
 
     voice.stop()
     whisper.stop()
     street.systemctl.register("whisper.service", street.start(holds=2 * MIB).pid)
     neighbours.refresh()
-    assert neighbours.holders() == {"voice": 0, "whisper": 2 * MIB}
+    assert resident(neighbours) == {"voice": 0, "whisper": 2 * MIB}
 
 
 def test_without_the_drivers_figures_only_ollamas_are_known(street, watch):
@@ -105,7 +106,7 @@ def test_without_the_drivers_figures_only_ollamas_are_known(street, watch):
     neighbours = Neighbours(load_consumers(street.write()), iter(samples.values()).__next__)
     for reason in samples:
         neighbours.refresh()
-        assert neighbours.holders() == {"voice": None, "ollama": 2 * MIB}
+        assert resident(neighbours) == {"voice": None, "ollama": 2 * MIB}
         assert reason in shown(neighbours, "voice")[1]
         assert neighbours.describe()["not_reclaimable_bytes"] is None
 
@@ -125,7 +126,7 @@ def test_a_port_whose_owner_cannot_be_found_is_unknown(street, watch, monkeypatc
         with monkeypatch.context() as patch:
             patch.setattr(owner, attribute, value)
             neighbours = watch()
-        assert neighbours.holders() == {"voice": None, "ollama": 2 * MIB}
+        assert resident(neighbours) == {"voice": None, "ollama": 2 * MIB}
         assert reason in shown(neighbours, "voice")[1]
         assert neighbours.describe()["not_reclaimable_bytes"] is None
 
