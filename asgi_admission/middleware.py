@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .engines.link import EngineLink, find_engine
 from .exchange.demand import Classify
 from .exchange.exchange import Exchange, Route
-from .exchange.request import current_request, put_in_state
+from .exchange.request import current, put_in_state
 from .gpu.device import MemoryReading
 from .gpu.pressure import OnPressure
 from .observe.log import tell_operator
@@ -69,23 +69,31 @@ class AdmissionMiddleware:
             tell_operator(warning)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._lifespan(scope, receive, send)
-            return
-        runtime = self._runtime or await self._start(scope)
-        destination = runtime.destination(scope) if scope["type"] == "http" else self.app
+        runtime = self._runtime
+        if runtime is not None and scope["type"] == "http":
+            # Every request of the app pays for these lines, so they call as little as they can.
+            key = scope["method"], scope["path"], scope.get("root_path", "")
+            destination = runtime.destinations.get(key) or runtime.find_destination(*key)
+        elif scope["type"] == "lifespan":
+            return await self._lifespan(scope, receive, send)
+        elif runtime is None:
+            await self._start(scope)
+            return await self(scope, receive, send)
+        else:
+            destination = self.app
         if isinstance(destination, Route):
             shared = runtime.shared
             if shared.engine.is_generic or not shared.engine.engine.is_own_request(scope):
                 try:
-                    await Exchange.open(shared, destination, scope, receive, send).serve(receive)
+                    return await Exchange.open(shared, destination, scope, receive, send).serve(
+                        receive
+                    )
                 finally:
                     if shared.door.terminating:  # the process may end at any moment
                         await runtime.flush_log()
-                return
             destination = self.app
-        put_in_state(scope, current_request())
-        await destination(scope, receive, send)
+        put_in_state(scope, current.get())
+        return await destination(scope, receive, send)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watching_send(message: Message) -> None:
@@ -103,7 +111,7 @@ class AdmissionMiddleware:
             raise SettingsError(str(error))
         await self.app(scope, receive, watching_send)
 
-    async def _start(self, scope: Scope) -> Runtime:
+    async def _start(self, scope: Scope) -> None:
         """At the end of the start-up; without a lifespan, at the first request."""
         if isinstance(configuration := self._configuration, SettingsError):
             raise SettingsError(str(configuration))
@@ -120,7 +128,6 @@ class AdmissionMiddleware:
             finally:
                 self._starting = starting if self._runtime else None
                 starting.set_result(None)
-        return self._runtime
 
     async def _wire(self, configuration: Configuration, outer_app: object) -> Runtime:
         engine = EngineLink(find_engine(outer_app, self.app), configuration.log)

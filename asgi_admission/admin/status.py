@@ -68,7 +68,7 @@ class Status:
         shared, gate, now = self.shared, self.shared.door.gate, time.monotonic()
         live = list(shared.live.requests)
         with shared.door.lock:
-            oldest = gate.oldest_waiter()
+            oldest = gate.queue.oldest()
             in_flight, queued, tokens = len(gate.permits), gate.queued, gate.permits.tokens
         # Those that run come first, since a long queue must not hide a wedged request.
         running = [request for request in live if request.is_running]

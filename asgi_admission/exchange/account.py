@@ -130,12 +130,14 @@ class Account(Struct, eq=False):
         since = self.silent_since
         return since is not None and now - since >= self._shared.settings.stall_warning
 
-    def row(self, request: LiveRequest | None, now: float) -> LiveRow:
+    def row(self, request: LiveRequest | None, now: float, on_its_loop: bool) -> LiveRow:
         record, ticket, door = self.record, self.ticket, self._shared.door
         with door.lock:
             waiting_for = door.gate.waiting_for(ticket)
         waited = now - ticket.arrived if waiting_for else ticket.waited
         reported = request.reported.completion_tokens if request and request.reported else None
+        if reported is None and self.job is not None and on_its_loop:  # no other thread may ask
+            reported = self.job.usage().completion_tokens
         return LiveRow(
             request_id=record.request_id,
             method=record.method,

@@ -4,8 +4,7 @@
       |       |           |-> GONE              (its client left)
       '-------'-----------'-> REFUSED
 
-A waiter is in one of three places: in its tenant's lane, aside (a stranger's memory holds it up),
-or among the leases. Permit, tokens and memory are taken together or not at all. Each method
+Permit, tokens and memory are taken together or not at all. Each method that changes anything
 returns the tickets that it moved to RUNNING or REFUSED, for the caller to wake.
 """
 
@@ -13,20 +12,18 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from .aside import Aside
-from .deadlines import Deadlines
 from .forecast import Forecast
 from .lanes import Lanes
 from .memory import Memory
 from .permits import EngineQueue, Permits
 from .policies import POLICIES
+from .queue import Queue
 from .reading import Reading
 from .rules import Rules
 from .sharing import Sharing
 from .ticket import Blocker, Cost, GateRefusal, Served, State, Ticket
 
 MAX_LEASES = 256
-_ASIDE_TO_HELP = 4
 
 
 class Gate:
@@ -39,18 +36,14 @@ class Gate:
         self.memory = memory
         self.sharing = sharing
         self.draining = False
-        self.queued = 0
         self._policy = POLICIES[rules.policy]()
         self.lanes = Lanes(rules, self._policy)
-        self._waiters = self.lanes.waiters.by_arrival
-        self._aside = Aside()
-        self._leases: dict[Ticket, None] = {}  # those that wait
         self._forecast = Forecast(rules, limit, self.lanes, self._policy)
-        self._deadlines = Deadlines(self._forecast, self._waiters)
+        self.queue = Queue(self.lanes, self._forecast, rules.queue_timeout)
+        self._waiters, self._deadlines = self.queue.in_lanes, self.queue.deadlines
         self._numbers = itertools.count(1)
         self._decided: list[Ticket] = []
         self._blocker: Blocker = "permit"
-        self._short_of_memory: Ticket | None = None  # the next in the lanes, if that is why
         self._guards_choice: Ticket | None = None
         self._guard_went_last = False
         limits = (memory, sharing, rules.token_budget, rules.tenant_max_concurrent)
@@ -61,7 +54,7 @@ class Gate:
     def pass_through(self, ticket: Ticket, now: float) -> bool:
         """The short way, where `counts_only_permits`: with a permit free and nobody waiting, its
         size does not matter. If it is False, the ticket has to be measured, and to `arrive`."""
-        if self.queued or self.draining or self.permits.blocker(ticket):
+        if self.queue.length or self.draining or self.permits.blocker(ticket):
             return False
         if not self._forecast.passed_through(ticket, now):
             return False
@@ -75,7 +68,7 @@ class Gate:
             self._estimate(ticket, now)
         if code := self._refusal_at_once(ticket):
             self._refuse(ticket, code, now)
-        elif self.queued or self._leases or self._local_blocker(ticket):
+        elif self.has_waiters or self._local_blocker(ticket):
             self._enqueue(ticket, now)
         elif self.sharing is not None and self.sharing.has_a_say(None):
             self._ask(ticket, self.sharing)
@@ -89,7 +82,7 @@ class Gate:
             ticket.state = State.GONE
             self.permits.give_back(ticket)
             self._forecast.ended(ticket, served, now)
-            if not self.queued:
+            if not self.queue.length:
                 return []
         elif ticket.state is State.RUNNING:
             self._finish(ticket, served, now)
@@ -97,12 +90,12 @@ class Gate:
             if served.ending == "abandoned" and ticket in self._waiters:
                 self._policy.leaving(ticket, None, self.lanes, now)
             self._end_wait(ticket, State.GONE, now)
-        return self._decide(now)
+        return self.decide(now)
 
     def drain(self, now: float) -> list[Ticket]:
         self.draining = True
-        self._refuse_all("draining", (*self._waiting_requests(), *self._leases), now)
-        return self._decide(now)
+        self._refuse_all("draining", (*self._waiting_requests(), *self.queue.leases), now)
+        return self.decide(now)
 
     def resume(self, now: float) -> list[Ticket]:
         self.draining = False
@@ -112,30 +105,25 @@ class Gate:
 
     def read_engine(self, queue: EngineQueue, now: float) -> list[Ticket]:
         self.permits.read(queue)
-        return self._decide(now)
+        return self.decide(now)
 
     def read_memory(self, reading: Reading | None, began: float, now: float) -> list[Ticket]:
         assert self.memory is not None
         self.memory.read(reading, began)
         if self.sharing is not None and "memory" in (self._blocker, self.sharing.blocker):
             self.sharing.refused.clear()
-        return self._decide(now)
-
-    def reconsider(self, now: float) -> list[Ticket]:
-        return self._decide(now)
+        return self.decide(now)
 
     def tick(self, now: float) -> list[Ticket]:
-        while (oldest := self.oldest_waiter()) and now >= self._timeout_of(oldest):
-            for_memory = self.waiting_for(oldest) == "memory"
-            self._refuse(oldest, "insufficient_memory" if for_memory else "queue_timeout", now)
-        late = [lease for lease in self._leases if now >= lease.finish_by]
-        self._refuse_all("insufficient_memory", late, now)
+        while late := self.queue.timed_out(now):
+            for_memory = self.waiting_for(late) == "memory"
+            self._refuse(late, "insufficient_memory" if for_memory else "queue_timeout", now)
         while ticket := self._deadlines.at_last_moment(now):
             self._check_deadline(ticket, now)
         for ticket in self._deadlines.to_review(now):
             self._forecast.waiting(ticket)
             self._check_deadline(ticket, now)
-        return self._decide(now)
+        return self.decide(now)
 
     # The store's answers
 
@@ -145,7 +133,7 @@ class Gate:
         assert sharing is not None
         for ticket, blocker in answers:
             undecided = ticket.state is State.ASKING or ticket in self._waiters
-            undecided |= ticket in self._leases
+            undecided |= ticket in self.queue.leases
             if blocker is None and undecided and not self._local_blocker(ticket):
                 self._start(ticket, now)
                 continue
@@ -159,13 +147,13 @@ class Gate:
                 self._enqueue(ticket, now, held=blocker == "tenant", asked=True)
             elif blocker == "tenant" and ticket in self._waiters:
                 self.lanes.hold(ticket)
-        return self._decide(now)
+        return self.decide(now)
 
     def ask_again(self, now: float) -> list[Ticket]:
         assert self.sharing is not None
         self.sharing.refused.clear()
         self.lanes.lift_holds()
-        return self._decide(now)
+        return self.decide(now)
 
     def follow_sharing_mode(self, processes: int, now: float) -> list[Ticket]:
         """Without the store, each of the processes keeps to its share."""
@@ -192,22 +180,18 @@ class Gate:
     # Questions
 
     @property
+    def queued(self) -> int:
+        return self.queue.length
+
+    @property
     def has_waiters(self) -> bool:
-        return bool(self.queued or self._leases)
+        return bool(self.queue.length or self.queue.leases)
 
     def cost_of(self, ticket: Ticket) -> Cost:
         return self._forecast.history.of(ticket).costs.estimate(ticket)
 
     def next_tick(self) -> float:
-        due = min(lease.finish_by for lease in self._leases) if self._leases else math.inf
-        if oldest := self.oldest_waiter():
-            return min(due, self._timeout_of(oldest), self._deadlines.next_look())
-        return due
-
-    def oldest_waiter(self) -> Ticket | None:
-        oldest = self._waiters[0] if self._waiters else None
-        aside = self._aside.by_arrival
-        return aside[0] if aside and (not oldest or aside[0].number < oldest.number) else oldest
+        return self.queue.next_look()
 
     def waiting_for(self, ticket: Ticket) -> Blocker | None:
         if ticket.state is not State.WAITING:
@@ -217,27 +201,8 @@ class Gate:
         return self._blocker if self.lanes.is_open(self.lanes.of(ticket)) else "tenant"
 
     def missing_for(self, ticket: Ticket) -> int:
-        """Requests and leases take turns at memory in the order of their arrival."""
-        if (memory := self.memory) is None:
-            return 0
-        rivals, leased = [*self._leases], 0
-        if ticket.lease is not None:  # then what other leases hold is worth waiting for, too
-            rivals += filter(
-                None, [self._short_of_memory, *itertools.islice(self._aside.by_arrival, 1)]
-            )
-            leased = memory.leases.promised
-        earlier = (rival for rival in rivals if rival.number < ticket.number)
-        return memory.missing(
-            ticket,
-            sum(rival.memory or 0 for rival in earlier if memory.missing_alone(rival) <= leased),
-        )
-
-    def short_of_memory(self) -> list[Ticket]:
-        """The waiters for which freeing memory is worth a try, oldest first."""
-        found = {*self._leases, *filter(None, [self._short_of_memory])}
-        for order in (self._aside.by_arrival, self._aside.by_need):
-            found.update(order[place] for place in range(min(len(order), _ASIDE_TO_HELP)))
-        return sorted(found, key=lambda ticket: ticket.number)
+        memory = self.memory
+        return memory.missing(ticket, self.queue.spoken_for(ticket, memory)) if memory else 0
 
     # Queueing
 
@@ -254,7 +219,7 @@ class Gate:
             return "too_large"
         if ticket.lease is not None:
             assert self.memory is not None
-            full = len(self._leases) + len(self.memory.leases) >= MAX_LEASES
+            full = len(self.queue.leases) + len(self.memory.leases) >= MAX_LEASES
             return "queue_full" if full else None
         if self.sharing is not None and self.sharing.mode == "reject":
             return "shared_unavailable"
@@ -267,15 +232,11 @@ class Gate:
     def _enqueue(self, ticket: Ticket, now: float, held: bool = False, asked: bool = False) -> None:
         ticket.state = State.WAITING
         displaced = None
-        if ticket.lease is not None:
-            self._leases[ticket] = None
-        else:
-            if self._waiters and 0 < self.rules.max_queue <= self.queued:
-                displaced = self._policy.displaced_by(ticket, self.lanes)
-            self.queued += 1
-            self.lanes.add(ticket)
-            if held:
-                self.lanes.hold(ticket)
+        if ticket.lease is None and self._waiters and 0 < self.rules.max_queue <= self.queued:
+            displaced = self._policy.displaced_by(ticket, self.lanes)
+        self.queue.add(ticket)
+        if held:
+            self.lanes.hold(ticket)
         self._grant(now)
         if ticket.state is not State.WAITING:
             return
@@ -296,7 +257,7 @@ class Gate:
         lane, overfull = self.lanes.of(ticket), self.queued > self.rules.max_queue
         if ticket in self._waiters:
             self._forecast.waiting(ticket)
-        present = lane.running + len(lane.waiters) + self._aside.of_tenant[ticket.tenant]
+        present = lane.running + self.queue.of_tenant(ticket)
         if present > self._tenant_allowance() or (lane.held and not self.rules.max_queue):
             self._refuse(ticket, "tenant_limit", now)
         elif overfull and displaced is None:
@@ -316,20 +277,17 @@ class Gate:
             return math.inf
         return cap + math.ceil(self.rules.max_queue * min(cap, limit) / limit)
 
-    def _timeout_of(self, ticket: Ticket) -> float:
-        return ticket.arrived + self.rules.queue_timeout
-
     def _check_deadline(self, ticket: Ticket, now: float) -> None:
         if self._deadlines.is_hopeless(ticket, now):
             self._refuse(ticket, "deadline", now)
 
     def _waiting_requests(self) -> list[Ticket]:
         newcomers = self.sharing.newcomers if self.sharing else ()
-        return [*self._waiters, *self._aside.by_arrival, *newcomers]
+        return [*self.queue.requests(), *newcomers]
 
     # The pass
 
-    def _decide(self, now: float) -> list[Ticket]:
+    def decide(self, now: float) -> list[Ticket]:
         self._grant(now)
         return self._take_decided()
 
@@ -341,17 +299,20 @@ class Gate:
         if self.sharing is not None:
             self.sharing.wanted = None
         if self.memory is not None:
-            self._call_back_from_aside(self.memory, now)
+            while hopeless := self.queue.too_large(self.memory):
+                self._refuse(hopeless, "too_large", now)
+            self.queue.call_back(self.memory)
         self._grant_requests(now)
-        if self.memory is not None:
-            self._grant_leases(self.memory, now)
+        self._grant_leases(now)
 
     def _grant_requests(self, now: float) -> None:
-        self._short_of_memory = None
+        self.queue.next_lacks_memory = None
         while self.lanes.open_by_turn:
             ticket = self._next_in_lanes(now)
             blocker = self._local_blocker(ticket)
-            if blocker == "memory" and self._stands_aside(ticket):
+            if blocker == "memory" and self.memory and self.memory.missing_alone(ticket):
+                self.queue.set_aside(ticket)
+                ticket.waited_for = ticket.waited_for and "memory"
                 continue
             if blocker is None and self._deadlines.missed_its_turn(ticket, now):
                 self._refuse(ticket, "deadline", now)
@@ -363,7 +324,7 @@ class Gate:
             if blocker:
                 # Nobody slips past, or a large request would never see enough room.
                 self._blocker = blocker
-                self._short_of_memory = ticket if blocker == "memory" else None
+                self.queue.next_lacks_memory = ticket if blocker == "memory" else None
                 return
             self._start(ticket, now)
 
@@ -385,32 +346,12 @@ class Gate:
             return "memory"  # it has no other limit, and unknown is not plenty
         return "memory" if self.missing_for(ticket) else None
 
-    def _stands_aside(self, ticket: Ticket) -> bool:
-        assert self.memory is not None
-        if not self.memory.missing_alone(ticket):
-            return False
-        self.lanes.remove(ticket)
-        self._forecast.stopped_waiting(ticket)
-        self._aside.add(ticket)
-        ticket.waited_for = ticket.waited_for and "memory"
-        return True
-
-    def _call_back_from_aside(self, memory: Memory, now: float) -> None:
-        by_need = self._aside.by_need
-        while by_need and memory.can_never_fit(by_need[-1]):
-            self._refuse(by_need[-1], "too_large", now)
-        while by_need and not memory.missing_alone(ticket := by_need[0]):
-            self._aside.remove(ticket)
-            self.lanes.add(ticket)
-            self._forecast.waiting(ticket)
-
-    def _grant_leases(self, memory: Memory, now: float) -> None:
-        for lease in list(self._leases):
-            if memory.can_never_fit(lease):
-                self._refuse(lease, "too_large", now)
-            elif self.sharing is not None and self.sharing.has_a_say(self._local_blocker(lease)):
+    def _grant_leases(self, now: float) -> None:
+        for lease in list(self.queue.leases):
+            blocker = self._local_blocker(lease)
+            if self.sharing is not None and self.sharing.has_a_say(blocker):
                 self.sharing.want(lease)
-            elif not self._local_blocker(lease):
+            elif blocker is None:
                 self._start(lease, now)
 
     # Transitions
@@ -460,13 +401,6 @@ class Gate:
     def _end_wait(self, ticket: Ticket, state: State, now: float) -> None:
         if self.sharing is not None:
             self.sharing.forget(ticket)
-        if ticket.lease is not None:
-            self._leases.pop(ticket, None)
-        elif ticket.state is State.WAITING:
-            self.queued -= 1
-            (self.lanes if ticket in self._waiters else self._aside).remove(ticket)
-            self._deadlines.by_last_start.discard(ticket)
-            self._forecast.stopped_waiting(ticket)
-            if ticket is self._short_of_memory:
-                self._short_of_memory = None
+        if ticket.state is State.WAITING:
+            self.queue.remove(ticket)
         ticket.state, ticket.waited = state, now - ticket.arrived

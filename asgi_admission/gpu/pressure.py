@@ -72,7 +72,7 @@ class Pressure:
             self._fruitless += 1
             self._fruitless_when_idle += was_idle
         self._memory.may_shed_more = self._fruitless_when_idle < _CALLS_TO_BE_SURE
-        return self._door.gate.reconsider(now)
+        return self._door.gate.decide(now)
 
 
 def _call(hook: OnPressure, missing: int, loop: asyncio.AbstractEventLoop) -> None:

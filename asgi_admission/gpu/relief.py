@@ -88,7 +88,7 @@ class Relief:
 
     def _gate_changed(self) -> None:
         gate = self._door.gate
-        if gate.has_waiters and not self._is_busy and gate.short_of_memory():
+        if gate.has_waiters and not self._is_busy and gate.queue.short_of_memory():
             self._wake.set()
 
     def _run(self) -> None:
@@ -102,7 +102,7 @@ class Relief:
 
     def _relieve(self) -> None:
         with self._door.lock:
-            short = [(t, self._door.loop_of(t)) for t in self._door.gate.short_of_memory()]
+            short = [(t, self._door.loop_of(t)) for t in self._door.gate.queue.short_of_memory()]
             self._is_busy = bool(short)
         turned_away, self._turned_away = self._turned_away, None
         short += [turned_away] if turned_away else []

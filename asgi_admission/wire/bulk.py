@@ -5,6 +5,7 @@ from another thread. A scan that copies nothing is several times shorter.
 """
 
 import contextlib
+import time
 
 import msgspec
 from msgspec import Raw
@@ -13,6 +14,7 @@ LARGE = 1 << 20
 _SAMPLE = 1 << 16
 _LONGEST_ESCAPE = 12
 _MAX_DEPTH = 6
+_BREATH = 0.003  # between two scans, or the loop would sit out both
 
 _decode_one_level = msgspec.json.Decoder(list[Raw] | dict[str, Raw]).decode
 
@@ -38,6 +40,7 @@ def decode_abridged(raw: Raw, depth: int = 0) -> object:
         return msgspec.json.decode(raw)
     if start_of(raw, 1) == b'"' or depth >= _MAX_DEPTH:
         return _excerpt(raw)
+    time.sleep(_BREATH)
     level: list[Raw] | dict[str, Raw] = _decode_one_level(raw)
     if isinstance(level, list):
         return [decode_abridged(item, depth + 1) for item in level]

@@ -5,7 +5,7 @@ import functools
 
 import anyio
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Scope
+from starlette.types import ASGIApp
 
 from .. import workers
 from ..admin.engine_metrics import with_our_metrics
@@ -46,7 +46,7 @@ class Runtime:
         self._limits = limits_of(configuration, engine)
         self._routes = engine.engine.routes if settings.routes is None else settings.routes
         self._gated, self._exempt = Routes(self._routes), Routes(settings.exempt_routes)
-        self._remembered = functools.lru_cache(_REMEMBERED_PATHS)(self._destination)
+        self.destinations: dict[tuple[str, str, str], Route | ASGIApp] = {}
 
         self._door, self._link = self._make_door()
         gpu = self._gpu = Gpu(configuration, self._door, self._link)
@@ -102,11 +102,14 @@ class Runtime:
             while not self.shared.log.flush(0) and anyio.current_time() < give_up:
                 await asyncio.sleep(0.002)
 
-    def destination(self, scope: Scope) -> Route | ASGIApp:
-        """A gated route, or whoever else serves the request."""
-        path = scope["path"]
-        find = self._remembered if len(path) <= _LONGEST_REMEMBERED_PATH else self._destination
-        return find(scope["method"], path, scope.get("root_path", ""))
+    def find_destination(self, method: str, path: str, root_path: str) -> Route | ASGIApp:
+        """A gated route, or whoever else serves the request. It is kept in `destinations`."""
+        destination = self._destination(method, path, root_path)
+        if len(self.destinations) >= _REMEMBERED_PATHS:
+            self.destinations.clear()
+        if len(method) + len(path) + len(root_path) <= _LONGEST_REMEMBERED_PATH:
+            self.destinations[method, path, root_path] = destination
+        return destination
 
     def _destination(self, method: str, path: str, root_path: str) -> Route | ASGIApp:
         scope, settings = {"method": method, "path": path, "root_path": root_path}, self._settings

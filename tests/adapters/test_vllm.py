@@ -246,3 +246,13 @@ async def test_our_metrics_are_on_the_engines_own_page(log):
     page = await engine.call(path="/metrics", method="GET", headers=asked, body=b"")
     names = {family.name for family in text_string_to_metric_families(page.body.decode())}
     assert {"vllm:num_requests_running", "admission_in_flight"} <= names
+
+
+async def test_the_status_has_the_engines_count_so_far(log):
+    engine = Double(admin_token="key")
+    call = engine.call()
+    await turns()
+    engine.step(7)
+    status = await engine.call("s", path="/admission/status", method="GET", body=b"")
+    assert json.loads(status.body)["requests"][0]["completion_tokens"] == 7
+    await engine.finish(call)

@@ -157,7 +157,7 @@ def test_memory_that_may_be_a_strangers_never_makes_a_need_too_large():
 def test_with_a_hook_a_need_is_too_large_only_once_the_app_has_shed_what_it_can():
     card = Card(can_shed=True)
     (ticket,) = card.ask(16)
-    assert card.gate.short_of_memory() == [ticket]
+    assert card.gate.queue.short_of_memory() == [ticket]
     card.gate.memory.may_shed_more = False
     card.read()
     assert ticket.refusal == "too_large"

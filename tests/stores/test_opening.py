@@ -39,7 +39,7 @@ def test_a_url_is_shown_without_its_password(url, shown):
         ("memcached://:secret@127.0.0.1", "expected file:///dir"),
         ("file://relative/dir", "absolute path"),
         ("file:///dev/null/dir", "Not a directory"),
-        ("file:///a%00b", "null byte"),
+        ("file:///a%00b", "embedded null"),
         ("redis://", "no host"),
         ("redis://:secret/x@127.0.0.1", "port"),
         ("redis://:[secret@127.0.0.1", "not a URL"),
