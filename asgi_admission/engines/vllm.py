@@ -183,6 +183,13 @@ class VLLMJob(Job):
         if self._confirmed == len(self._sequences) or self._client.errored:
             return
         self._confirmed = len(self._sequences)
+        try:
+            await self._abort()
+        except Exception:
+            if not self._client.errored:  # one that has shut down meanwhile runs nothing
+                raise
+
+    async def _abort(self) -> None:
         if ids := {(s.parent_req or s).request_id for s in self.live()}:
             await self._client.abort(list(ids), internal=True)
         # An abort has no reply. The engine takes messages in order, between steps, so the reply

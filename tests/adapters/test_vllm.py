@@ -256,3 +256,18 @@ async def test_the_status_has_the_engines_count_so_far(log):
     status = await engine.call("s", path="/admission/status", method="GET", body=b"")
     assert json.loads(status.body)["requests"][0]["completion_tokens"] == 7
     await engine.finish(call)
+
+
+@pytest.mark.parametrize(("has_shut_down", "warnings"), [(True, 0), (False, 1)])
+async def test_an_abort_that_fails_is_a_fault_only_in_a_live_engine(log, has_shut_down, warnings):
+    async def no_reply():
+        engine.errored = has_shut_down
+        raise ConnectionError
+
+    engine = Double()
+    engine.is_sleeping = no_reply
+    call = engine.call()
+    await turns()
+    call.leave()
+    await call
+    assert len(log.all("warning", code="engine_failed")) == warnings
