@@ -73,7 +73,7 @@ class Admin:
         if self._metrics is None:  # the import takes tens of milliseconds
             load = functools.partial(importlib.import_module, ".metrics", __package__)
             self._metrics = await off_the_loop("import", load)
-        pool = await self._status.pool(with_rows=False)
+        pool = await self._status.pool(with_details=False)
         totals, reports = self._status.totals(pool), self._status.siblings(pool)
         text: bytes = self._metrics.Scrape(totals, reports, self._status.link is not None).text()
         return text
@@ -103,7 +103,7 @@ class Admin:
 
     async def _show_status(self, request: Request) -> Response:
         is_authorized = self._is_authorized(request)
-        pool = await self._status.pool(with_rows=is_authorized)
+        pool = await self._status.pool(with_details=is_authorized)
         return _json(
             self._status.totals(pool) | (self._status.details(pool) if is_authorized else {})
         )
@@ -117,7 +117,7 @@ class Admin:
 
     async def _drain(self, request: Request) -> Response:
         await self._orders.set_draining(request.method == "POST")
-        return _json(self._status.totals(await self._status.pool(with_rows=False)))
+        return _json(self._status.totals(await self._status.pool(with_details=False)))
 
     async def _take_lease(self, request: Request) -> Response:
         leases = self._status.leases

@@ -53,9 +53,11 @@ class Status:
         if self.link is not None:
             self.link.report = self._report_to_share
 
-    async def pool(self, with_rows: bool) -> Pool:
+    async def pool(self, with_details: bool) -> Pool:
+        if with_details and self.evictor is not None:
+            await self.evictor.first_survey()
         census = await self._census()
-        own = self.report(MAX_ROWS if with_rows else 0)
+        own = self.report(MAX_ROWS if with_details else 0)
         if census is None:
             return Pool([own], own.in_flight, own.tokens_in_flight)
         reports = [own]

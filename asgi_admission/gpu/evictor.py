@@ -1,5 +1,6 @@
 """The thread that surveys the neighbours, and evicts them for the waiters that it is given."""
 
+import asyncio
 import contextlib
 import math
 import threading
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..door import Door
 from ..gate.ticket import State, Ticket
 from ..observe.log import Log
-from ..threads import in_background
+from ..threads import in_background, running_future
 
 if TYPE_CHECKING:
     from .neighbours import Neighbours
@@ -32,6 +33,7 @@ class Evictor:
         self.turn: Callable[[], AbstractContextManager[bool]] = lambda: contextlib.nullcontext(True)
         self._measure, self._door, self._log = measure, door, log
         self._wake, self._stopped = threading.Event(), threading.Event()
+        self._first_survey = running_future()
         self._short: list[Ticket] = []
         self._surveyed_at = -math.inf
 
@@ -43,6 +45,10 @@ class Evictor:
         self._stopped.set()
         self._wake.set()
         self.neighbours.close()
+
+    async def first_survey(self) -> None:
+        """It is bounded, as every survey is."""
+        await asyncio.wrap_future(self._first_survey)
 
     def make_room_for(self, tickets: list[Ticket]) -> None:
         self._short = tickets
@@ -59,12 +65,19 @@ class Evictor:
             short, self._short = self._short, []
             try:
                 if time.monotonic() >= self._surveyed_at + (_RECENT if short else _SURVEY_PAUSE):
-                    self._surveyed_at = time.monotonic()
-                    self.neighbours.refresh()
+                    self._survey()
                 self._evict(short) if short else self.neighbours.restore_due()
             except Exception as error:
                 self._log.warn("eviction_failed", "The neighbours could not be handled.", error)
             self._wake.wait(max(_RECENT, self._surveyed_at + _SURVEY_PAUSE - time.monotonic()))
+
+    def _survey(self) -> None:
+        self._surveyed_at = time.monotonic()
+        try:
+            self.neighbours.refresh()
+        finally:
+            if not self._first_survey.done():
+                self._first_survey.set_result(None)
 
     def _evict(self, short: list[Ticket]) -> None:
         # If it cannot be made to fit now, then at least once the running requests have ended.

@@ -1,7 +1,5 @@
 import asyncio
 import contextlib
-import os
-import shutil
 import subprocess
 
 import pytest
@@ -10,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from asgi_admission import AdmissionMiddleware, MemoryReading
 from tests.exchange.test_endings import Stage, forever, sends
 from tests.harness import Call, HeldApp, chunk, client_of, start, token, turns, until
+from tests.programs import needs_program
 
 pytestmark = pytest.mark.anyio
 TOKEN = {"authorization": "Bearer s3cret-token"}
@@ -198,15 +197,14 @@ async def test_metrics(log):
 
 @pytest.mark.parametrize("with_a_store", [False, True])
 async def test_promtool_accepts_the_metrics(log, tmp_path, with_a_store):
-    if not shutil.which("promtool") and not os.environ.get("CI"):
-        pytest.skip("promtool is not installed")
+    promtool = needs_program("promtool")
     settings = {"memory_monitor": lambda: MemoryReading(total=8 << 30, free=4 << 30)}
     settings |= {"shared": tmp_path.as_uri(), "token_budget": 5000}
     async with serving(**settings if with_a_store else {}) as (held, app, client):
         held.finish_all()
         await Call(app)
         text = (await client.get("/admission/metrics")).content
-    checked = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True)
+    checked = subprocess.run([promtool, "check", "metrics"], input=text, capture_output=True)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, b"")
 
 

@@ -5,7 +5,6 @@ Under tests/gpu it is there already. Elsewhere, import `card` from here.
 
 import ctypes
 import os
-import shutil
 import subprocess
 import threading
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,8 @@ from pathlib import Path
 
 import pynvml
 import pytest
+
+from tests.programs import needs_program
 
 GIB = 1 << 30
 MIB = 1 << 20
@@ -103,11 +104,10 @@ class FakeCard:
 def _library(session_folder):
     library = session_folder / "fake-nvml" / "libnvidia-ml.so.1"
     if not library.exists():
-        if not shutil.which("cc"):
-            pytest.skip("the stand-in NVML library needs a C compiler, cc")
+        compiler = needs_program("cc")
         library.parent.mkdir(exist_ok=True)
         source = Path(__file__).with_name("fake_nvml.c")
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+        subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source], check=True)
     return library
 
 

@@ -23,6 +23,7 @@ UNLISTED = os.getppid()
 def street(card, tmp_path, monkeypatch):
     """A card of 24,000 MiB whose driver follows what the stand-ins hold."""
     done = threading.Event()
+    monkeypatch.setattr(neighbours, "PROBE_SECONDS", 20)  # for a loaded machine
     with Street(tmp_path, monkeypatch) as street:
 
         def show():
@@ -57,19 +58,11 @@ async def status(client):
     return (await client.get("/admission/status")).json()
 
 
-async def measured(client, name):
-    async def look():
-        now = await status(client)
-        return now["consumers"][name]["resident_bytes"] and now
-
-    return await until(look)
-
-
 @pytest.mark.parametrize("kind", ["systemd", "http"])
 async def test_an_idle_consumer_that_someone_else_started_makes_room(street, log, kind):
     whisper = street.add("whisper", kind, holds=1996 * MIB)
     async with serving(street, request_memory="11000MiB") as (app, client):
-        now = await measured(client, "whisper")
+        now = await status(client)
         assert now["memory"]["free_bytes"] == 10_590 * MIB
         assert now["consumers"]["whisper"]["resident_bytes"] == 1996 * MIB
         assert now["not_reclaimable_bytes"] == 11_414 * MIB
@@ -82,7 +75,7 @@ async def test_an_idle_consumer_that_someone_else_started_makes_room(street, log
 async def test_nobody_is_evicted_for_a_need_that_would_still_not_fit(street, log):
     whisper = street.add("whisper", "systemd", holds=1996 * MIB)
     async with serving(street, request_memory="13000MiB", queue_timeout="400ms") as (app, client):
-        await measured(client, "whisper")
+        await status(client)  # which waits for the first survey
         assert (await Call(app)).error_code == "insufficient_memory"
     why = log.only("warning", code="insufficient_memory")
     assert (why["request_id"], why["missing_bytes"]) == ("a", 2410 * MIB)

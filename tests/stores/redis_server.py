@@ -1,27 +1,22 @@
 """A redis-server of the test's own, on loopback. `TEST_REDIS_SERVER` names another binary."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
 
-import pytest
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tests.processes import eventually, free_port
+from tests.programs import needs_program
 
 PASSWORD = "open-sesame"
 
 
 def find_binary():
-    name = os.environ.get("TEST_REDIS_SERVER", "redis-server")
-    if binary := shutil.which(name):
-        return binary
-    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-    return give_up(f"{name} is not installed")
+    return needs_program(os.environ.get("TEST_REDIS_SERVER", "redis-server"))
 
 
 class RedisServer:
