@@ -1,4 +1,4 @@
-"""PyTorch on a real card, which these tests fill. Run them with `pytest -m gpu -n 0`."""
+"""PyTorch on a real card, which these tests fill. Run them with `pytest -m gpu`."""
 
 import asyncio
 import contextlib
