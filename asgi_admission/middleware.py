@@ -84,10 +84,9 @@ class AdmissionMiddleware:
         if isinstance(destination, Route):
             shared = runtime.shared
             if shared.engine.is_generic or not shared.engine.engine.is_own_request(scope):
+                exchange = Exchange.open(shared, destination, scope, receive, send)
                 try:
-                    return await Exchange.open(shared, destination, scope, receive, send).serve(
-                        receive
-                    )
+                    return await exchange.serve(receive)
                 finally:
                     if shared.door.terminating:  # the process may end at any moment
                         await runtime.flush_log()

@@ -73,10 +73,12 @@ class Memory:
         return max(0, ticket.memory - room)
 
     def can_never_fit(self, ticket: Ticket) -> bool:
+        return not self.fits_an_empty_card(ticket, beside=0 if self.may_shed_more else self._model)
+
+    def fits_an_empty_card(self, ticket: Ticket, beside: float = 0) -> bool:
         if self.reading is None or ticket.memory is None:
-            return False
-        model = 0 if self.may_shed_more else self._model
-        return ticket.memory > self.reading.total - self.headroom - model
+            return True
+        return ticket.memory <= self.reading.total - self.headroom - beside
 
     def hidden_cache(self, ticket: Ticket) -> int:
         return 0 if self.requests else self._kept_for_reuse(ticket)

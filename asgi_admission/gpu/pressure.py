@@ -25,13 +25,8 @@ _CALLS_TO_BE_SURE = 3  # that it has nothing more to free
 
 class Pressure:
     def __init__(self, hook: OnPressure, watch: Watch, door: Door, memory: Memory, log: Log):
-        self._hook, self._watch, self._door, self._memory, self._log = (
-            hook,
-            watch,
-            door,
-            memory,
-            log,
-        )
+        self._hook, self._watch, self._log = hook, watch, log
+        self._door, self._memory = door, memory
         self._call: concurrent.futures.Future[Any] | None = None
         self._seen_up_to = 0  # a ticket's number
         self._called_at = -math.inf
@@ -63,10 +58,8 @@ class Pressure:
         self._door.step(lambda now: self._note(ticket, missing, was_idle, now))
 
     def _note(self, ticket: Ticket, missing: int, was_idle: bool, now: float) -> list[Ticket]:
-        if (
-            ticket.state in (State.RUNNING, State.GONE)
-            or self._door.gate.missing_for(ticket) < missing
-        ):
+        got_in = ticket.state in (State.RUNNING, State.GONE)
+        if got_in or self._door.gate.missing_for(ticket) < missing:
             self._fruitless = self._fruitless_when_idle = 0
         else:
             self._fruitless += 1

@@ -54,7 +54,8 @@ class Relief:
         if ticket.refusal == "insufficient_memory":
             self._log.emit("warning", self._explanation(ticket, request_id))
         # It will not be a waiter, and if room were made only for those, it would never get in.
-        if ticket.could_not_wait or ticket.refusal == "too_large":
+        shedding_helps = ticket.refusal == "too_large" and self._memory.fits_an_empty_card(ticket)
+        if ticket.could_not_wait or shedding_helps:
             self._turned_away = (ticket, asyncio.get_running_loop())
             self._wake.set()
 
@@ -111,9 +112,7 @@ class Relief:
             if not self._pressure.is_due(short[-1][0]):
                 self._turned_away = self._turned_away or turned_away
                 self._is_busy = True
-                short = [
-                    (ticket, loop) for ticket, loop in short if self._pressure.has_seen(ticket)
-                ]
+                short = [each for each in short if self._pressure.has_seen(each[0])]
             elif loop is not None:
                 self._pressure.apply(ticket, loop, newest=short[-1][0])
         if self._evictor is not None and short:

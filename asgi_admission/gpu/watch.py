@@ -81,7 +81,7 @@ class Watch:
             self._wake.set()
 
     def _run(self) -> None:
-        while not self._stopped.wait(_SHORTEST_PAUSE if self.latest else 0):
+        while not self._stopped.wait(_SHORTEST_PAUSE if self._has_tried else 0):
             self._wake.clear()
             try:
                 self._read()
@@ -118,12 +118,12 @@ class Watch:
 
     def _deliver(self, sample: Sample | None, began: float) -> None:
         self.latest = sample
-        if not self._has_tried:
-            self._has_tried = True
-            self._check_headroom(sample)
         if self._memory is not None:
             reading = sample.reading if sample else None
             self._door.step(functools.partial(self._door.gate.read_memory, reading, began))
+        if not self._has_tried:
+            self._has_tried = True  # only now, or a newcomer could reach a gate that has no reading
+            self._check_headroom(sample)
 
     def _check_headroom(self, sample: Sample | None) -> None:
         if sample and self._memory and self._memory.headroom >= sample.reading.total:

@@ -120,12 +120,11 @@ class Runtime:
             return with_our_metrics(app, self._admin.metrics, self.shared.log)
         if not self._gated.match(scope) or self._exempt.match(scope):
             return app
-        if settings.on_disconnect != "auto":
-            return Route(inner_path[:MAX_TEXT], settings.on_disconnect)
-        named = settings.routes is not None or not self._engine.is_generic
-        return Route(
-            inner_path[:MAX_TEXT], "cancel" if named or _WELL_KNOWN.match(scope) else "wait"
-        )
+        mode = settings.on_disconnect
+        if mode == "auto":
+            named = settings.routes is not None or not self._engine.is_generic
+            mode = "cancel" if named or _WELL_KNOWN.match(scope) else "wait"
+        return Route(inner_path[:MAX_TEXT], mode)
 
     def _make_door(self) -> tuple[Door, StoreLink | None]:
         configuration, limits = self._configuration, self._limits

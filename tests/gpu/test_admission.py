@@ -384,3 +384,19 @@ async def test_settings_that_cannot_work_as_meant_get_a_warning(log, settings, n
 def test_an_async_monitor_stops_the_start_up():
     with pytest.raises(ValueError, match="memory_monitor is async"):
         AdmissionMiddleware(HeldApp(), memory_monitor=status)
+
+
+async def test_a_need_beyond_the_whole_card_does_not_cost_the_app_its_cache(log):
+    told, needs = [], [25 * GIB, 4 * GIB]
+    app = AdmissionMiddleware(
+        HeldApp(),
+        memory_monitor=Free(0),
+        classify=lambda scope, body: Demand(memory=needs.pop(0)),
+        on_memory_pressure=told.append,
+        max_queue=0,
+    )
+    async with client_of(app):
+        assert (await Call(app)).error_code == "too_large"
+        assert app._runtime.shared.memory._turned_away is None
+        assert (await Call(app)).error_code == "insufficient_memory"
+        assert await until(lambda: told) == [5 * GIB]
