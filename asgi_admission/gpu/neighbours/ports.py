@@ -47,7 +47,7 @@ class Port:
             self._search_again = Deadline(SEARCH_AGAIN_SECONDS if self._last_search.doubt else 0)
         return self._last_search
 
-    def _search(self) -> Processes:
+    def _search(self, tries: int = 3) -> Processes:
         try:
             listeners = list(filter(self._is_listener, psutil.net_connections("tcp")))
         except psutil.AccessDenied:
@@ -60,6 +60,11 @@ class Port:
         if name := next(filter(None, map(go_between, owned.values())), None):
             return Processes(doubt=f"its port leads only to {name}")
         self._sockets = {at: _target(at) for at in owned}
+        # A child has its parent's sockets between fork and exec, and psutil may have named it.
+        is_stale = not all(to and to.startswith("socket:") for to in self._sockets.values())
+        if is_stale and psutil.LINUX and tries > 1:
+            self._sockets = {}
+            return self._search(tries - 1)
         return Processes(frozenset(_eldest(pid, self._sockets[at]) for at, pid in owned.items()))
 
     def _is_listener(self, connection: Any) -> bool:

@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from asgi_admission.gpu.neighbours import Neighbours, load_consumers, ports, processes, units
+from asgi_admission.gpu.neighbours.calls import Deadline
+from asgi_admission.gpu.neighbours.ports import Port
 from tests.gpu.neighbours.stand_ins import resident
 
 from .stand_ins import MIB
@@ -154,3 +156,19 @@ def test_a_unit_that_cannot_be_asked_about_is_unknown(street, watch, monkeypatch
     if fault == "absent":
         monkeypatch.setenv("PATH", str(street.folder))
     assert shown(watch(), "whisper") == (None, reason)
+
+
+def test_a_child_that_held_the_socket_only_until_its_exec_is_not_the_listener(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        searches, real_search = [], psutil.net_connections
+
+        def first_names_a_passing_child(kind):
+            searches.append(kind)
+            found = real_search(kind)
+            return (
+                [each._replace(pid=NO_SUCH_PID) for each in found] if len(searches) == 1 else found
+            )
+
+        monkeypatch.setattr(psutil, "net_connections", first_names_a_passing_child)
+        port = Port(f"http://127.0.0.1:{ours.getsockname()[1]}")
+        assert port.processes(Deadline(20)).pids == {os.getpid()}
