@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from .. import forms
+from ..wire.prompt import UNREADABLE
 
 MAX_BYTES = 4096
 _DAY = 86_400
@@ -39,7 +40,7 @@ def read_fields(
     """Raises ValueError, with a message for the client."""
     try:
         given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except UNREADABLE:
         given = None
     if not isinstance(given, dict):
         raise ValueError("The body must be a JSON object.")

@@ -40,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     settings = Settings(model=options.model, consumers=options.consumers)
-    cache = _kv_cache(settings)
+    each = _need_of_a_request(settings)
+    cache = each.cache
     if options.tokens and cache is None:
         raise CommandError("--tokens needs --model, or ADMISSION_KV_BYTES_PER_TOKEN")
     consumers = _consumers(settings.consumers) if settings.consumers else ()
@@ -57,9 +58,9 @@ def run(options: argparse.Namespace) -> int:
 
     if cache is not None:
         _show(gpu_text.kv_cache(cache, settings))
-    if cache is not None or settings.request_memory:
+    if cache is not None or each.fixed:
         lengths = [options.tokens] if options.tokens else _usual_lengths(cache)
-        _show(gpu_text.requests(lengths, cache, settings.request_memory or 0, room))
+        _show(gpu_text.requests(lengths, each, room))
     missing = None if options.need is None or room is None else options.need - room
     if consumers:
         _show_consumers(consumers, sample, options.need, missing)
@@ -74,9 +75,9 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _kv_cache(settings: Settings) -> KvCache | None:
+def _need_of_a_request(settings: Settings) -> Need:
     try:
-        return Need.from_settings(settings).cache
+        return Need.from_settings(settings)
     except ModelError as error:
         raise CommandError(str(error)) from None
 

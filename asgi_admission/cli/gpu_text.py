@@ -5,6 +5,7 @@ from typing import Any
 
 from ..gpu.device import Sample
 from ..gpu.kv import KvCache
+from ..gpu.need import Need
 from ..settings import Settings
 from .wording import UNKNOWN, number
 
@@ -45,14 +46,13 @@ def kv_cache(cache: KvCache, settings: Settings) -> Iterator[str]:
         yield f"  Its longest sequence is {cache.max_length:,} tokens."
 
 
-def requests(
-    lengths: Sequence[int], cache: KvCache | None, fixed: int, room: int | None
-) -> Iterator[str]:
+def requests(lengths: Sequence[int], need: Need, room: int | None) -> Iterator[str]:
+    fixed = need.fixed
     yield f"Requests, each with {_size(fixed)} of ADMISSION_REQUEST_MEMORY" if fixed else "Requests"
-    needs = {number(n): fixed + cache.bytes_for(n) for n in lengths} if cache else {"any": fixed}
+    sizes = {number(n): need.for_length(n) for n in lengths} if need.cache else {"any": fixed}
     rows = [
-        (tokens, _size(need), number(None if room is None else max(0, room) // need))
-        for tokens, need in needs.items()
+        (tokens, _size(size), number(None if room is None else max(0, room) // size))
+        for tokens, size in sizes.items()
     ]
     yield from _table(("tokens", "need", "fit now"), rows, ">>>")
 

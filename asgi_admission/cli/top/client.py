@@ -5,6 +5,7 @@ import time
 import httpx
 import msgspec
 
+from ...wire.prompt import UNREADABLE
 from ..errors import CommandError
 from .status import Status
 
@@ -66,7 +67,7 @@ class StatusClient:
             ) from None
         except msgspec.ValidationError as error:
             raise NoStatus(f"the answer is not this middleware's status ({error})") from None
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except UNREADABLE:
             raise NoStatus("the answer is not JSON") from None
 
     def _download(self) -> bytearray:
