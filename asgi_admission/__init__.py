@@ -1,10 +1,10 @@
 """Admission control for inference servers. These names are public, and nothing else is."""
 
-from .exchange.demand import Demand
-from .exchange.request import AdmittedRequest, current_request
+from .config.settings import Settings
 from .gpu.device import MemoryReading
 from .middleware import AdmissionMiddleware
-from .settings import Settings
+from .request.classify import Demand
+from .request.context import AdmittedRequest, current_request
 
 __all__ = [
     "AdmissionMiddleware",

@@ -10,17 +10,17 @@ from typing import Any, overload
 import anyio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .config.settings import SettingsError, unknown_variables
 from .engines.link import EngineLink, find_engine
-from .exchange.demand import Classify
-from .exchange.exchange import Exchange, Route
-from .exchange.request import current, put_in_state
 from .gpu.device import MemoryReading
 from .gpu.pressure import OnPressure
-from .observe.log import tell_operator
-from .settings import SettingsError, unknown_variables
-from .threads import running_future, running_loop
-from .wiring.configuration import Configuration, Hooks
-from .wiring.runtime import Runtime
+from .process.concurrency import running_future, running_loop
+from .request.classify import Classify
+from .request.context import current, put_in_state
+from .request.handler import Handler, Route
+from .runtime import Runtime
+from .startup import Configuration, Hooks
+from .telemetry.log import tell_operator
 
 
 class AdmissionMiddleware:
@@ -82,13 +82,13 @@ class AdmissionMiddleware:
         else:
             destination = self.app
         if isinstance(destination, Route):
-            shared = runtime.shared
-            if shared.engine.is_generic or not shared.engine.engine.is_own_request(scope):
-                exchange = Exchange.open(shared, destination, scope, receive, send)
+            services = runtime.services
+            if services.engine.is_generic or not services.engine.engine.is_own_request(scope):
+                handler = Handler(services, destination, scope, receive, send)
                 try:
-                    return await exchange.serve(receive)
+                    return await handler.serve()
                 finally:
-                    if shared.door.terminating:  # the process may end at any moment
+                    if services.controller.terminating:  # the process may end at any moment
                         await runtime.flush_log()
             destination = self.app
         put_in_state(scope, current.get())

@@ -11,7 +11,7 @@ import httpx
 from asgi_lifespan import LifespanManager
 from starlette.applications import Starlette
 
-from asgi_admission.observe import log as log_module
+from asgi_admission.telemetry import log as log_module
 
 CHAT = "/v1/chat/completions"
 QUESTION = {"model": "m", "messages": [{"role": "user", "content": "What is a permit?"}]}

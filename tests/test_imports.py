@@ -15,13 +15,14 @@ LAYERS = [
     ["cli"],
     ["__init__"],
     ["middleware"],
-    ["wiring"],
+    ["runtime"],
+    ["startup"],
     ["admin"],
-    ["exchange"],
+    ["request"],
     ["engines", "gpu", "stores"],
-    ["door", "observe", "settings"],
-    ["wire", "forms"],
-    ["gate", "layers", "routes", "threads", "workers"],
+    ["controller", "telemetry", "config"],
+    ["protocols"],
+    ["scheduler", "process"],
 ]
 HEIGHT = {part: -line for line, parts in enumerate(LAYERS) for part in parts}
 PURE = {"abc", "bisect", "collections", "dataclasses", "enum", "itertools", "math", "operator"}
@@ -51,7 +52,9 @@ def test_imports_run_one_way():
 
 
 def test_the_gate_has_no_clock_no_loop_and_no_io():
-    used = {name.split(".")[0] for path in PACKAGE.glob("gate/*.py") for name in imports_of(path)}
+    used = {
+        name.split(".")[0] for path in PACKAGE.glob("scheduler/*.py") for name in imports_of(path)
+    }
     assert used - PURE == {"asgi_admission", "msgspec", "sortedcontainers", "typing"}
 
 

@@ -11,12 +11,12 @@ import pytest
 import asgi_admission
 from asgi_admission import AdmissionMiddleware, AdmittedRequest, Demand, MemoryReading, Settings
 from asgi_admission.cli import main
-from asgi_admission.gate.ticket import Blocker
-from asgi_admission.observe.record import Outcome, Phase
-from asgi_admission.routes import DEFAULT_EXEMPT
-from asgi_admission.wire import refusal
-from tests.exchange.test_endings import forever, sends
+from asgi_admission.config.routes import DEFAULT_EXEMPT
+from asgi_admission.protocols import refusal
+from asgi_admission.scheduler.ticket import Blocker
+from asgi_admission.telemetry.record import Outcome, Phase
 from tests.harness import Call, HeldApp, client_of
+from tests.request.test_endings import forever, sends
 
 ROOT = Path(__file__).parent.parent
 TOKEN = {"authorization": "Bearer t"}

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..observe.log import Log
+from ..telemetry.log import Log
 
 
 def with_our_metrics(app: ASGIApp, ours: Callable[[], Awaitable[bytes]], log: Log) -> ASGIApp:

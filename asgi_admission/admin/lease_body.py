@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from .. import forms
-from ..wire.prompt import UNREADABLE
+from ..config import units
+from ..protocols.prompt import UNREADABLE
 
 MAX_BYTES = 4096
 _DAY = 86_400
@@ -27,10 +27,10 @@ def _text(value: object) -> str:
 _FIELDS = {
     "name": _Field(_text, lambda name: 0 < len(name) <= 100, "a text of 1 to 100 characters"),
     "memory": _Field(
-        forms.size, lambda size: 0 < size < 1 << 60, "a size above zero, such as 4GiB"
+        units.size, lambda size: 0 < size < 1 << 60, "a size above zero, such as 4GiB"
     ),
-    "ttl": _Field(forms.duration, lambda s: 0 < s <= 7 * _DAY, "a duration up to 168h, such as 5m"),
-    "wait": _Field(forms.duration, lambda s: 0 <= s <= _DAY, "a duration up to 24h, such as 30s"),
+    "ttl": _Field(units.duration, lambda s: 0 < s <= 7 * _DAY, "a duration up to 168h, such as 5m"),
+    "wait": _Field(units.duration, lambda s: 0 <= s <= _DAY, "a duration up to 24h, such as 30s"),
 }
 
 
@@ -44,7 +44,7 @@ def read_fields(
         given = None
     if not isinstance(given, dict):
         raise ValueError("The body must be a JSON object.")
-    given = {forms.folded(name): value for name, value in given.items() if value is not None}
+    given = {units.folded(name): value for name, value in given.items() if value is not None}
     if unknown := sorted(given.keys() - {*required, *optional}):
         known = ", ".join((*required, *optional))
         raise ValueError(f"{unknown[0][:50]!a} is not a field. The fields are: {known}.")

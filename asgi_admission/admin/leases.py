@@ -6,12 +6,11 @@ import threading
 import time
 from dataclasses import dataclass
 
-from ..door import Door
-from ..gate.ticket import Served, State, Ticket
+from ..controller import Controller
 from ..gpu.relief import Relief
-from ..observe.log import Log
-from ..observe.record import milliseconds
-from ..observe.status import LeaseRow
+from ..scheduler.ticket import Served, State, Ticket
+from ..telemetry.log import Log
+from ..telemetry.record import LeaseRow, milliseconds
 
 _OVER = Served("completed")
 
@@ -25,19 +24,19 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, door: Door, relief: Relief, log: Log) -> None:
-        self._door, self._relief, self._log = door, relief, log
+    def __init__(self, controller: Controller, relief: Relief, log: Log) -> None:
+        self._controller, self._relief, self._log = controller, relief, log
         self._held: dict[str, _Lease] = {}
 
     async def take(self, ticket: Ticket, ttl: float, wait: float) -> LeaseRow | None:
         """None if it is refused, and the ticket says why."""
         await self._relief.fresh_reading()
-        ticket.finish_by = time.monotonic() + wait
+        ticket.finish_by = self._controller.now() + wait
         try:
-            if decision := self._door.enter(ticket):
+            if decision := self._controller.enter(ticket):
                 await decision
         except asyncio.CancelledError:
-            self._door.leave(ticket, _OVER)
+            self._controller.leave(ticket, _OVER)
             raise
         if ticket.state is not State.RUNNING:
             self._relief.note_refusal(ticket, None)
@@ -47,7 +46,7 @@ class Leases:
         return self.renew(lease_id, None)
 
     def renew(self, lease_id: str, ttl: float | None) -> LeaseRow | None:
-        with self._door.lock:
+        with self._controller.lock:
             if (lease := self._held.get(lease_id)) is None:
                 return None
             if lease.timer is not None:
@@ -60,19 +59,19 @@ class Leases:
             return _row(lease_id, lease)
 
     def release(self, lease_id: str, outcome: str = "released") -> bool:
-        with self._door.lock:
+        with self._controller.lock:
             if (lease := self._held.pop(lease_id, None)) is None:
                 return False
             if lease.timer is not None:
                 lease.timer.cancel()
             ticket = lease.ticket
-            fields = {"id": lease_id, "name": ticket.lease, "memory_bytes": ticket.memory}
+            fields = {"id": lease_id, "name": ticket.lease, "memory_bytes": ticket.claim.memory}
             times = {
                 "queue_ms": milliseconds(0, ticket.waited),
-                "held_ms": milliseconds(ticket.started, time.monotonic()),
+                "held_ms": milliseconds(ticket.started, self._controller.now()),
             }
             self._log.emit("lease", {**fields, "outcome": outcome, **times})
-            self._door.leave(ticket, _OVER)
+            self._controller.leave(ticket, _OVER)
             return True
 
     def release_all(self) -> None:
@@ -83,7 +82,7 @@ class Leases:
         return [_row(*held) for held in list(self._held.items())]
 
     def _expire(self, lease_id: str, expires: float) -> None:
-        with self._door.lock:
+        with self._controller.lock:
             if (lease := self._held.get(lease_id)) and lease.expires == expires:
                 self.release(lease_id, "expired")
 
@@ -92,6 +91,6 @@ def _row(lease_id: str, lease: _Lease) -> LeaseRow:
     return LeaseRow(
         id=lease_id,
         name=lease.ticket.lease or "",
-        memory_bytes=lease.ticket.memory or 0,
+        memory_bytes=lease.ticket.claim.memory or 0,
         expires_in_ms=milliseconds(time.monotonic(), lease.expires),
     )

@@ -9,9 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from ..gate.ticket import GateRefusal
-from ..observe.status import Report
-from ..observe.totals import BUCKETS, Histogram
+from ..scheduler.ticket import GateRefusal
+from ..telemetry.record import BUCKETS, Histogram, Report
 
 # Each is there from the start, so that the first of its kind shows as an increase.
 _REASONS = {

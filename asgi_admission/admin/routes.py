@@ -14,12 +14,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..gate.ticket import Ticket
-from ..routes import route_path
-from ..threads import off_the_loop
-from ..wire.refusal import refusal
+from ..config.routes import route_path
+from ..process.concurrency import off_the_loop
+from ..protocols.refusal import refusal
+from ..scheduler.ticket import Ticket
 from . import lease_body
-from .orders import Orders
+from .commands import Commands
 from .status import Status, as_json
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -34,9 +34,9 @@ class _Problem(Exception):
 
 
 class Admin:
-    def __init__(self, status: Status, orders: Orders) -> None:
-        settings = status.shared.settings
-        self._status, self._orders, self._settings = status, orders, settings
+    def __init__(self, status: Status, commands: Commands) -> None:
+        settings = status.services.settings
+        self._status, self._commands, self._settings = status, commands, settings
         self._token = settings.admin_token and _digest(settings.admin_token.get_secret_value())
         self._open: dict[str, Handler] = {
             "/status": self._show_status,
@@ -109,14 +109,14 @@ class Admin:
         )
 
     async def _show_readiness(self, request: Request) -> Response:
-        draining = self._status.shared.door.gate.draining
+        draining = self._status.services.controller.gate.draining
         return _json({"ready": not draining}, 503 if draining else 200)
 
     async def _show_metrics(self, request: Request) -> Response:
         return Response(await self.metrics(), headers={"content-type": _METRICS_TYPE})
 
     async def _drain(self, request: Request) -> Response:
-        await self._orders.set_draining(request.method == "POST")
+        await self._commands.set_draining(request.method == "POST")
         return _json(self._status.totals(await self._status.pool(with_details=False)))
 
     async def _take_lease(self, request: Request) -> Response:
@@ -124,7 +124,7 @@ class Admin:
         fields = await self._fields(request, ("name", "memory", "ttl"), ("wait",))
         if leases is None:
             raise _Problem(409, "memory_off", "A lease needs ADMISSION_MEMORY or a memory_monitor.")
-        ticket = Ticket(memory=fields["memory"], lease=fields["name"])
+        ticket = Ticket(declared_memory=fields["memory"], lease=fields["name"])
         taking = asyncio.ensure_future(leases.take(ticket, fields["ttl"], fields.get("wait", 0)))
         leaving = asyncio.ensure_future(_disconnect(request.receive))
         try:
@@ -137,17 +137,17 @@ class Admin:
         if (lease := taking.result()) is None:
             refused = refusal(ticket.refusal or "", "", self._settings.reject_status, 0)
             return Response(refused.body, refused.status, refused.headers)
-        await self._orders.swap_notes()
+        await self._commands.swap_notes()
         return _json(lease, 201)
 
     async def _renew_lease(self, request: Request) -> Response:
         fields = await self._fields(request, (), ("ttl",))
-        if lease := await self._orders.renew(_lease_id(request), fields.get("ttl")):
+        if lease := await self._commands.renew(_lease_id(request), fields.get("ttl")):
             return _json(lease)
         raise _no_such_lease()
 
     async def _release_lease(self, request: Request) -> Response:
-        if await self._orders.release(_lease_id(request)):
+        if await self._commands.release(_lease_id(request)):
             return Response(status_code=204)
         raise _no_such_lease()
 

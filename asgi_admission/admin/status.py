@@ -12,16 +12,15 @@ from typing import Any, get_args
 
 import msgspec
 
-from ..exchange.shared import Shared
 from ..gpu.evictor import Evictor
 from ..gpu.relief import describe_neighbours
 from ..gpu.watch import Watch
-from ..observe.record import Outcome, milliseconds
-from ..observe.status import Report
+from ..process.concurrency import in_background
+from ..process.workers import Identity
+from ..request.services import Services
 from ..stores.base import Census
 from ..stores.link import StoreLink
-from ..threads import in_background
-from ..workers import Identity
+from ..telemetry.record import Outcome, Report, milliseconds
 from .leases import Leases
 
 MAX_ROWS = 500
@@ -39,7 +38,7 @@ class Pool:
 
 @dataclass
 class Status:
-    shared: Shared
+    services: Services
     identity: Identity
     watch: Watch | None
     evictor: Evictor | None
@@ -67,11 +66,11 @@ class Status:
         return Pool(reports, census.permits, census.tokens)
 
     def report(self, rows: int) -> Report:
-        shared, gate, now = self.shared, self.shared.door.gate, time.monotonic()
-        live = list(shared.live.requests)
-        with shared.door.lock:
+        services, gate, now = self.services, self.services.controller.gate, self.services.now()
+        live = list(services.live.requests)
+        with services.controller.lock:
             oldest = gate.queue.oldest()
-            in_flight, queued, tokens = len(gate.permits), gate.queued, gate.permits.tokens
+            in_flight, queued, tokens = gate.permits.taken, gate.queued, gate.tokens.taken
         # Those that run come first, since a long queue must not hide a wedged request.
         running = [request for request in live if request.is_running]
         waiting = (request for request in live if not request.is_running)
@@ -88,15 +87,19 @@ class Status:
             stalled=sum(request.is_stalled(now) for request in running),
             promised_bytes=gate.memory.requests.promised if gate.memory else 0,
             leased_bytes=gate.memory.leases.promised if gate.memory else 0,
-            dropped_lines=shared.log.dropped,
-            totals=shared.totals,
+            dropped_lines=services.log.dropped,
+            totals=services.totals,
             live=len(live),
             requests=shown,
             leases=self.leases.rows() if self.leases else [],
         )
 
     def totals(self, pool: Pool) -> dict[str, Any]:
-        gate, settings, reports = self.shared.door.gate, self.shared.settings, pool.reports
+        gate, settings, reports = (
+            self.services.controller.gate,
+            self.services.settings,
+            pool.reports,
+        )
         outcomes = Counter(dict.fromkeys(get_args(Outcome), 0))
         for report in reports:
             outcomes.update({k: sum(v.values()) for k, v in report.totals.requests.items()})
@@ -104,7 +107,7 @@ class Status:
         return {
             "in_flight": pool.in_flight,
             "queued": sum(report.queued for report in reports),
-            "max_concurrent": gate.limit,
+            "max_concurrent": gate.rules.max_concurrent,
             "max_queue": settings.max_queue,
             "tokens_in_flight": gate.rules.token_budget and pool.tokens,
             "token_budget": gate.rules.token_budget,
@@ -112,7 +115,7 @@ class Status:
             "draining": gate.draining,
             "oldest_wait_ms": max(waits, default=None),
             "stalled": sum(report.stalled for report in reports),
-            "engine": self.shared.engine.engine.name,
+            "engine": self.services.engine.engine.name,
             "workers": len(reports),
             "shared": self._store(),
             "outcomes": dict(outcomes),
@@ -135,10 +138,10 @@ class Status:
         return [report for report in pool.reports if report.server == self.identity.server]
 
     def _store(self) -> dict[str, Any] | None:
-        sharing = self.shared.door.gate.sharing
+        sharing = self.services.controller.gate.sharing
         if self.link is None or sharing is None:
             return None
-        pool = self.shared.settings.pool
+        pool = self.services.settings.pool
         return {"store": self.link.store.name, "pool": pool, "available": sharing.mode == "store"}
 
     def _memory(self, pool: Pool) -> dict[str, Any] | None:
@@ -151,7 +154,7 @@ class Status:
             "free_bytes": reading and reading.free,
             "promised_bytes": sum(report.promised_bytes for report in self.siblings(pool)),
             "leased_bytes": sum(report.leased_bytes for report in self.siblings(pool)),
-            "headroom_bytes": self.shared.settings.headroom,
+            "headroom_bytes": self.services.settings.headroom,
         }
 
     async def _census(self) -> Census | None:
@@ -165,7 +168,7 @@ class Status:
         return None
 
     def _report_to_share(self) -> bytes | None:
-        rows = _MAX_SHARED_ROWS if self.shared.settings.admin_token else 0
+        rows = _MAX_SHARED_ROWS if self.services.settings.admin_token else 0
         encoded = as_json(self.report(rows))
         # Now and then even an unchanged one, since a store that restarts has lost it.
         if encoded == self._last_shared and time.monotonic() < self._shared_at + 1:

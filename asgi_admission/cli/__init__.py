@@ -10,8 +10,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..observe.log import tell_operator
-from ..settings import SettingsError
+from ..config.settings import SettingsError
+from ..telemetry.log import tell_operator
 from . import demo, gpu, report, top
 from .errors import CommandError
 from .wording import printable

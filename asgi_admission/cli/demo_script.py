@@ -11,9 +11,9 @@ from typing import Any
 import httpx
 import uvicorn
 
+from ..config.settings import Settings
 from ..middleware import AdmissionMiddleware
-from ..observe.log import tell_operator
-from ..settings import Settings
+from ..telemetry.log import tell_operator
 from .simulator import SimulatedEngine
 
 _PATH = "/v1/chat/completions"

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import wait
 from typing import TYPE_CHECKING, Literal
 
-from .. import forms
+from ..config import units
+from ..config.settings import Settings
 from ..gpu.device import DeviceError, Sample
 from ..gpu.kv import KvCache, ModelError
 from ..gpu.need import Need
 from ..gpu.sources import open_device
-from ..settings import Settings
-from ..threads import in_background
+from ..process.concurrency import in_background
 from . import gpu_text
 from .errors import CommandError
 from .wording import printable
@@ -125,7 +125,7 @@ def _show(lines: Iterable[str]) -> None:
 
 def _tokens(text: str) -> int:
     try:
-        if tokens := forms.whole_number(text):
+        if tokens := units.whole_number(text):
             return tokens
     except ValueError:
         pass
@@ -134,6 +134,6 @@ def _tokens(text: str) -> int:
 
 def _size(text: str) -> int:
     try:
-        return forms.size(text)
+        return units.size(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MiB or 8 GB") from None

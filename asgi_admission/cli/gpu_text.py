@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..config.settings import Settings
 from ..gpu.device import Sample
 from ..gpu.kv import KvCache
 from ..gpu.need import Need
-from ..settings import Settings
 from .wording import UNKNOWN, number
 
 _STATES = {True: "busy", False: "idle", None: UNKNOWN}

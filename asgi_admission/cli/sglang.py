@@ -5,8 +5,8 @@ import importlib.util
 import os
 from typing import Any
 
-from ..observe.log import tell_operator
-from ..wiring.configuration import Configuration, Hooks
+from ..startup import Configuration, Hooks
+from ..telemetry.log import tell_operator
 
 _APP_MODULE = "asgi_admission.cli.sglang_app"
 _APP_VARIABLE = "SGLANG_HTTP_SERVER_APP_PATH"

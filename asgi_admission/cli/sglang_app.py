@@ -7,7 +7,7 @@ from starlette.middleware import Middleware
 from ..engines.sglang import SERVER_MODULE
 from ..engines.sglang_warm_up import mark_warm_up
 from ..middleware import AdmissionMiddleware
-from ..observe.log import tell_operator
+from ..telemetry.log import tell_operator
 
 _server = importlib.import_module(SERVER_MODULE)
 if not mark_warm_up(_server):

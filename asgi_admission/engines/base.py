@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from starlette.types import Message, Scope
 
-from ..gate.permits import EngineQueue
-from ..routes import EVERY_POST
-from ..wire.tokens import Usage
+from ..config.routes import EVERY_POST
+from ..protocols.tokens import Usage
+from ..scheduler.limits import EngineQueue
 
 STANDING_SECONDS = 0.5  # a queue that lasts this long is more than a pause between steps
 SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long

@@ -10,9 +10,9 @@ from contextvars import Context
 import anyio
 from starlette.types import ASGIApp, Message, Scope
 
-from ..gate.permits import EngineQueue
-from ..observe.log import Log
-from ..wire.tokens import Usage
+from ..protocols.tokens import Usage
+from ..scheduler.limits import EngineQueue
+from ..telemetry.log import Log
 from .base import Capacity, Engine, Job, current_job
 from .sglang import SGLang
 from .vllm import VLLM

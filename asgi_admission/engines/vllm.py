@@ -12,9 +12,9 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..gate.permits import EngineQueue
-from ..layers import inner_layer
-from ..wire.tokens import Usage, first_count, total
+from ..protocols.layers import inner_layer
+from ..protocols.tokens import Usage, first_count, total
+from ..scheduler.limits import EngineQueue
 from .base import (
     STANDING_SECONDS,
     SUBMITTING_SECONDS,

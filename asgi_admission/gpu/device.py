@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..gate.reading import Reading
+from ..scheduler.memory import Reading
 
 
 class DeviceError(Exception):

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from ..door import Door
-from ..gate.ticket import State, Ticket
-from ..observe.log import Log
-from ..threads import in_background, running_future
+from ..controller import Controller
+from ..process.concurrency import in_background, running_future
+from ..scheduler.ticket import State, Ticket
+from ..telemetry.log import Log
 
 if TYPE_CHECKING:
     from .neighbours import Neighbours
@@ -27,18 +27,22 @@ def holder_of(ticket: Ticket) -> str:
 
 class Evictor:
     def __init__(
-        self, neighbours: "Neighbours", measure: Callable[[], object], door: Door, log: Log
+        self,
+        neighbours: "Neighbours",
+        measure: Callable[[], object],
+        controller: Controller,
+        log: Log,
     ) -> None:
         self.neighbours = neighbours
         self.turn: Callable[[], AbstractContextManager[bool]] = lambda: contextlib.nullcontext(True)
-        self._measure, self._door, self._log = measure, door, log
+        self._measure, self._controller, self._log = measure, controller, log
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._first_survey = running_future()
         self._short: list[Ticket] = []
         self._surveyed_at = -math.inf
 
     def start(self) -> None:
-        self._door.observers.append(self._gate_changed)
+        self._controller.observers.append(self._gate_changed)
         in_background("neighbours", self._run)
 
     def stop(self) -> None:
@@ -55,7 +59,7 @@ class Evictor:
         self._wake.set()
 
     def _gate_changed(self) -> None:
-        gate = self._door.gate
+        gate = self._controller.gate
         if gate.memory is not None and (gate.memory.promised or gate.has_waiters):
             self.neighbours.memory_was_needed()
 
@@ -97,8 +101,8 @@ class Evictor:
         return still_missing
 
     def _missing(self, ticket: Ticket, alone: bool) -> int:
-        gate = self._door.gate
-        with self._door.lock:
+        gate = self._controller.gate
+        with self._controller.lock:
             if gate.memory is None or not (ticket.state is State.WAITING or ticket.could_not_wait):
                 return 0
-            return gate.memory.missing_alone(ticket) if alone else gate.missing_for(ticket)
+            return gate.memory.missing_alone(ticket) if alone else gate.memory.missing(ticket)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..gate.ticket import Ticket
-from ..settings import Settings
+from ..config.settings import Settings
+from ..scheduler.ticket import Ticket
 from .kv import KvCache, read_model
 
 
@@ -23,8 +23,8 @@ class Need:
         return cls(settings.request_memory or 0, cache)
 
     def of(self, ticket: Ticket) -> int:
-        if ticket.memory is not None:  # from `classify`
-            return ticket.memory
+        if ticket.declared_memory is not None:  # from `classify`
+            return ticket.declared_memory
         size = ticket.size
         # Each choice is taken to keep its own copy of the prompt, as transformers does.
         prompts = max(size.prompts, 1) if ticket.declared_tokens is None else size.choices

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pynvml
 
-from ..gate.reading import Reading
+from ..scheduler.memory import Reading
 from . import driver
 from .device import Card, DeviceError, Sample
 from .owners import Owner, Owners

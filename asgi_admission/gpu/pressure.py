@@ -8,11 +8,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..door import Door
-from ..gate.memory import Memory
-from ..gate.ticket import State, Ticket
-from ..observe.log import Log
-from ..threads import in_background
+from ..controller import Controller
+from ..process.concurrency import in_background
+from ..scheduler.memory import Memory
+from ..scheduler.ticket import State, Ticket
+from ..telemetry.log import Log
 from .watch import Watch
 
 OnPressure = Callable[[int], Awaitable[None] | None]
@@ -24,9 +24,11 @@ _CALLS_TO_BE_SURE = 3  # that it has nothing more to free
 
 
 class Pressure:
-    def __init__(self, hook: OnPressure, watch: Watch, door: Door, memory: Memory, log: Log):
+    def __init__(
+        self, hook: OnPressure, watch: Watch, controller: Controller, memory: Memory, log: Log
+    ):
         self._hook, self._watch, self._log = hook, watch, log
-        self._door, self._memory = door, memory
+        self._controller, self._memory = controller, memory
         self._call: concurrent.futures.Future[Any] | None = None
         self._seen_up_to = 0  # a ticket's number
         self._called_at = -math.inf
@@ -43,8 +45,8 @@ class Pressure:
 
     def apply(self, ticket: Ticket, loop: asyncio.AbstractEventLoop, newest: Ticket) -> None:
         """Blocks until the hook has had its turn, and memory has been read again."""
-        with self._door.lock:
-            missing, was_idle = self._door.gate.missing_for(ticket), not self._memory.requests
+        with self._controller.lock:
+            missing, was_idle = self._memory.missing(ticket), not self._memory.requests
         if not missing or (self._call is not None and not self._call.done()):
             return
         self._call = in_background("pressure", lambda: _call(self._hook, missing, loop))
@@ -55,17 +57,17 @@ class Pressure:
             self._log.warn("pressure_hook_failed", "on_memory_pressure failed or is slow.", error)
         self._watch.sample()
         self._seen_up_to, self._called_at = max(self._seen_up_to, newest.number), time.monotonic()
-        self._door.step(lambda now: self._note(ticket, missing, was_idle, now))
+        self._controller.step(lambda now: self._note(ticket, missing, was_idle, now))
 
     def _note(self, ticket: Ticket, missing: int, was_idle: bool, now: float) -> list[Ticket]:
         got_in = ticket.state in (State.RUNNING, State.GONE)
-        if got_in or self._door.gate.missing_for(ticket) < missing:
+        if got_in or self._memory.missing(ticket) < missing:
             self._fruitless = self._fruitless_when_idle = 0
         else:
             self._fruitless += 1
             self._fruitless_when_idle += was_idle
         self._memory.may_shed_more = self._fruitless_when_idle < _CALLS_TO_BE_SURE
-        return self._door.gate.decide(now)
+        return self._controller.gate.decide(now)
 
 
 def _call(hook: OnPressure, missing: int, loop: asyncio.AbstractEventLoop) -> None:

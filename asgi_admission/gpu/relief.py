@@ -4,11 +4,11 @@ import asyncio
 import threading
 from typing import Any
 
-from ..door import Door
-from ..gate.memory import Memory
-from ..gate.ticket import Ticket
-from ..observe.log import Log
-from ..threads import in_background
+from ..controller import Controller
+from ..process.concurrency import in_background
+from ..scheduler.memory import Memory
+from ..scheduler.ticket import Ticket
+from ..telemetry.log import Log
 from .evictor import Evictor, holder_of
 from .pressure import OnPressure, Pressure
 from .watch import Watch
@@ -27,15 +27,15 @@ class Relief:
     def __init__(
         self,
         watch: Watch,
-        door: Door,
+        controller: Controller,
         memory: Memory,
         log: Log,
         hook: OnPressure | None,
         evictor: Evictor | None,
     ) -> None:
         self.fresh_reading = watch.fresh_reading
-        self._watch, self._door, self._memory, self._log = watch, door, memory, log
-        self._pressure = Pressure(hook, watch, door, memory, log) if hook else None
+        self._watch, self._controller, self._memory, self._log = watch, controller, memory, log
+        self._pressure = Pressure(hook, watch, controller, memory, log) if hook else None
         self._evictor = evictor
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._turned_away: tuple[Ticket, asyncio.AbstractEventLoop] | None = None
@@ -43,7 +43,7 @@ class Relief:
 
     def start(self) -> None:
         if self._pressure is not None or self._evictor is not None:
-            self._door.observers.append(self._gate_changed)
+            self._controller.observers.append(self._gate_changed)
             in_background("relief", self._run)
 
     def stop(self) -> None:
@@ -61,8 +61,8 @@ class Relief:
 
     def _explanation(self, ticket: Ticket, request_id: str | None) -> dict[str, Any]:
         memory, sample = self._memory, self._watch.latest
-        with self._door.lock:
-            reading, missing = memory.reading, self._door.gate.missing_for(ticket)
+        with self._controller.lock:
+            reading, missing = memory.reading, self._memory.missing(ticket)
             promised, leased = memory.requests.promised, memory.leases.promised
         why = "No consumers are listed." if reading else "Memory cannot be read."
         if self._evictor is not None and reading:
@@ -78,7 +78,7 @@ class Relief:
             "request_id": request_id,
             "lease": ticket.lease,
             "card": sample.cards[0].id if sample else None,
-            "needed_bytes": ticket.memory,
+            "needed_bytes": ticket.claim.memory,
             "missing_bytes": reading and missing,
             "free_bytes": reading and reading.free,
             "own_bytes": reading.own if reading and reading.own_is_exact else None,
@@ -88,7 +88,7 @@ class Relief:
         }
 
     def _gate_changed(self) -> None:
-        gate = self._door.gate
+        gate = self._controller.gate
         if gate.has_waiters and not self._is_busy and gate.queue.short_of_memory():
             self._wake.set()
 
@@ -102,8 +102,11 @@ class Relief:
             self._wake.wait(_RETRY_PAUSE if self._is_busy else None)
 
     def _relieve(self) -> None:
-        with self._door.lock:
-            short = [(t, self._door.loop_of(t)) for t in self._door.gate.queue.short_of_memory()]
+        with self._controller.lock:
+            short = [
+                (t, self._controller.loop_of(t))
+                for t in self._controller.gate.queue.short_of_memory()
+            ]
             self._is_busy = bool(short)
         turned_away, self._turned_away = self._turned_away, None
         short += [turned_away] if turned_away else []

@@ -6,10 +6,10 @@ import functools
 import threading
 import time
 
-from ..door import Door
-from ..gate.memory import Memory
-from ..observe.log import Log
-from ..threads import in_background, resolve
+from ..controller import Controller
+from ..process.concurrency import in_background, resolve
+from ..scheduler.memory import Memory
+from ..telemetry.log import Log
 from .device import Device, DeviceError, Sample
 
 HUNG_SECONDS = 5.0
@@ -23,17 +23,19 @@ _Reader = concurrent.futures.Future[None] | asyncio.Future[None]
 
 
 class Watch:
-    def __init__(self, device: Device, door: Door, memory: Memory | None, log: Log) -> None:
+    def __init__(
+        self, device: Device, controller: Controller, memory: Memory | None, log: Log
+    ) -> None:
         """Without `memory`, the gate is told nothing."""
         self.device = device
         self.latest: Sample | None = None
-        self._door, self._memory, self._log = door, memory, log
+        self._controller, self._memory, self._log = controller, memory, log
         self._wake, self._stopped = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         self._readers: list[_Reader] = []  # of the next reading to begin
         self._is_slow = self._has_tried = False
         self._last_seen = (0, False)
-        door.observers.append(self._gate_changed)
+        controller.observers.append(self._gate_changed)
 
     async def start(self) -> None:
         in_background("memory", self._run)
@@ -75,7 +77,7 @@ class Watch:
         self._wake.set()
 
     def _gate_changed(self) -> None:
-        seen = (self._memory.promised if self._memory else 0, self._door.gate.has_waiters)
+        seen = (self._memory.promised if self._memory else 0, self._controller.gate.has_waiters)
         if seen != self._last_seen:
             self._last_seen = seen
             self._wake.set()
@@ -87,7 +89,7 @@ class Watch:
                 self._read()
             except Exception as error:  # such as having no thread to read in
                 self._failed("cannot be called", error)
-            busy = self._memory and (self._memory.requests or self._door.gate.has_waiters)
+            busy = self._memory and (self._memory.requests or self._controller.gate.has_waiters)
             self._wake.wait(_BUSY_PAUSE if busy else _IDLE_PAUSE)
         self._release(self._take_readers())
 
@@ -120,7 +122,9 @@ class Watch:
         self.latest = sample
         if self._memory is not None:
             reading = sample.reading if sample else None
-            self._door.step(functools.partial(self._door.gate.read_memory, reading, began))
+            self._controller.step(
+                functools.partial(self._controller.gate.read_memory, reading, began)
+            )
         if not self._has_tried:
             self._has_tried = True  # only now, or a newcomer could reach a gate that has no reading
             self._check_headroom(sample)

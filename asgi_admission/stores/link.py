@@ -16,10 +16,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
-from ..door import Door
-from ..gate.ticket import Blocker, State, Ticket
-from ..observe.log import Log
-from ..threads import in_background, running_future
+from ..controller import Controller
+from ..process.concurrency import in_background, running_future
+from ..scheduler.sharing import Mode
+from ..scheduler.ticket import Blocker, State, Ticket
+from ..telemetry.log import Log
 from .base import PLACE_SECONDS, Answer, Change, Claim, Forgotten, Membership, MemoryShare, Store
 
 _RETRY_PAUSE = 0.1
@@ -36,12 +37,12 @@ class StoreLink:
         self,
         store: Store,
         member: Membership,
-        door: Door,
+        controller: Controller,
         log: Log,
         fallback: Literal["local", "reject"],
         processes: int,
     ) -> None:
-        assert door.gate.sharing is not None
+        assert controller.gate.sharing is not None
         self.store = store
         self.processes = processes  # as last seen
         self.is_reachable = False
@@ -50,8 +51,13 @@ class StoreLink:
         self.report: Callable[[], bytes | None] = lambda: None
         self.on_notes: Callable[[Sequence[bytes]], None] = lambda notes: None
         self.cards: Callable[[], frozenset[str]] = frozenset
-        self._member, self._door, self._log, self._fallback = member, door, log, fallback
-        self._gate, self._sharing = door.gate, door.gate.sharing
+        self._member, self._controller, self._log, self._fallback = (
+            member,
+            controller,
+            log,
+            fallback,
+        )
+        self._gate, self._sharing = controller.gate, controller.gate.sharing
         self._work, self._stopped, self._left = (threading.Event() for _ in range(3))
         self._beating = threading.Lock()
         self._fault: BaseException | None = None
@@ -62,7 +68,7 @@ class StoreLink:
 
     def start(self) -> concurrent.futures.Future[None]:
         """Done once the store has answered, or failed to."""
-        self._door.observers.append(self._gate_changed)
+        self._controller.observers.append(self._gate_changed)
         started = running_future()
         in_background("store", functools.partial(self._run, started))
         return started
@@ -79,7 +85,7 @@ class StoreLink:
         with self._beating:
             if not self.is_reachable:
                 return
-            with self._door.lock:
+            with self._controller.lock:
                 held = self._claims(t for t in self._gate.permits if t not in self._sharing.started)
             note, report = b"", None
             with self._sparing_the_permits():
@@ -153,7 +159,7 @@ class StoreLink:
         now = time.monotonic()
         if now >= self._trust_at:
             self._come_back()
-        with self._door.lock:
+        with self._controller.lock:
             asks_again = self._ask_again_if_due(now)
             if not (self._has_news() or asks_again):
                 return
@@ -163,7 +169,7 @@ class StoreLink:
         if answer.retry_in is not None:
             pause = min(answer.retry_in + 0.002, _ASK_AGAIN)
             self._ask_again_at = min(self._ask_again_at, time.monotonic() + pause)
-        self._door.step(functools.partial(self._apply, asked, change, answer))
+        self._controller.step(functools.partial(self._apply, asked, change, answer))
         if self._woken:
             self._work.set()
         elif any(ticket.state is State.ASKING for ticket in asked):
@@ -178,22 +184,22 @@ class StoreLink:
         self._woken |= any(ticket.state is State.GONE for ticket in sharing.ended)
         if not (self._woken or now >= self._ask_again_at or math.isinf(self._ask_again_at)):
             return False
-        # Each lane gets asked about before the first is again, or the last might never be.
+        # Each line gets asked about before the first is again, or the last might never be.
         if sharing.has_unasked_waiter and math.isfinite(self._ask_again_at):
             return False
         self._woken, self._ask_again_at = False, now + _ASK_AGAIN
-        self._door.step(self._gate.ask_again)
+        self._controller.step(sharing.ask_again)
         return True
 
     def _take_change(self, asked: list[Ticket]) -> Change:
-        sharing, lanes = self._sharing, self._gate.lanes
+        sharing, lines = self._sharing, self._gate.lines
         ended, started = set(sharing.ended), sharing.started
         sharing.ended, sharing.started = [], []
         # A place that is not being asked for would only be in the way of other processes.
         self._tenant_places = {
             tenant
             for tenant in self._tenant_places
-            if lanes.has_waiters(tenant) and (sharing.wanted or lanes.is_held(tenant))
+            if lines.has_waiters(tenant) and (sharing.wanted or lines.is_held(tenant))
         }
         self._told_memory = self._memory_figures()
         return Change(
@@ -225,14 +231,14 @@ class StoreLink:
             self._told_memory = (change.memory.promised + granted, change.memory.untaken + granted)
         if not self._gate.rules.max_queue:
             answers = [(t, b) for t, b in answers if not (b and now < t.arrived + _SECOND_CHANCE)]
-        return self._gate.settle(answers, now)
+        return self._sharing.settle(answers, now)
 
     def _claims(self, tickets: Iterable[Ticket]) -> list[Claim]:
         return [
             Claim(
                 f"{self._member.process}:{ticket.number}",
                 ticket.tenant,
-                ticket.tokens,
+                ticket.claim.tokens,
                 self._claimed_memory(ticket),
                 permit=ticket.lease is None,
             )
@@ -241,9 +247,9 @@ class StoreLink:
 
     def _claimed_memory(self, ticket: Ticket) -> int | None:
         memory = self._gate.memory
-        if memory is None or memory.reading is None or ticket.memory is None:
+        if memory is None or memory.reading is None or ticket.claim.memory is None:
             return None
-        return max(0, ticket.memory - memory.hidden_cache(ticket))
+        return max(0, ticket.claim.memory - memory.hidden_cache(ticket))
 
     def _memory_figures(self) -> tuple[int, int]:
         memory = self._gate.memory
@@ -265,7 +271,7 @@ class StoreLink:
 
     def _join(self) -> None:
         with self._beating:
-            with self._door.lock:
+            with self._controller.lock:
                 held = self._claims(self._gate.permits)
                 self._sharing.started, self._sharing.ended = [], []
             self.store.join(held)
@@ -285,16 +291,15 @@ class StoreLink:
         effect = f"this process keeps to 1/{self.processes} of the limits"
         effect = "requests are refused" if self._fallback == "reject" else effect
         self._say("shared_unavailable", f"{cause}: {effect}", type(error).__name__)
-        self._door.step(functools.partial(self._set_mode, self._fallback))
+        self._controller.step(functools.partial(self._set_mode, self._fallback))
 
     def _come_back(self) -> None:
         self._trust_at = math.inf
         self._say("shared_recovered", "is back: the limits are shared again", None)
-        self._door.step(functools.partial(self._set_mode, "store"))
+        self._controller.step(functools.partial(self._set_mode, "store"))
 
-    def _set_mode(self, mode: Literal["store", "local", "reject"], now: float) -> list[Ticket]:
-        self._sharing.mode = mode
-        return self._gate.follow_sharing_mode(self.processes, now)
+    def _set_mode(self, mode: Mode, now: float) -> list[Ticket]:
+        return self._sharing.set_mode(mode, self.processes, now)
 
     def _say(self, code: str, what: str, error_type: str | None) -> None:
         message = f"The {self.store.name} store {what}."

@@ -6,9 +6,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from asgi_admission import AdmissionMiddleware, MemoryReading
-from tests.exchange.test_endings import Stage, forever, sends
 from tests.harness import Call, HeldApp, chunk, client_of, start, token, turns, until
 from tests.programs import needs_program
+from tests.request.test_endings import Stage, forever, sends
 
 pytestmark = pytest.mark.anyio
 TOKEN = {"authorization": "Bearer s3cret-token"}
@@ -111,7 +111,7 @@ async def test_ready_fails_only_while_draining(log):
 
 async def test_a_drain_for_sigterm_cannot_be_undone(log):
     async with serving() as (_, app, client):
-        app._runtime.shared.door.drain()
+        app._runtime.controller.drain()
         assert (await client.delete("/admission/drain", headers=TOKEN)).json()["draining"]
 
 

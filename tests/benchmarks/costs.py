@@ -3,15 +3,14 @@
 import random
 import time
 
-from asgi_admission.gate.policies import POLICIES
-from asgi_admission.gate.rules import Rules
-from asgi_admission.gate.scheduler import Gate
-from asgi_admission.gate.ticket import Served, Size, State, Ticket
+from asgi_admission.scheduler.core import Gate
+from asgi_admission.scheduler.policies import POLICIES
+from asgi_admission.scheduler.ticket import Rules, Served, Size, State, Ticket
 
 
 def queue_cycle_microseconds(policy, waiters, cycles=3000):
     """Two arrivals, a waiter that leaves, a request that ends, a grant and a tick."""
-    rng, gate = random.Random(1), Gate(Rules(10**6, 1e9, 1e9, policy), limit=8)
+    rng, gate = random.Random(1), Gate(Rules(8, 10**6, 1e9, 1e9, policy))
     running, tickets, now = [], [], 0.0
 
     def note(decided):

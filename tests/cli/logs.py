@@ -6,8 +6,8 @@ from datetime import datetime, timedelta, timezone
 import msgspec
 
 from asgi_admission.cli import main
-from asgi_admission.observe.formats import FORMATS
-from asgi_admission.observe.record import Record
+from asgi_admission.telemetry.log import FORMATS
+from asgi_admission.telemetry.record import Record
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
 SERVED = msgspec.structs.asdict(

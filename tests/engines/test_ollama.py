@@ -11,12 +11,12 @@ import httpx
 import psutil
 import pytest
 
-from asgi_admission.gate.reading import Reading
 from asgi_admission.gpu.device import Sample
 from asgi_admission.gpu.neighbours import Consumer, Neighbours, Plan, web
 from asgi_admission.gpu.neighbours import neighbours as limits
-from asgi_admission.observe.log import Log
-from asgi_admission.observe.sinks import Logger
+from asgi_admission.scheduler.memory import Reading
+from asgi_admission.telemetry.log import Log
+from asgi_admission.telemetry.sinks import Logger
 from tests.gpu.neighbours.stand_ins import resident
 from tests.processes import eventually, free_port
 

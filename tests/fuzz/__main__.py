@@ -1,6 +1,6 @@
 """Fuzzes a reader with atheris, which has to be installed.
 
-What it finds belongs in tests/wire/test_found_by_fuzzing.py.
+What it finds belongs in tests/protocols/test_found_by_fuzzing.py.
 """
 
 import argparse
@@ -24,7 +24,7 @@ def main():
     parser.add_argument("--folder", help="for the corpus and failing inputs; a temporary one")
     arguments = parser.parse_args()
 
-    with atheris.instrument_imports(include=["asgi_admission.wire"]):
+    with atheris.instrument_imports(include=["asgi_admission.protocols"]):
         target = importlib.import_module(f"{__package__}.{arguments.reader}")
     from .mutate import with_another_field
 

@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
-import asgi_admission.wire
+import asgi_admission.protocols
 
-_SOURCE = b"".join(f.read_bytes() for f in sorted(Path(*asgi_admission.wire.__path__).glob("*.py")))
+_SOURCE = b"".join(
+    f.read_bytes() for f in sorted(Path(*asgi_admission.protocols.__path__).glob("*.py"))
+)
 # Whatever the readers might look for: their strings, and the fields of their structs.
 _WORDS = sorted({a or b for a, b in re.findall(rb'"([\w.]+)"|\n    (\w+): ', _SOURCE)})
 _ODD_VALUES = (

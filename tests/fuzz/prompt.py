@@ -6,7 +6,7 @@ An input is one byte for the path, and then the body.
 import json
 import math
 
-from asgi_admission.wire.prompt import read_prompt
+from asgi_admission.protocols.prompt import read_prompt
 
 from .recordings import RECORDINGS
 

@@ -8,7 +8,7 @@ import itertools
 import random
 import re
 
-from asgi_admission.wire.reply import ReplyReader
+from asgi_admission.protocols.reply import ReplyReader
 
 from .recordings import RECORDINGS
 

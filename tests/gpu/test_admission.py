@@ -397,6 +397,6 @@ async def test_a_need_beyond_the_whole_card_does_not_cost_the_app_its_cache(log)
     )
     async with client_of(app):
         assert (await Call(app)).error_code == "too_large"
-        assert app._runtime.shared.memory._turned_away is None
+        assert app._runtime.services.memory._turned_away is None
         assert (await Call(app)).error_code == "insufficient_memory"
         assert await until(lambda: told) == [5 * GIB]

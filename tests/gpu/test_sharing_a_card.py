@@ -180,7 +180,7 @@ async def test_a_waiting_lease_whose_client_leaves_takes_nothing(log):
         first = await lease(client)
         asked = {"name": "late", "memory": "8GiB", "ttl": 60, "wait": 60}
         late = Call(app, path="/admission/leases", body=asked, headers=TOKEN)
-        await until(lambda: app._runtime.shared.door.gate.has_waiters)
+        await until(lambda: app._runtime.controller.gate.has_waiters)
         late.leave()
         await late
         await client.delete(f"/admission/leases/{first.json()['id']}")

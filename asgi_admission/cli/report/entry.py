@@ -6,7 +6,7 @@ from typing import Annotated, get_args
 import msgspec
 from msgspec import Meta
 
-from ...observe.record import Outcome
+from ...telemetry.record import Outcome
 
 MAX_TEXT = 1000
 OUTCOMES: tuple[str, ...] = get_args(Outcome)

@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 
-from ... import forms
-from ...settings import Settings
+from ...config import units
+from ...config.settings import Settings
 from ..errors import CommandError
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
@@ -54,13 +54,13 @@ def run(options: argparse.Namespace) -> int:
 
 def _token(text: str) -> str | None:
     try:
-        return forms.bearer_token(token) if (token := forms.unquoted(text)) else None
+        return units.bearer_token(token) if (token := units.unquoted(text)) else None
     except ValueError:  # argparse's own message would quote it
         raise argparse.ArgumentTypeError("it accepts printable ASCII with no spaces") from None
 
 
 def _interval(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if (seconds := forms.duration(text)) >= 0.05:
+        if (seconds := units.duration(text)) >= 0.05:
             return seconds
     raise argparse.ArgumentTypeError(f"{text!r} is no duration of 50ms or more, such as 2s")

@@ -5,7 +5,7 @@ import time
 import httpx
 import msgspec
 
-from ...wire.prompt import UNREADABLE
+from ...protocols.prompt import UNREADABLE
 from ..errors import CommandError
 from .status import Status
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from ...threads import in_background
+from ...process.concurrency import in_background
 
 _T = TypeVar("_T")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from ... import forms
+from ...config import units
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -86,7 +86,7 @@ def _consumers(document: Mapping[str, object]) -> tuple[Consumer, ...]:
 def _consumer(name: str, entry: object) -> Consumer:
     if not isinstance(entry, dict):
         raise ConsumersError("each consumer must be a table, [consumers.NAME]")
-    if forms.folded(name) in ("", "self"):
+    if units.folded(name) in ("", "self"):
         raise ConsumersError('needs another name ("self" stands for this server)')
     values: dict[str, Any] = {}
     for written, value in entry.items():
@@ -109,7 +109,7 @@ def _consumer(name: str, entry: object) -> Consumer:
 
 
 def _check_distinct(one: Consumer, other: Consumer) -> None:
-    if forms.folded(one.name) == forms.folded(other.name):
+    if units.folded(one.name) == units.folded(other.name):
         same = "name"
     elif one.unit and (one.unit, one.user) == (other.unit, other.user):
         same = "'unit'"
@@ -121,7 +121,7 @@ def _check_distinct(one: Consumer, other: Consumer) -> None:
 
 
 def _known_key(written: str, known: Collection[str]) -> str:
-    if (key := forms.folded(written)) in known:
+    if (key := units.folded(written)) in known:
         return key
     nearest = difflib.get_close_matches(key, known, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected {', '.join(known)}"
@@ -144,7 +144,7 @@ def _text(value: object) -> str:
 
 
 def _kind(value: object) -> str:
-    if (kind := forms.folded(_text(value))) not in _REQUIRED:
+    if (kind := units.folded(_text(value))) not in _REQUIRED:
         raise ValueError
     return kind
 
@@ -189,7 +189,7 @@ def _names(value: object) -> frozenset[str]:
     items = [item for item in value.split(",") if item] if isinstance(value, str) else value
     if not isinstance(items, list):
         raise ValueError
-    return frozenset(forms.folded(_text(item)) for item in items)
+    return frozenset(units.folded(_text(item)) for item in items)
 
 
 _FORMS: dict[str, tuple[Callable[[object], object], str]] = {
@@ -199,6 +199,6 @@ _FORMS: dict[str, tuple[Callable[[object], object], str]] = {
     "busy": (_endpoint, 'a path such as "/api/busy", or a whole URL'),
     "unit": (_unit, 'the name of one unit, such as "whisper.service"'),
     "user": (_flag, "true or false"),
-    "restore_after": (forms.duration, 'a duration such as "10m"'),
+    "restore_after": (units.duration, 'a duration such as "10m"'),
     "can_coexist_with": (_names, 'a list of names such as ["self"]'),
 }

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from ...observe.log import Log
+from ...telemetry.log import Log
 from ..device import Sample
 from .consumers import Consumer
 from .eviction import evict

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ...forms import folded
+from ...config.units import folded
 from .survey import Seen, Snapshot
 
 

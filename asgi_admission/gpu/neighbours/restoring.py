@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from ...observe.log import Log
+from ...telemetry.log import Log
 from .calls import CallFailed, Deadline
 from .kinds import Kind, Systemd
 from .survey import Snapshot

@@ -2,8 +2,8 @@ import pytest
 
 from asgi_admission.gpu.neighbours import Neighbours, load_consumers
 from asgi_admission.gpu.neighbours import neighbours as limits
-from asgi_admission.observe.log import Log
-from asgi_admission.observe.sinks import Logger
+from asgi_admission.telemetry.log import Log
+from asgi_admission.telemetry.sinks import Logger
 
 from .stand_ins import Street
 

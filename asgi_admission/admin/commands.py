@@ -1,0 +1,116 @@
+"""An admin request reaches one worker of several. It leaves its command in the note that workers
+swap through the store, and the worker that it concerns carries it out."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from ..controller import Controller
+from ..process.concurrency import off_the_loop
+from ..stores.link import StoreLink
+from ..telemetry.record import LeaseRow
+from .leases import Leases
+
+_COMMAND_SECONDS = 30
+
+
+class _LeaseCommand(msgspec.Struct):
+    at: float
+    release: bool = False
+    ttl: float | None = None
+
+
+class _Note(msgspec.Struct):
+    server: str
+    draining: bool = False
+    draining_set_at: float = 0  # only compared within a server, so on one clock
+    leases: dict[str, tuple[str, int]] = {}  # name and memory, by id
+    orders: dict[str, _LeaseCommand] = {}
+
+
+class Commands:
+    def __init__(
+        self, server: str, controller: Controller, leases: Leases | None, link: StoreLink | None
+    ):
+        self._controller, self._leases, self._link = controller, leases, link
+        self._note = _Note(server)
+        self._elsewhere: dict[str, tuple[str, int]] = {}
+        self._obeyed: set[tuple[str, float]] = set()
+        if link is not None:
+            link.note, link.on_notes = self._write_note, self._read_notes
+
+    def lease_names(self) -> set[str]:
+        here = {row.name for row in self._leases.rows()} if self._leases else set()
+        return here | {name for name, _ in self._elsewhere.values()}
+
+    async def set_draining(self, draining: bool) -> None:
+        with self._controller.lock:
+            self._note.draining, self._note.draining_set_at = draining, time.time()
+            self._controller.set_draining(draining)
+        await self.swap_notes()
+
+    async def renew(self, lease_id: str, ttl: float | None) -> LeaseRow | None:
+        row = self._leases and self._leases.renew(lease_id, ttl)
+        return row or await self._command(lease_id, _LeaseCommand(time.time(), ttl=ttl))
+
+    async def release(self, lease_id: str) -> bool:
+        if self._leases and self._leases.release(lease_id):
+            await self.swap_notes()
+            return True
+        return bool(await self._command(lease_id, _LeaseCommand(time.time(), release=True)))
+
+    async def swap_notes(self) -> None:
+        if self._link is not None:
+            await off_the_loop("notes", self._link.beat)
+
+    async def _command(self, lease_id: str, command: _LeaseCommand) -> LeaseRow | None:
+        await self.swap_notes()
+        if (held := self._elsewhere.get(lease_id)) is None:
+            return None
+        with self._controller.lock:
+            self._note.orders[lease_id] = command
+        await self.swap_notes()
+        expires_in = command.ttl and command.ttl * 1000
+        return LeaseRow(id=lease_id, name=held[0], memory_bytes=held[1], expires_in_ms=expires_in)
+
+    def _write_note(self) -> bytes:
+        note, rows = self._note, self._leases.rows() if self._leases else ()
+        with self._controller.lock:
+            oldest = time.time() - _COMMAND_SECONDS
+            note.orders = {
+                key: command for key, command in note.orders.items() if command.at > oldest
+            }
+            note.leases = {row.id: (row.name, row.memory_bytes) for row in rows}
+            return msgspec.json.encode(note)
+
+    def _read_notes(self, encoded: Sequence[bytes]) -> None:
+        notes = []
+        for each in encoded:
+            with contextlib.suppress(msgspec.DecodeError):  # none yet, or a later release's
+                notes.append(msgspec.json.decode(each, type=_Note))
+        commands = [
+            command for note in (self._note, *notes) for command in list(note.orders.items())
+        ]
+        released = {lease_id for lease_id, command in commands if command.release}
+        self._elsewhere = {
+            key: held for note in notes for key, held in note.leases.items() if key not in released
+        }
+        for note in notes:
+            self._follow_draining(note)
+        for lease_id, command in sorted(commands, key=lambda each: each[1].at):
+            if self._leases is None or (lease_id, command.at) in self._obeyed:
+                continue
+            if command.release:
+                self._leases.release(lease_id)
+            else:
+                self._leases.renew(lease_id, command.ttl)
+        self._obeyed = {(lease_id, command.at) for lease_id, command in commands}
+
+    def _follow_draining(self, theirs: _Note) -> None:
+        ours = self._note
+        with self._controller.lock:
+            if theirs.server == ours.server and theirs.draining_set_at > ours.draining_set_at:
+                ours.draining, ours.draining_set_at = theirs.draining, theirs.draining_set_at
+                self._controller.set_draining(ours.draining)

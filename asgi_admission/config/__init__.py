@@ -1,0 +1,1 @@
+"""The settings: their names, their units and the routes that they name."""

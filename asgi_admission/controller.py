@@ -1,0 +1,102 @@
+"""Runs the gate in real time: gives it the clock, keeps its timer and wakes its waiters."""
+
+import asyncio
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from contextvars import Context
+
+from .process.concurrency import Clock, resolve, running_loop
+from .scheduler.core import Gate
+from .scheduler.ticket import Served, State, Ticket
+
+_TIMER_GRAIN = 0.001  # uvloop rounds anything shorter down to no wait at all
+
+
+class Controller:
+    """Safe across threads, and across event loops: Starlette's TestClient makes one a request."""
+
+    def __init__(self, gate: Gate, clock: Clock) -> None:
+        self.gate, self.now = gate, clock
+        self.lock = threading.RLock()  # for whoever reads the gate
+        self.observers: list[Callable[[], None]] = []  # called under the lock, after each step
+        self.terminating = False
+        self._decisions: dict[Ticket, asyncio.Future[None]] = {}
+        self._timers: weakref.WeakKeyDictionary[
+            asyncio.AbstractEventLoop, tuple[float, weakref.ref[asyncio.TimerHandle]]
+        ] = weakref.WeakKeyDictionary()
+
+    def enter(self, ticket: Ticket) -> asyncio.Future[None] | None:
+        """If it has to wait: a future for when it runs, is refused or has left. The caller must
+        `leave` in any case."""
+        with self.lock:
+            self._carry_out(self.gate.arrive(ticket, self.now()))
+            if ticket.state is State.RUNNING or ticket.state is State.REFUSED:
+                return None
+            decision = self._decisions[ticket] = asyncio.get_running_loop().create_future()
+            return decision
+
+    def leave(self, ticket: Ticket, served: Served) -> int | None:
+        """Returns `peak_in_flight`."""
+        with self.lock:
+            peak = self.gate.permits.peak_since(ticket)
+            decided = self.gate.leave(ticket, served, self.now())
+            if self._decisions or self.observers:
+                self._carry_out([ticket, *decided])
+            return peak
+
+    def peak_in_flight(self, ticket: Ticket) -> int | None:
+        """The most permits out since it got its own, while it still has that."""
+        with self.lock:
+            return self.gate.permits.peak_since(ticket)
+
+    def step(self, change: Callable[[float], list[Ticket]]) -> None:
+        """Makes any other change to the gate."""
+        with self.lock:
+            self._carry_out(change(self.now()))
+
+    def set_draining(self, draining: bool) -> None:
+        self.step(self.gate.drain if draining or self.terminating else self.gate.resume)
+
+    def drain(self) -> None:
+        """For good."""
+        self.terminating = True
+        self.set_draining(True)
+
+    def loop_of(self, waiter: Ticket) -> asyncio.AbstractEventLoop | None:
+        decision = self._decisions.get(waiter)
+        return decision.get_loop() if decision else None
+
+    def _tick(self) -> None:
+        with self.lock:
+            self._timers.pop(asyncio.get_running_loop(), None)
+            self.step(self.gate.tick)
+
+    def _carry_out(self, decided: list[Ticket]) -> None:
+        if self._decisions:
+            for ticket in decided:
+                if decision := self._decisions.pop(ticket, None):
+                    resolve(decision)
+        if self.gate.has_waiters:
+            self._keep_timer()
+        for observer in self.observers:
+            observer()
+
+    def _keep_timer(self) -> None:
+        here = running_loop()
+        loop = here or next((d.get_loop() for d in reversed(self._decisions.values())), None)
+        if loop is None or loop.is_closed():
+            return
+        due = self.gate.next_tick()
+        set_for, timer = self._timers.get(loop, (math.inf, None))
+        if due >= set_for:  # one that fires early does no harm
+            return
+        if here is None:  # the store's answer has made somebody a waiter
+            loop.call_soon_threadsafe(self.step, lambda now: [], context=Context())
+            return
+        if timer and (handle := timer()):
+            handle.cancel()
+        delay = max(due - self.now(), _TIMER_GRAIN)
+        handle = loop.call_later(delay, self._tick, context=Context())
+        self._timers[loop] = (due, weakref.ref(handle))

@@ -1,0 +1,1 @@
+"""This process: its threads, its signals and its fellow workers."""

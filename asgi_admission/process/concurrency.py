@@ -1,0 +1,110 @@
+"""Between the event loop, its tasks and threads."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Clock = Callable[[], float]
+COUNTS_CANCELS = sys.version_info >= (3, 11)  # else ours cannot be told from another at once
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    """From any thread. Once the loop is closed, nothing else can race with the callback."""
+    if running_loop() is not loop:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(callback)
+            return
+    callback()
+
+
+def resolve(future: asyncio.Future[None]) -> None:
+    """From any thread, any number of times."""
+
+    def set_result() -> None:
+        if not future.done() and not future.get_loop().is_closed():
+            future.set_result(None)
+
+    call_on(future.get_loop(), set_result)
+
+
+def running_future() -> Future[Any]:
+    """One that cannot be cancelled, so that any number of tasks can await it."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def in_background(name: str, call: Callable[[], T]) -> Future[T]:
+    """In a thread that, unlike a pool's, cannot keep the process from ending if it hangs."""
+    future: Future[T] = running_future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=f"admission-{name}", daemon=True).start()
+    return future
+
+
+async def off_the_loop(name: str, call: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(in_background(name, call))
+
+
+def clock_of(loop: asyncio.AbstractEventLoop) -> Clock:
+    """uvloop's own is the same clock, but in whole milliseconds and stopped within a callback."""
+    return loop.time if isinstance(loop, asyncio.BaseEventLoop) else time.monotonic
+
+
+class Turns:
+    """Counts the loop's turns while anybody asks, with one callback for all who do."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._counting_on: object = None
+
+    def current(self, loop: asyncio.AbstractEventLoop) -> int:
+        if self._counting_on is not loop:
+            self._counting_on = loop
+            loop.call_soon(self._turned)
+        return self._count
+
+    def _turned(self) -> None:
+        self._count, self._counting_on = self._count + 1, None
+
+
+def cancels_of(task: Any) -> int:
+    return task.cancelling() if COUNTS_CANCELS else 0
+
+
+class Interrupts(dict[Any, int]):
+    """Ends one `await` of a task, and no more. A cancel scope does the same, but has to be entered
+    beforehand, which would cost more than all else that we do for a chunk.
+
+    It maps each interrupted task to the cancels that it had had before that `await`.
+    """
+
+    def interrupt(self, task: asyncio.Task[Any], earlier_cancels: int) -> None:
+        if task not in self and task.cancel():
+            self[task] = earlier_cancels
+
+    def take_back(self, task: Any) -> bool:
+        """After the `await`, however it ended: whether we, and only we, had cancelled it."""
+        earlier_cancels = self.pop(task, None)
+        if earlier_cancels is None:
+            return False
+        return not COUNTS_CANCELS or task.uncancel() <= earlier_cancels

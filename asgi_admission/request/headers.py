@@ -1,0 +1,107 @@
+"""What a request's headers say: its ids, who is asking, how urgently and for how long."""
+
+import functools
+import hashlib
+import math
+import os
+import random
+import re
+from collections.abc import Iterable
+
+from starlette.types import Scope
+
+from ..telemetry.record import MAX_TEXT
+
+_SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_CREDENTIAL = re.compile("auth|key|token|secret|passw|cookie|session|jwt|credential|signature")
+_INTEGER = re.compile(rb"\s*[+-]?\d{1,15}\s*")
+
+_ids = random.Random()  # our own, since an app may seed the global one alike in every worker
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ids.seed)
+
+
+def read_headers(pairs: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    """By lower-case name; the first of each."""
+    listed = list(pairs)
+    headers = dict(reversed(listed))
+    if b"".join(headers).islower():  # as nearly always
+        return headers
+    return {name.lower(): value for name, value in reversed(listed)}
+
+
+def whole_number(value: bytes | None) -> int | None:
+    if value and ((len(value) < 16 and value.isdigit()) or _INTEGER.fullmatch(value)):
+        return int(value)
+    return None
+
+
+def sane_id(value: bytes | None) -> str | None:
+    return found[0].decode() if value and (found := _SANE_ID.fullmatch(value.strip())) else None
+
+
+class Caller:
+    def __init__(self, scope: Scope) -> None:
+        self._headers = read_headers(scope["headers"])
+        self._client = scope.get("client")
+
+    def request_id(self) -> str:
+        given = self._headers.get(b"x-request-id")
+        return (given and sane_id(given)) or f"{_ids.getrandbits(128):032x}"
+
+    def trace_id(self) -> str | None:
+        parent = self._headers.get(b"traceparent")
+        found = parent and _TRACEPARENT.match(parent.strip().lower())
+        return found[1].decode() if found else None
+
+    def body_length(self) -> int | None:
+        return whole_number(self._headers.get(b"content-length"))
+
+    def waits_to_upload(self) -> bool:
+        return self._headers.get(b"expect", b"").strip().lower() == b"100-continue"
+
+    def priority(self, header: str | None) -> int:
+        return 0 if header is None else whole_number(self._configured(header)) or 0
+
+    def tenant(self, header: str | None) -> str | None:
+        if header and (named := self._configured(header)):
+            is_secret = _CREDENTIAL.search(header)
+            return _digest(named) if is_secret else named.decode(errors="replace")[:MAX_TEXT]
+        for name in (b"authorization", b"x-api-key", b"api-key"):
+            if name in self._headers and (key := self._headers[name].strip()):
+                return _digest(key)
+        return str(self._client[0])[:MAX_TEXT] if self._client else None
+
+    def patience(self, stream: bool) -> tuple[float, float]:
+        """Seconds that the client waits for the first bytes, and for the last."""
+        header = self._headers.get
+        silence = _seconds(header(b"x-stainless-read-timeout"))
+        whole = min(
+            _seconds(header(b"x-request-timeout")),
+            _seconds(header(b"x-envoy-expected-rq-timeout-ms")) / 1000,
+        )
+        return (silence, whole) if stream else (math.inf, min(silence, whole))
+
+    def _configured(self, header: str) -> bytes:
+        # The setting cannot tell `-` from `_`. The usual spelling wins.
+        wanted = header.encode()
+        spellings = (v for name, v in self._headers.items() if name.replace(b"_", b"-") == wanted)
+        return (self._headers.get(wanted) or next(spellings, b"")).strip()
+
+
+def _seconds(value: bytes | None) -> float:
+    if value is None:
+        return math.inf
+    try:
+        seconds = float(value.strip().lower().removesuffix(b"s"))
+    except ValueError:
+        return math.inf
+    return seconds if seconds > 0 else math.inf  # Envoy's 0 means no timeout
+
+
+@functools.lru_cache(256)
+def _digest(credential: bytes) -> str:
+    scheme, _, key = credential.partition(b" ")
+    key = key.strip() if scheme.lower() == b"bearer" else credential
+    return "key-" + hashlib.sha256(key).hexdigest()[:12]

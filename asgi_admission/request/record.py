@@ -1,0 +1,227 @@
+"""Puts together what is known of a request, for its log line and for the gate to learn from."""
+
+import math
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+from starlette.types import Scope
+
+from ..engines.link import LinkedJob
+from ..protocols.events import ReplyFacts
+from ..protocols.prompt import Prompt
+from ..protocols.tokens import Usage
+from ..scheduler.ticket import Served, State, Ticket
+from ..telemetry import spans
+from ..telemetry.record import MAX_TEXT, LiveRow, Record, milliseconds
+from .classify import Demand
+from .context import LiveRequest
+from .headers import Caller
+from .response import Response
+from .services import Services
+from .state import Lifecycle
+
+_STALL_FIELDS = ("request_id", "method", "path", "model", "tenant")
+
+
+class Account(Struct, eq=False):
+    _services: Services
+    _life: Lifecycle
+    arrived: float
+    caller: Caller
+    record: Record
+    ticket: Ticket
+    response: Response
+    span: Any
+    ended_at: float | None = None  # when the last chunk had gone out
+    left_at: float | None = None
+    stopped_at: float | None = None
+    silent_since: float | None = None
+    request: LiveRequest | None = None  # once it runs
+    job: LinkedJob | None = None
+    in_background: bool = False
+    stalled: bool = False
+    _may_stream: bool = True
+
+    @classmethod
+    def open(cls, services: Services, life: Lifecycle, scope: Scope, route: str) -> "Account":
+        caller, settings, log = Caller(scope), services.settings, services.log
+        record = Record(
+            request_id=caller.request_id(),
+            trace_id=caller.trace_id(),
+            method=scope["method"][:MAX_TEXT],
+            path=scope["path"][:MAX_TEXT],
+            tenant=caller.tenant(settings.tenant_header),
+            priority=caller.priority(settings.priority_header),
+        )
+        span = spans.recording_span(log)
+        return cls(
+            services, life, services.now(), caller, record, Ticket(route), Response(log), span
+        )
+
+    def describe(self, prompt: Prompt, demand: Demand | None) -> None:
+        record, ticket = self.record, self.ticket
+        record.model = prompt.model and prompt.model[:MAX_TEXT]
+        record.stream, self.in_background = prompt.stream, prompt.in_background
+        if demand is not None:
+            record.tenant = record.tenant if demand.tenant is None else demand.tenant[:MAX_TEXT]
+            record.priority = record.priority if demand.priority is None else demand.priority
+            ticket.declared_tokens, ticket.declared_memory = demand.tokens, demand.memory
+        ticket.tenant, ticket.priority = record.tenant or "", record.priority
+        ticket.size = prompt.size
+        self._may_stream = prompt.stream is not False or not prompt.size.prompts
+        if self._services.settings.deadlines:
+            first, last = self.caller.patience(self._may_stream)
+            ticket.answer_by, ticket.finish_by = self.arrived + first, self.arrived + last
+
+    @property
+    def was_abandoned(self) -> bool:
+        """Its client left while the app had more to give."""
+        return self._life.outcome == "disconnected" and bool(
+            self.request and self.request.disconnected
+        )
+
+    def served(self) -> Served:
+        facts = self.response.facts()
+        usage = self._reported(facts)
+        ending: Literal["completed", "abandoned", "failed"] = "failed"
+        if self._life.outcome == "disconnected":
+            ending = "abandoned"
+        elif self._life.outcome is None and self._failure(facts) is None:
+            ending = "completed"
+        # A plain reply's first bytes come at its end, which says nothing about a stream's.
+        first_bytes_at = self.response.started_at if self._may_stream else None
+        return Served(
+            ending,
+            usage.prompt_tokens,
+            _output_tokens(usage, facts),
+            hit_cap=usage.finish_reason == "length",
+            first_bytes_after=first_bytes_at and first_bytes_at - self.ticket.started,
+        )
+
+    def annotate_span(self) -> None:
+        """Before the last chunk, which ends the span."""
+        spans.annotate(self.span, self._closing_record(), self._services.log)
+
+    def write(self) -> None:
+        record, services = self._closing_record(), self._services
+        if record.peak_in_flight is None:  # a hold may keep its permit
+            record.peak_in_flight = services.controller.peak_in_flight(self.ticket)
+        held = 0.0
+        if self.request is not None and record.outcome == "disconnected":
+            held = (self.stopped_at or self._services.now()) - self.ticket.started
+        services.totals.add(record, held)
+        services.log.emit("request", record)
+        if self.span is not None:
+            spans.annotate(self.span, record, services.log)
+
+    def note_error(self, error: BaseException) -> None:
+        # Task groups wrap what their one child raised.
+        while len(inner := list(getattr(error, "exceptions", ()))) == 1:
+            error = inner[0]
+        self.record.error_type = type(error).__name__
+
+    def check_for_stall(self, now: float) -> float:
+        """Returns when to check again."""
+        if self.silent_since is None or self.stalled:
+            return math.inf
+        if self.is_stalled(now):
+            self._warn_of_stall(now)
+        return self.silent_since + self._services.settings.stall_warning
+
+    def _warn_of_stall(self, now: float) -> None:
+        self.stalled = True
+        self._services.totals.stalls += 1
+        fields = {name: getattr(self.record, name) for name in _STALL_FIELDS}
+        fields |= {"phase": self._life.phase, "bytes_sent": self.record.bytes_sent}
+        silent = milliseconds(self.silent_since, now)
+        stall = {"silent_ms": silent, "disconnected": self.was_abandoned}
+        self._services.log.emit("stalled", {**fields, **stall})
+
+    def is_stalled(self, now: float) -> bool:
+        since = self.silent_since
+        return since is not None and now - since >= self._services.settings.stall_warning
+
+    def row(self, now: float, on_its_loop: bool) -> LiveRow:
+        record, ticket, controller = self.record, self.ticket, self._services.controller
+        with controller.lock:
+            waiting_for = controller.gate.waiting_for(ticket)
+        waited = now - ticket.arrived if waiting_for else ticket.waited
+        request = self.request
+        reported = request.reported.completion_tokens if request and request.reported else None
+        if reported is None and self.job is not None and on_its_loop:  # no other thread may ask
+            reported = self.job.usage().completion_tokens
+        return LiveRow(
+            request_id=record.request_id,
+            method=record.method,
+            path=record.path,
+            model=record.model,
+            tenant=record.tenant,
+            priority=record.priority,
+            phase=self._life.phase,
+            age_ms=milliseconds(self.arrived, now),
+            queue_ms=None if ticket.state is State.NEW else milliseconds(0, waited),
+            completion_tokens=self.response.tokens_so_far() if reported is None else reported,
+            silent_ms=milliseconds(self.silent_since, now),
+            waiting_for=waiting_for,
+            disconnected=self.was_abandoned,
+            stalled=self.is_stalled(now),
+        )
+
+    def _closing_record(self) -> Record:
+        """A copy, since another thread writes it out."""
+        record, ticket, response = replace(self.record), self.ticket, self.response
+        life, facts = self._life, response.facts()
+        record.outcome, record.reason, record.phase = life.outcome, life.reason, life.phase
+        if record.outcome is None:
+            record.reason = self._failure(facts)
+            record.outcome = "failed" if record.reason else "completed"
+        if facts.error_type and record.outcome != "rejected":
+            record.error_type = record.error_type or facts.error_type
+        if ticket.state is not State.NEW:
+            record.queue_ms = ticket.waited and milliseconds(0, ticket.waited)
+            record.queue_depth, record.waited_for = ticket.queue_depth, ticket.waited_for
+        if self.request is not None:
+            self._fill_in_tokens(record, self._reported(facts), facts)
+            if response.is_stream:
+                record.stream = True
+                record.ttft_ms = milliseconds(ticket.started, response.first_token_at)
+            if self.was_abandoned:
+                record.overrun_ms = milliseconds(self.left_at, self.stopped_at)
+        record.total_ms = milliseconds(self.arrived, self.ended_at or self._services.now())
+        return record
+
+    def _failure(self, facts: ReplyFacts) -> str | None:
+        if self.response.status >= 400:
+            return "http_error"
+        return "stream_error" if facts.failed else None
+
+    def _reported(self, facts: ReplyFacts) -> Usage:
+        usage, request = facts.reported(), self.request
+        if self.job is not None:
+            usage = self.job.usage().over(usage)
+        return request.reported.over(usage) if request and request.reported else usage
+
+    def _fill_in_tokens(self, record: Record, usage: Usage, facts: ReplyFacts) -> None:
+        record.finish_reason = usage.finish_reason
+        record.reasoning_tokens, record.cached_tokens = usage.reasoning_tokens, usage.cached_tokens
+        record.prompt_tokens, record.completion_tokens = (
+            usage.prompt_tokens,
+            usage.completion_tokens,
+        )
+        record.tokens_exact = None not in (usage.prompt_tokens, usage.completion_tokens)
+        if not record.tokens_exact:
+            record.completion_tokens = _output_tokens(usage, facts)
+            # Only output shows that the prompt was read at all.
+            if (
+                usage.prompt_tokens is None
+                and record.completion_tokens
+                and self.ticket.size.prompts
+            ):
+                record.prompt_tokens = round(self.ticket.cost.prompt)
+
+
+def _output_tokens(reported: Usage, facts: ReplyFacts) -> int | None:
+    if reported.completion_tokens is None and facts.has_output:
+        return facts.estimated_output()
+    return reported.completion_tokens

@@ -1,0 +1,95 @@
+"""What is known of the app's response so far."""
+
+from msgspec import Struct
+from starlette.types import Message
+
+from ..protocols.events import ReplyFacts
+from ..protocols.reply import ReplyReader
+from ..telemetry.log import Log
+from .headers import read_headers, whole_number
+
+_BODY_MESSAGES = ("http.response.body", "http.response.zerocopysend")
+_NO_FACTS = ReplyFacts(1)
+
+
+def is_last(message: Message) -> bool:
+    if message["type"] in _BODY_MESSAGES:
+        return not message.get("more_body", False)
+    return bool(message["type"] == "http.response.pathsend")
+
+
+class Response(Struct, eq=False):
+    _log: Log
+    status: int = 0
+    is_stream: bool = False
+    own_id: bytes | None = None
+    length: int | None = None
+    started_at: float | None = None
+    first_token_at: float | None = None
+    _reader: ReplyReader | None = None
+    _body_bytes: int = 0
+    _is_closed: bool = False
+
+    def note_start(self, message: Message, choices: int, now: float) -> None:
+        self.status, self.started_at = message["status"], now
+        header = read_headers(message["headers"]).get
+        self.own_id = header(b"x-request-id")
+        self.length = whole_number(header(b"content-length"))
+        kind, encoding = header(b"content-type", b""), header(b"content-encoding", b"")
+        self._reader = ReplyReader(kind.decode("latin-1"), encoding.decode("latin-1"), choices)
+        self.is_stream = self._reader.is_stream
+
+    def note_chunk(self, body: bytes, now: float) -> None:
+        self._body_bytes += len(body)
+        if (reader := self._reader) is not None:
+            try:
+                reader.feed(body)
+            except Exception as error:
+                self._parser_failed(error)
+            if self.first_token_at is None and reader.has_first_token:
+                self.first_token_at = now
+
+    def note(self, message: Message, is_last: bool, now: float) -> int:
+        """Any message after the start. Returns the body bytes that it carries."""
+        if message["type"] != "http.response.body":
+            size = max(0, (self.length or 0) - self._body_bytes) if is_last else 0
+            self._body_bytes += size
+            return size
+        body = message.get("body", b"")
+        if is_last and not self.is_stream:
+            self._body_bytes += len(body)
+            self.close(body)
+        else:
+            self.note_chunk(body, now)
+        return len(body)
+
+    def facts(self) -> ReplyFacts:
+        if self._reader is not None and not self._is_closed:
+            try:
+                self._reader.catch_up()
+            except Exception as error:
+                self._parser_failed(error)
+        return self._reader.facts if self._reader else _NO_FACTS
+
+    def tokens_so_far(self) -> int | None:
+        """Any thread may ask."""
+        reader = self._reader
+        return reader.tokens_so_far() if reader else None
+
+    def has_ended(self) -> bool:
+        """Whether the client has all that it waits for, last chunk or not."""
+        if self.length is not None and self._body_bytes >= self.length:
+            return True
+        return self.is_stream and self.facts().ended
+
+    def close(self, last_chunk: bytes = b"") -> None:
+        if self._reader is not None and not self._is_closed:
+            self._is_closed = True
+            try:
+                self._reader.close(last_chunk)
+            except Exception as error:
+                self._parser_failed(error)
+
+    def _parser_failed(self, error: Exception) -> None:
+        self._reader = None
+        self._log.warn("parser_failed", "A response could not be read.", error)

@@ -1,0 +1,169 @@
+"""The `send` that the app is given. Our own answers go through it too.
+
+A generator that is cancelled while its chunk is being sent stays parked at `yield`, and its
+`finally`, where engines abort, waits for the garbage collector. So when the client is lost, a
+blocked send returns first, and the app's cancel lands in the generator's own next `await`.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+from msgspec import Struct, field
+from starlette.types import Message, Send
+
+from ..process.concurrency import Interrupts, cancels_of
+from .headers import sane_id
+from .record import Account
+from .response import is_last
+from .services import Services
+from .state import Actions, Client, Lifecycle, State
+from .work import AppRun, watch_thread_pools
+
+_PRESENT = Client.PRESENT
+_LONG_SILENCE = 0.02
+_HOGGING_SECONDS = 0.01
+_TURNS_TO_HEAR_A_DISCONNECT = 12
+
+
+class Sender(Struct, eq=False):
+    _server_send: Send
+    _loop: asyncio.AbstractEventLoop
+    _services: Services
+    _life: Lifecycle
+    _account: Account
+    _act: Callable[[Actions], None]
+    run: AppRun | None = None
+    sending_since: dict[Any, float] = {}  # by task
+    _interrupts: Interrupts = field(default_factory=Interrupts)
+    _look_up_at: float = 0
+    _turn: int = -1
+    _dropped_since_cancel: int = 0
+
+    async def send(self, message: Message) -> None:
+        now, account = self._services.now(), self._account
+        if message["type"] == "http.response.start":
+            await self._send_start(message, now)
+            if self._life.phase != "streaming":
+                return
+        elif not message.get("more_body") and is_last(message):
+            await self._send_last(message, now)
+            return
+        else:
+            size = account.response.note(message, False, now)
+            if self._life.client is not _PRESENT:
+                await self._drop(now)
+            else:
+                account.silent_since = account.silent_since and now
+                if await self.forward(message, now):
+                    account.record.bytes_sent += size
+                else:
+                    self._lost(account.response.has_ended())
+        if now > self._look_up_at:
+            await self._let_others_run()
+
+    async def forward(self, message: Message, now: float) -> bool:
+        """Whether the server took it."""
+        task = asyncio.current_task(self._loop)
+        self.sending_since[task] = now
+        try:
+            await self._server_send(message)
+        except BaseException as error:
+            was_ours = self._interrupts.take_back(task)
+            if _means_closed(error) or (was_ours and isinstance(error, asyncio.CancelledError)):
+                return False
+            raise
+        finally:
+            del self.sending_since[task]
+        if self._interrupts:
+            self._interrupts.take_back(task)
+        return True
+
+    def end_blocked_sends(self) -> None:
+        for task in self.sending_since:
+            self._interrupts.interrupt(task, cancels_of(task))
+
+    async def _send_start(self, message: Message, now: float) -> None:
+        account, life = self._account, self._life
+        record, response = account.record, account.response
+        # If it has blocked the loop, clients may have left unheard. An engine never blocks.
+        if now - (account.silent_since or now) > _LONG_SILENCE and not account.job:
+            await _hear_disconnects()
+        message = {**message, "headers": list(message.get("headers", ()))}
+        response.note_start(message, account.ticket.size.choices, now)
+        if response.own_id is None:
+            message["headers"].append((b"x-request-id", record.request_id.encode()))
+        else:  # the log must have the id that the client sees
+            record.request_id = sane_id(response.own_id) or record.request_id
+        if life.client is not _PRESENT:
+            await self._drop(now)
+            return
+        if life.state is State.RUNNING:
+            account.silent_since = now
+            if response.length is None:
+                self._act(life.stream_began())
+                if account.job is None and life.mode != "release":
+                    watch_thread_pools()  # Starlette itself cancels a stream whose client left
+        if await self.forward(message, now):
+            record.status = message["status"]
+        else:
+            self._lost(response.has_ended())
+
+    async def _send_last(self, message: Message, now: float) -> None:
+        account, life = self._account, self._life
+        had_all = account.response.has_ended()
+        size = account.response.note(message, True, now)
+        self._act(life.last_chunk())
+        if account.span is not None:
+            account.annotate_span()
+        if life.client is _PRESENT:
+            if life.phase == "streaming":
+                # Servers report the end as a disconnect, and Starlette takes that for a real one.
+                with anyio.CancelScope(shield=True):
+                    was_sent = await self.forward(message, now)
+            else:
+                was_sent = await self.forward(message, now)
+            if was_sent:
+                account.record.bytes_sent += size
+            else:
+                self._lost(had_all)
+        if life.state is State.FINISHING:
+            account.ended_at = self._services.now()
+        self._act(life.last_chunk_sent())
+
+    def _lost(self, has_all: bool) -> None:
+        self._act(self._life.client_lost(has_all))
+
+    async def _drop(self, now: float) -> None:
+        account = self._account
+        grace_is_over = now - (account.left_at or now) > self._services.settings.disconnect_grace
+        self._act(self._life.output_dropped(account.response.has_ended(), grace_is_over))
+        if self.run is not None and self.run.cancelled:
+            # A generator that never awaits gives the cancel nowhere else to land.
+            self._dropped_since_cancel += 1
+            if self._dropped_since_cancel > 1:
+                await anyio.lowlevel.checkpoint()
+
+    async def _let_others_run(self) -> None:
+        """If the loop has not turned since the last look. `send()` seldom yields, and in a loop
+        of blocking steps nothing else could turn the flag."""
+        turns = self._services.turns
+        if self._turn == turns.current(self._loop):
+            await _hear_disconnects()
+        # From now, or the time that others have just taken would count as this stream's.
+        self._look_up_at = self._services.now() + _HOGGING_SECONDS
+        self._turn = turns.current(self._loop)
+
+
+async def _hear_disconnects() -> None:
+    with anyio.CancelScope(shield=True):
+        for _ in range(_TURNS_TO_HEAR_A_DISCONNECT):
+            await asyncio.sleep(0)
+
+
+def _means_closed(error: BaseException) -> bool:
+    # The second is how uvloop reports a closed socket.
+    return isinstance(error, OSError) or (
+        isinstance(error, RuntimeError) and "handler is closed" in str(error)
+    )

@@ -1,0 +1,254 @@
+"""The life of one request: every state, and every transition. No I/O, and no clock.
+
+    RECEIVING -> CLASSIFYING -> QUEUED -> RUNNING -> STREAMING
+        |                         |          '-----+-----'
+        '------> REFUSING <-------'                |----------------> STOPPING
+                    |                              v                     |
+                    '------------------------> FINISHING                 v
+                                                   v                OVERRUNNING
+                                               LINGERING -> HOLDING      |
+                                                   '------> DONE <-------'
+
+Each event is a method, which returns what the handler has to do, in order. An event that means
+nothing in the present state returns nothing. Whatever the order of events:
+
+- the request leaves the gate once, and only after its work has stopped (but for `release`);
+- its line is written once, and the first ending stands;
+- once its client has gone, nothing more is sent.
+
+A request can also go straight to DONE from any state in which it has no permit.
+"""
+
+import enum
+from typing import Literal
+
+from ..telemetry.record import Outcome, Phase
+
+Mode = Literal["cancel", "wait", "release"]  # what a disconnect does to the app
+
+
+class State(enum.Enum):
+    RECEIVING = enum.auto()
+    CLASSIFYING = enum.auto()
+    QUEUED = enum.auto()
+    REFUSING = enum.auto()  # we answer in the app's place
+    RUNNING = enum.auto()
+    STREAMING = enum.auto()  # a response of no declared length has begun
+    FINISHING = enum.auto()  # the last chunk is on its way
+    LINGERING = enum.auto()  # it has gone; the line waits a moment, for an exception behind it
+    HOLDING = enum.auto()  # the line is written, and a hold or a thread keeps the permit
+    STOPPING = enum.auto()  # the app has been told to stop
+    OVERRUNNING = enum.auto()  # it has, but not its threads; the line waits to say for how long
+    DONE = enum.auto()
+
+
+class Client(enum.Enum):
+    PRESENT = enum.auto()
+    SATISFIED = enum.auto()  # it left with all that it waited for, before the last chunk
+    GONE = enum.auto()
+
+
+class Work(enum.Enum):
+    """The app's response, its holds and its threads. It can end before the response has gone out,
+    or long after."""
+
+    NONE = enum.auto()  # not yet, or no longer
+    WITH_PERMIT = enum.auto()
+    WITHOUT_PERMIT = enum.auto()  # `release` has given it back
+
+
+class Action(enum.IntEnum):  # a plain enum is slow to look up by
+    NOTE_DEPARTURE = enum.auto()
+    HANG_UP = enum.auto()  # end blocked sends, and let the app's `receive()` return the disconnect
+    STOP_CLASSIFYING = enum.auto()
+    STOP_ENGINE = enum.auto()
+    TELL_APP = enum.auto()  # turn the flag, and call its callbacks
+    CANCEL_AFTER_GRACE = enum.auto()
+    CANCEL_NOW = enum.auto()
+    END_RESPONSE = enum.auto()  # the app's own part of the work is over
+    START_LINGER = enum.auto()
+    STOP_LINGERING = enum.auto()  # `linger_over` at once
+    LEAVE_GATE = enum.auto()
+    WRITE_LINE = enum.auto()
+    FORGET = enum.auto()
+
+
+Actions = tuple[Action, ...]
+_BEFORE_THE_APP = (State.RECEIVING, State.CLASSIFYING, State.QUEUED)
+_PRODUCING = (State.RUNNING, State.STREAMING)
+_AFTER_THE_RESPONSE = (State.LINGERING, State.HOLDING, State.OVERRUNNING, State.DONE)
+
+
+class Lifecycle:
+    __slots__ = ("client", "mode", "outcome", "phase", "reason", "state", "work")
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode: Mode = mode
+        self.state = State.RECEIVING
+        self.client = Client.PRESENT
+        self.work = Work.NONE
+        # For the line. With no outcome, the response says whether it completed or failed.
+        self.phase: Phase = "receiving"
+        self.outcome: Outcome | None = None
+        self.reason: str | None = None
+
+    @property
+    def has_response_to_give(self) -> bool:
+        return self.state is not State.FINISHING and self.state not in _AFTER_THE_RESPONSE
+
+    # On the way to the app
+
+    def body_read(self) -> Actions:
+        if self.state is State.RECEIVING:
+            self.state = State.CLASSIFYING
+        return ()
+
+    def classified(self) -> Actions:
+        if self.state is State.CLASSIFYING:
+            self.state, self.phase = State.QUEUED, "queued"
+        return ()
+
+    def granted(self) -> Actions:
+        if self.state is State.QUEUED:
+            self.state, self.phase, self.work = State.RUNNING, "running", Work.WITH_PERMIT
+        return ()
+
+    def refused(self, code: str | None) -> Actions:
+        """With no code, the refusal is the engine's own, and is logged as its response."""
+        if self.state in _BEFORE_THE_APP:
+            self.state = State.REFUSING
+            if code is not None:
+                self._end_as("rejected", code)
+        return ()
+
+    # The response
+
+    def stream_began(self) -> Actions:
+        if self.state is State.RUNNING:
+            self.state, self.phase = State.STREAMING, "streaming"
+        return ()
+
+    def last_chunk(self) -> Actions:
+        """Before it is sent, since servers report a finished response as a disconnect too."""
+        if self.state in (*_PRODUCING, State.REFUSING):
+            self.state = State.FINISHING
+        elif self.state is not State.STOPPING:
+            return ()
+        return (Action.END_RESPONSE,)
+
+    def last_chunk_sent(self) -> Actions:
+        if self.state is State.FINISHING:
+            self.state = State.LINGERING
+        elif self.state is not State.STOPPING:
+            return ()
+        return (Action.START_LINGER,)
+
+    # The client. It `has_all` once the end marker, or the whole declared length, has gone out.
+
+    def connection_closed(self, has_all: bool) -> Actions:
+        return self.client_lost(has_all) if self.has_response_to_give else ()
+
+    def client_lost(self, has_all: bool, reason: str | None = None) -> Actions:
+        """It disconnected, or a send failed, or (with a reason) it stopped reading."""
+        if self.client is not Client.PRESENT or self.state in _AFTER_THE_RESPONSE:
+            return ()
+        if has_all and reason is None:
+            self.client = Client.SATISFIED
+            return (Action.NOTE_DEPARTURE, Action.HANG_UP)
+        self.client = Client.GONE
+        self._end_as("disconnected", reason)
+        return (Action.NOTE_DEPARTURE, *self._stop(self.mode != "wait"), Action.HANG_UP)
+
+    def output_dropped(self, has_all: bool, grace_is_over: bool) -> Actions:
+        """The app has sent more, to a client that has left."""
+        if self.client is not Client.SATISFIED or self.state not in _PRODUCING:
+            return ()
+        if not has_all:  # its end marker was of one turn only, as in an agent's loop
+            self.client = Client.GONE
+            self._end_as("disconnected")
+        elif not grace_is_over:  # else it would send keep-alives for ever
+            return ()
+        return self._stop(self.mode != "wait")
+
+    def cancelled(self) -> Actions:
+        """By the server."""
+        if self.state not in _AFTER_THE_RESPONSE:
+            self._end_as("failed", "cancelled")
+        self.client = Client.GONE
+        return (*self._stop(stops_engine=True), Action.HANG_UP, Action.CANCEL_NOW)
+
+    # The end
+
+    def returned(self, raised: bool = False) -> Actions:
+        """The app has, or our own answer in its place."""
+        if self.state in (State.HOLDING, State.DONE):
+            return ()
+        if raised:
+            self._end_as("failed", "exception")
+        elif self.state in _PRODUCING and self.client is Client.PRESENT:
+            self._end_as("failed", "truncated")
+        if self.state in _BEFORE_THE_APP:
+            return self._end_without_running()
+        if self.state is not State.STOPPING and self.state not in _AFTER_THE_RESPONSE:
+            self.state = State.LINGERING
+        return (Action.END_RESPONSE, Action.STOP_LINGERING)
+
+    def linger_over(self) -> Actions:
+        return self._await_work() if self.state in (State.LINGERING, State.STOPPING) else ()
+
+    def work_stopped(self) -> Actions:
+        if self.work is Work.NONE or self.state in _PRODUCING:
+            return ()
+        leave = (Action.LEAVE_GATE,) if self.work is Work.WITH_PERMIT else ()
+        self.work = Work.NONE
+        if self.state is State.HOLDING:
+            self.state = State.DONE
+            return (*leave, Action.FORGET)
+        return (*leave, *self._await_work()) if self.state is State.OVERRUNNING else leave
+
+    def server_returned(self) -> Actions:
+        """From now on, the server takes nothing that a task left behind may send."""
+        if self.state in (State.HOLDING, State.OVERRUNNING, State.DONE):
+            self.client = Client.GONE
+        return (Action.HANG_UP,)
+
+    def shutting_down(self) -> Actions:
+        """No server waits for a thread that is left over, so its line cannot either."""
+        if self.state is not State.OVERRUNNING:
+            return ()
+        self.state = State.HOLDING
+        return (Action.WRITE_LINE,)
+
+    # Steps that several events share
+
+    def _end_as(self, outcome: Outcome, reason: str | None = None) -> None:
+        if self.outcome is None:
+            self.outcome, self.reason = outcome, reason
+
+    def _stop(self, stops_engine: bool) -> Actions:
+        if self.state in _BEFORE_THE_APP:
+            return self._end_without_running()
+        if self.state not in _PRODUCING:
+            return ()
+        self.state = State.STOPPING
+        actions = (Action.STOP_ENGINE, Action.TELL_APP) if stops_engine else (Action.TELL_APP,)
+        if self.mode == "release" and self.outcome == "disconnected":
+            self.work = Work.WITHOUT_PERMIT
+            return (*actions, Action.LEAVE_GATE)
+        return (*actions, Action.CANCEL_AFTER_GRACE) if self.mode == "cancel" else actions
+
+    def _end_without_running(self) -> Actions:
+        first = {State.CLASSIFYING: Action.STOP_CLASSIFYING, State.QUEUED: Action.LEAVE_GATE}
+        action, self.state = first.get(self.state), State.DONE
+        return (*filter(None, [action]), Action.WRITE_LINE, Action.FORGET)
+
+    def _await_work(self) -> Actions:
+        """The line is due, unless it has to say how long the work went on."""
+        if self.work is Work.NONE:
+            self.state = State.DONE
+            return (Action.WRITE_LINE, Action.FORGET)
+        if self.state in (State.STOPPING, State.OVERRUNNING):
+            self.state = State.OVERRUNNING
+            return ()
+        self.state = State.HOLDING
+        return (Action.WRITE_LINE,)

@@ -1,0 +1,180 @@
+"""What a request has running, and so keeps its permit out: its app, its holds and its pool jobs.
+
+Cancelling a task that awaits a thread returns while the thread runs on, and nothing tells when it
+ends. So the two ways into a thread pool are wrapped, to note each job on the request that submitted
+it. They are our only wrappers around other people's code.
+"""
+
+import asyncio
+import contextvars
+import functools
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import anyio
+import anyio.to_thread
+from msgspec import Struct, field
+
+
+def _nothing() -> None:
+    pass
+
+
+class Hold:
+    """Keeps the permit until `release`, which any thread may call, any number of times."""
+
+    def __init__(self, on_release: Callable[["Hold"], None] | None = None) -> None:
+        self._on_release = on_release
+
+    def release(self) -> None:
+        on_release, self._on_release = self._on_release, None
+        if on_release is not None:
+            on_release(self)
+
+    def __enter__(self) -> "Hold":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class Holds(Struct, eq=False):
+    _on_release: Callable[[], None]
+    app_is_done: bool = False
+    stopped: bool = False
+    _pool_jobs_count: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _holds: set[Hold] = set()
+    _pool_jobs: set[Hold] = set()
+
+    def hold(self) -> Hold:
+        return self._add_to(self._holds)
+
+    def pool_job(self) -> Hold:
+        """Counts only after `count_pool_jobs`. After a success it is background work."""
+        return self._add_to(self._pool_jobs)
+
+    def count_pool_jobs(self) -> None:
+        self._pool_jobs_count = True
+
+    def try_to_stop(self) -> bool:
+        """True once, when the app is done and nothing is held.
+
+        Later holds are inert, since the permit has gone."""
+        with self._lock:
+            is_held = self._holds or (self._pool_jobs_count and self._pool_jobs)
+            if self.stopped or is_held or not self.app_is_done:
+                return False
+            self.stopped, self._on_release = True, _nothing  # no cycle is left for the collector
+            return True
+
+    def _add_to(self, holds: set[Hold]) -> Hold:
+        with self._lock:
+            if self.stopped:
+                return Hold()
+            hold = Hold(self._release)
+            holds.add(hold)
+            return hold
+
+    def _release(self, hold: Hold) -> None:
+        with self._lock:
+            mattered = self._pool_jobs_count or hold in self._holds
+            self._holds.discard(hold)
+            self._pool_jobs.discard(hold)
+        if mattered:
+            self._on_release()
+
+
+current_holds: contextvars.ContextVar[Holds | None]
+current_holds = contextvars.ContextVar("admission_holds", default=None)
+
+
+class AppRun(Struct, eq=False):
+    """The app's call, in a task of its own.
+
+    `task.cancel()` returns while a `def` endpoint's thread runs on; an anyio cancel scope waits for
+    it. With the app in its own task, the server's cancel can be turned into the second kind.
+    """
+
+    _on_return: Callable[[BaseException | None], None] | None
+    _scope: anyio.CancelScope
+    task: Any = None
+    error: BaseException | None = None
+    _grace: asyncio.TimerHandle | None = None
+    _context: contextvars.Context | None = None
+
+    def start(self, loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[None]]) -> None:
+        self.task = loop.create_task(self._run(call))
+
+    @property
+    def cancelled(self) -> bool:
+        return self._scope.cancel_called
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    def cancel_after(self, seconds: float) -> None:
+        self._grace = self.task.get_loop().call_later(seconds, self.cancel)
+
+    def spare(self) -> None:
+        """Calls off `cancel_after`."""
+        if self._grace is not None:
+            self._grace.cancel()
+
+    def note_end(self) -> None:
+        """Once its task is done: one that was cancelled before its first step has told nobody."""
+        if self._on_return is not None and self.task.done():
+            self._returned(asyncio.CancelledError())
+
+    def pass_on_context(self) -> None:
+        """Middleware outside us sees the app's context variables, as it would without us."""
+        for variable, value in (self._context or {}).items():
+            if variable.get(self) is not value:
+                variable.set(value)
+
+    async def _run(self, call: Callable[[], Awaitable[None]]) -> None:
+        try:
+            with self._scope:
+                await call()
+        except BaseException as error:  # raised again in the server's task
+            self._context = contextvars.copy_context()
+            self._returned(error)
+        else:
+            self._context = contextvars.copy_context()
+            self._returned(None)
+
+    def _returned(self, error: BaseException | None) -> None:
+        on_return, self._on_return = self._on_return, None
+        if on_return is not None:
+            self.error = error
+            on_return(error)
+
+
+@functools.cache
+def watch_thread_pools() -> None:
+    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+    run_sync: Callable[..., Any] = anyio.to_thread.run_sync
+
+    @functools.wraps(submit)
+    def noting_submit(pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future = submit(pool, *args, **kwargs)
+        if (holds := current_holds.get()) is not None:
+            job = holds.pool_job()
+            future.add_done_callback(lambda _: job.release())
+        return future
+
+    @functools.wraps(run_sync)
+    async def noting_run_sync(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (holds := current_holds.get()) is None:
+            return await run_sync(func, *args, **kwargs)
+        return await run_sync(_as_pool_job, holds, func, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = noting_submit  # type: ignore[method-assign, assignment]
+    anyio.to_thread.run_sync = noting_run_sync  # type: ignore[assignment]
+
+
+def _as_pool_job(holds: Holds, func: Callable[..., Any], *args: Any) -> Any:
+    with holds.pool_job():
+        return func(*args)

@@ -1,0 +1,273 @@
+"""What each route has cost so far, and so the tokens and the time that a request will take."""
+
+import bisect
+import math
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import mul
+
+from .ticket import Cost, Served, Size, Ticket
+
+_MEMORY = 0.98  # what is left of an observation's weight after each later one
+
+
+class LinearFit:
+    """Non-negative weights with the least relative error, so that no outlier dominates.
+
+    Where observations cannot tell two features apart (all requests look alike), the one with
+    the lower stiffness moves away from its prior. A feature never seen keeps its prior.
+    """
+
+    def __init__(self, prior: Sequence[float], stiffness: Sequence[float]) -> None:
+        self._prior = prior
+        self._stiffness = stiffness
+        self._weights = list(prior)
+        self._products = [[0.0] * len(prior) for _ in prior]
+        self._sums = [0.0] * len(prior)
+
+    def predict(self, features: Sequence[float]) -> float:
+        return float(sum(map(mul, self._weights, features)))
+
+    def observe(self, features: Sequence[float], value: float) -> None:
+        """Note a positive value. Predictions change at the next `solve`."""
+        scaled = [feature / value for feature in features]
+        for i, x in enumerate(scaled):
+            self._sums[i] = self._sums[i] * _MEMORY + x
+            self._products[i] = [
+                old * _MEMORY + x * y for old, y in zip(self._products[i], scaled, strict=True)
+            ]
+
+    def solve(self) -> None:
+        self._weights = list(self._prior)
+        free = [i for i, row in enumerate(self._products) if row[i] > 1e-30]
+        while free:
+            solution = dict(zip(free, _eliminate(self._equations(free)), strict=True))
+            lowest = min(free, key=solution.__getitem__)
+            if solution[lowest] >= 0:
+                for i, weight in solution.items():
+                    self._weights[i] = weight
+                return
+            self._weights[lowest] = 0
+            free.remove(lowest)
+
+    def _equations(self, free: list[int]) -> list[list[float]]:
+        rows = []
+        for i in free:
+            pull = self._stiffness[i] * self._products[i][i]
+            row = [self._products[i][j] + (pull if i == j else 0) for j in free]
+            rows.append([*row, self._sums[i] + pull * self._prior[i]])
+        return rows
+
+
+def _eliminate(rows: list[list[float]]) -> list[float]:
+    """Gauss-Jordan. The matrix is positive definite, so no pivot is zero."""
+    for i in range(len(rows)):
+        pivot = rows[i] = [value / rows[i][i] for value in rows[i]]
+        for j, row in enumerate(rows):
+            if j != i:
+                rows[j] = [value - row[i] * p for value, p in zip(row, pivot, strict=True)]
+    return [row[-1] for row in rows]
+
+
+_UNKNOWN_PROMPT = 256
+_UNSEEN_LENGTH = 512  # how much further a reply is expected to go past the longest one seen
+_DOUBT = 0.05  # the weight of one imagined longer reply, so that a higher cap always costs more
+
+
+class OutputLengths:
+    """Expected length under a cap, by the Kaplan-Meier estimate of recent lengths.
+
+    A reply that was cut off says only that it would have gone on. A plain mean would let a flow
+    of `max_tokens=16` requests make every long request look short.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, bool]] = deque(maxlen=256)
+        self._lengths = [0.0]
+        # At each length: the expectation under that cap, and the share of replies that go on.
+        self._steps = [(0.0, 1.0)]
+
+    def observe(self, length: float, cut_off: bool) -> None:
+        self._recent.append((length, cut_off))
+
+    def solve(self) -> None:
+        self._lengths, self._steps = [0.0], [(0.0, 1.0)]
+        expected, going_on = 0.0, 1.0
+        for shorter, (length, cut_off) in enumerate(sorted(self._recent)):
+            expected += going_on * (length - self._lengths[-1])
+            if not cut_off:
+                going_on *= 1 - 1 / (len(self._recent) - shorter + _DOUBT)
+            self._lengths.append(length)
+            self._steps.append((expected, going_on))
+
+    def expected(self, cap: int | None) -> float:
+        if cap is None:
+            expected, going_on = self._steps[-1]
+            return expected + going_on * _UNSEEN_LENGTH
+        step = bisect.bisect_right(self._lengths, cap) - 1
+        expected, going_on = self._steps[step]
+        further = cap - self._lengths[step]
+        if step == len(self._steps) - 1:
+            further *= _UNSEEN_LENGTH / (further + _UNSEEN_LENGTH)
+        return expected + going_on * further
+
+
+class CostModel:
+    def __init__(self) -> None:
+        # Text, other scripts, media, and what a chat template adds to each prompt.
+        self._prompts = LinearFit(prior=(1, 1, 1, 0), stiffness=(1e-3, 1e-3, 1e-3, 1e-2))
+        self._lengths = OutputLengths()
+        self._usual_prompt: float = _UNKNOWN_PROMPT
+
+    def estimate(self, ticket: Ticket) -> Cost:
+        size = ticket.size
+        if size.prompts:
+            prompt = max(1, size.token_ids + self._prompts.predict(_features(size)))
+        else:
+            prompt = self._usual_prompt + size.text  # being unreadable must not pay
+        if size.runs_to_cap and size.max_tokens:
+            output: float = size.choices * size.max_tokens
+        else:
+            output = size.choices * self._lengths.expected(size.max_tokens)
+        if ticket.declared_tokens is None:
+            return Cost(prompt, output)
+        prompt = ticket.declared_tokens * prompt / (prompt + output)
+        return Cost(prompt, ticket.declared_tokens - prompt)
+
+    def observe(self, size: Size, served: Served) -> None:
+        if served.prompt_tokens:
+            self._usual_prompt += (served.prompt_tokens - self._usual_prompt) / 16
+            if size.prompts and served.prompt_tokens > size.token_ids:
+                self._prompts.observe(_features(size), served.prompt_tokens - size.token_ids)
+        if served.output_tokens is not None:
+            length = served.output_tokens / size.choices
+            capped = served.hit_cap or (size.max_tokens is not None and length >= size.max_tokens)
+            self._lengths.observe(length, cut_off=capped or served.ending == "abandoned")
+
+    def solve(self) -> None:
+        self._prompts.solve()
+        self._lengths.solve()
+
+
+def _features(size: Size) -> tuple[float, ...]:
+    return size.text, size.non_ascii, size.media, 0 if size.token_ids else size.prompts
+
+
+MIN_EVIDENCE = 3  # completed requests on a route before its time is forecast
+_MAX_ROUTES = 64
+_WINDOW = 96
+# Learning costs more than a short reply does, so a busy route learns from a sample.
+_WELL_KNOWN = 256  # completed requests
+_LESSON_PAUSE = 0.05
+_UNFINISHED = 1.25  # a request cut off by its deadline needed more than it got; assume this much
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Seconds: the 10th, 50th and 97th percentile."""
+
+    quick: float
+    usual: float
+    slow: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Span":
+        values = sorted(values)
+        return cls(*(values[int(len(values) * share)] for share in (0.1, 0.5, 0.97)))
+
+    def times(self, factor: float) -> "Span":
+        return Span(self.quick * factor, self.usual * factor, self.slow * factor)
+
+
+class RouteHistory:
+    def __init__(self) -> None:
+        self.costs = CostModel()
+        self.first_bytes: Span | None = None
+        # Seconds for each output token, for each prompt token, and for any request.
+        self._seconds = LinearFit(prior=(0, 0, 0), stiffness=(1e-4, 1e-2, 3e-3))
+        self._runs: deque[tuple[Ticket, float]] = deque(maxlen=_WINDOW)
+        self._first_bytes: deque[float] = deque(maxlen=_WINDOW)
+        self._completed = 0
+        self._learnt_at = -math.inf
+        self._unsolved = 0
+        self._longest_output = self._longest_prompt = 0.0
+        self._error: Span | None = None  # measured over forecast seconds
+
+    def service(self, ticket: Ticket) -> Span | None:
+        return self._error and self._error.times(self._plain_forecast(ticket))
+
+    def observe(self, ticket: Ticket, served: Served, now: float) -> None:
+        if self._completed > _WELL_KNOWN and now < self._learnt_at + _LESSON_PAUSE:
+            return
+        self._learnt_at = now
+        seconds = max(now - ticket.started, 1e-6)
+        self.costs.observe(ticket.size, served)
+        self._unsolved += 1
+        if served.first_bytes_after is not None:
+            self._first_bytes.append(served.first_bytes_after)
+        if served.ending == "completed":
+            self._completed += 1
+            self._runs.append((ticket, seconds))
+            self._observe_time(ticket, served, seconds)
+        elif self._outlasted_forecast(ticket, seconds, now):
+            # Learning from survivors alone would make the forecast ever more hopeful.
+            self._runs.append((ticket, seconds * _UNFINISHED))
+            self._unsolved = _WINDOW
+        if self._unsolved > len(self._runs) // 8:
+            self._solve()
+
+    def _observe_time(self, ticket: Ticket, served: Served, seconds: float) -> None:
+        cost = self.costs.estimate(ticket)
+        output = cost.output if served.output_tokens is None else served.output_tokens
+        length = output / ticket.size.choices
+        prompt = served.prompt_tokens or cost.prompt
+        self._longest_output = max(self._longest_output, length)
+        self._longest_prompt = max(self._longest_prompt, prompt)
+        self._seconds.observe((length, prompt, 1), seconds)
+
+    def _outlasted_forecast(self, ticket: Ticket, seconds: float, now: float) -> bool:
+        service = self.service(ticket)
+        # A client's clock starts a little before ours.
+        timed_out = now >= ticket.finish_by - 0.05 * (now - ticket.arrived)
+        return timed_out and service is not None and seconds > service.usual
+
+    def _solve(self) -> None:
+        self._unsolved = 0
+        self.costs.solve()
+        self._seconds.solve()
+        if len(self._first_bytes) >= MIN_EVIDENCE:
+            self.first_bytes = Span.of(list(self._first_bytes))
+        if self._completed >= MIN_EVIDENCE:
+            # Against what could be known beforehand, so that uncertain lengths widen the span.
+            self._error = Span.of([took / self._plain_forecast(run) for run, took in self._runs])
+
+    def _plain_forecast(self, ticket: Ticket) -> float:
+        cost = self.costs.estimate(ticket)
+        length = cost.output / ticket.size.choices
+        # Far past what was measured there is no evidence, and nobody is refused on a guess.
+        if not ticket.size.runs_to_cap:
+            length = min(length, 2 * self._longest_output)
+        prompt = min(cost.prompt, 2 * self._longest_prompt)
+        return max(self._seconds.predict((length, prompt, 1)), 1e-6)
+
+
+class History:
+    """Routes are kept apart, since an embedding says nothing about a chat."""
+
+    def __init__(self) -> None:
+        self._routes: OrderedDict[str, RouteHistory] = OrderedDict()
+        self._blank = RouteHistory()
+
+    def of(self, ticket: Ticket) -> RouteHistory:
+        return self._routes.get(ticket.route, self._blank)
+
+    def observe(self, ticket: Ticket, served: Served, now: float) -> None:
+        # Only a success opens a record, so that made-up paths cannot push real ones out.
+        if served.ending == "completed" and ticket.route not in self._routes:
+            self._routes[ticket.route] = RouteHistory()
+            if len(self._routes) > _MAX_ROUTES:
+                self._routes.popitem(last=False)
+        if served.ending != "failed" and ticket.route in self._routes:
+            self._routes.move_to_end(ticket.route)
+            self._routes[ticket.route].observe(ticket, served, now)

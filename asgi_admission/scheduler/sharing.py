@@ -1,0 +1,136 @@
+"""The limit that a store keeps for several processes. A claim fits it once the store has agreed.
+
+Nothing is asked from here. The store's link reads what is `asks`, `started` and `ended`, and
+brings the answers to `settle`.
+"""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+from .limits import Limit
+from .ticket import Blocker, GateRefusal, Rules, Served, State, Ticket
+
+if TYPE_CHECKING:
+    from .core import Gate
+
+# Who decides: the store, this process within its share, or nobody.
+Mode = Literal["store", "local", "reject"]
+_ASKS_AT_ONCE = 64
+
+
+class Sharing(Limit):
+    gate: "Gate"
+
+    def __init__(
+        self, shares_memory: bool = False, shares_permits: bool = True, shares_tokens: bool = True
+    ) -> None:
+        """A limit that was taken from an engine's own size is not a total, so it is not shared."""
+        self.name = "permit"  # as the store last said
+        self.mode: Mode = "store"
+        self.newcomers: dict[Ticket, None] = {}
+        self.wanted: Ticket | None = None  # the waiter that only the store keeps from starting
+        self.refused: set[Ticket] = set()  # no use asking until something changes
+        self.started: list[Ticket] = []  # without the store's leave
+        self.ended: list[Ticket] = []
+        self._shares_memory, self._shares_permits = shares_memory, shares_permits
+        self._shares_tokens = shares_tokens
+        self._processes = 1
+
+    # As a limit
+
+    def fits(self, ticket: Ticket, now: float) -> bool:
+        return self.mode != "store"
+
+    def take(self, ticket: Ticket, now: float) -> None:
+        self.forget(ticket, now)
+        if self.mode != "store":
+            self.started.append(ticket)
+
+    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
+        self.ended.append(ticket)
+
+    def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
+        return "shared_unavailable" if self.mode == "reject" and ticket.lease is None else None
+
+    def forget(self, ticket: Ticket, now: float) -> None:
+        self.newcomers.pop(ticket, None)
+        self.refused.discard(ticket)
+
+    def share_of(self, rules: Rules) -> Rules:
+        """Without the store, each of the processes keeps to its share."""
+        if self.mode != "local":
+            return rules
+
+        def share(total: int) -> int:
+            return max(1, total // self._processes)
+
+        permits, tokens = rules.max_concurrent, rules.token_budget
+        return replace(
+            rules,
+            max_concurrent=share(permits) if self._shares_permits else permits,
+            token_budget=share(tokens) if tokens and self._shares_tokens else tokens,
+            tenant_max_concurrent=rules.tenant_max_concurrent
+            and share(rules.tenant_max_concurrent),
+        )
+
+    # What to ask
+
+    def want(self, ticket: Ticket, in_the_way: Limit) -> None:
+        """It is next. Its place is kept also while memory is missing, or others would take all."""
+        for_memory = in_the_way.name == "memory" and self._shares_memory and self.mode == "store"
+        if (in_the_way is self or for_memory) and (not self.wanted or self.wanted in self.refused):
+            self.wanted = ticket
+
+    def ask_about(self, newcomer: Ticket) -> None:
+        newcomer.state = State.ASKING
+        self.newcomers[newcomer] = None
+
+    @property
+    def has_unasked_waiter(self) -> bool:
+        return self.wanted is not None and self.wanted not in self.refused
+
+    def asks(self) -> list[Ticket]:
+        wanted = [self.wanted] if self.wanted and self.has_unasked_waiter else []
+        return list(itertools.islice(itertools.chain(self.newcomers, wanted), _ASKS_AT_ONCE))
+
+    # The store's answers. Like the gate's own methods, these return what they have decided.
+
+    def settle(self, answers: Iterable[tuple[Ticket, Blocker | None]], now: float) -> list[Ticket]:
+        """For each ticket that was asked about: what is in its way, or None for a grant."""
+        gate = self.gate
+        for ticket, blocker in answers:
+            in_line = ticket in gate.queue.in_lines
+            undecided = in_line or ticket.state is State.ASKING or ticket in gate.queue.leases
+            if blocker is None and undecided and gate.in_the_way(ticket, now) in (self, None):
+                gate.start(ticket, now)
+                continue
+            if blocker is None:
+                self.ended.append(ticket)
+            if blocker != "tenant" and undecided:
+                self.refused.add(ticket)
+                self.name = blocker or self.name
+            if ticket.state is State.ASKING:
+                del self.newcomers[ticket]
+                gate.enqueue(ticket, now, held=blocker == "tenant", asked=True)
+            elif blocker == "tenant" and in_line:
+                gate.lines.hold(ticket)
+        return gate.decide(now)
+
+    def ask_again(self, now: float) -> list[Ticket]:
+        self.refused.clear()
+        self.gate.lines.lift_holds()
+        return self.gate.decide(now)
+
+    def set_mode(self, mode: Mode, processes: int, now: float) -> list[Ticket]:
+        gate, self.mode, self._processes = self.gate, mode, processes
+        gate.resize(gate.rules)
+        if gate.memory is not None:
+            gate.memory.promised_elsewhere = gate.memory.untaken_elsewhere = 0
+        if mode == "reject":
+            gate.refuse_waiters("shared_unavailable", now)
+        while mode != "store" and self.newcomers:
+            del self.newcomers[ticket := next(iter(self.newcomers))]
+            gate.enqueue(ticket, now)
+        return self.ask_again(now)

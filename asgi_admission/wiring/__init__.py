@@ -1,1 +1,0 @@
-"""Checks the settings, and puts the parts together."""

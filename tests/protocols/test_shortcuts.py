@@ -1,0 +1,85 @@
+"""Each quick way gives what the general one does."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asgi_admission.protocols import fast_decoder, large_json
+from asgi_admission.protocols.prompt import read_prompt
+from asgi_admission.protocols.reply import ReplyReader
+from tests.harness import DONE, event, token
+
+TEXTS = st.none() | st.text(st.sampled_from('ab \n"é語\u2028'), max_size=20)
+DELTAS = st.fixed_dictionaries({}, optional=dict.fromkeys(("content", "reasoning"), TEXTS))
+ODD_EVENTS = [
+    event(choices=[{"delta": {}, "finish_reason": "length"}]),
+    event(choices=[{"delta": {"tool_calls": [{}]}}]),
+    event(choices=[{"delta": {"content": "a"}}], usage={"completion_tokens": 9}),
+    event(choices=[{"delta": {"content": "a"}}], error="down"),
+    b"event: error\n" + token(),
+    token()[:-2] + b"," + token()[6:],
+    b": ping\n\n",
+    DONE,
+]
+EVENTS = DELTAS.map(lambda delta: event(choices=[{"delta": delta}]))
+
+
+def facts(reader):
+    found = reader.facts
+    return found.reported(), found.estimated_output(), found.ended, found.failed
+
+
+@given(st.lists(st.one_of(EVENTS, EVENTS, EVENTS, st.sampled_from(ODD_EVENTS)), max_size=12))
+def test_a_batch_of_chunks(events):
+    batched, one_by_one = (ReplyReader("text/event-stream", "") for _ in range(2))
+    for each in (token(), *events):
+        batched.feed(each)
+        one_by_one.feed(each[:3])
+        one_by_one.catch_up()
+        one_by_one.feed(each[3:])
+        one_by_one.catch_up()
+    batched.catch_up()
+    assert facts(batched) == facts(one_by_one)
+
+
+def test_usual_chunks_do_take_the_quick_way():
+    assert fast_decoder.tokens_of_chunks(token("one") + token(" two three") + token("\n")) == 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_usual"),
+    [
+        ({}, True),
+        ({"usage": {"prompt_tokens_details": {"cached_tokens": 2}, "reasoning_tokens": 1}}, True),
+        ({"usage": {"completion_tokens_details": {"reasoning_tokens": 0}}}, True),
+        ({"usage": {"completion_tokens": -1}}, False),
+        ({"choices": [{"finish_reason": "error"}]}, False),
+        ({"error": {"type": "Down"}}, False),
+        ({"object": "error"}, False),
+    ],
+)
+def test_a_plain_reply(changes, is_usual):
+    usage = {"prompt_tokens": 5, "completion_tokens": 3, **changes.get("usage", {})}
+    choices = [{"message": {"content": "Hi"}, "finish_reason": "stop"}]
+    body = json.dumps({"choices": choices, **changes, "usage": usage}).encode()
+    whole, in_pieces = (ReplyReader("application/json", "") for _ in range(2))
+    whole.close(body)
+    in_pieces.feed(body)
+    in_pieces.close()
+    assert facts(whole) == facts(in_pieces)
+    assert (fast_decoder.usage_of_reply(body) is not None) == is_usual
+
+
+@pytest.mark.parametrize("ascii_only", [False, True])
+def test_a_long_text_is_sampled_and_an_image_is_still_no_text(monkeypatch, ascii_only):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * (2 << 20)}}
+    text = {"type": "text", "text": 'Say "語" 😀\n' * 200_000}
+    body = json.dumps({"messages": [{"content": [image, text]}]}, ensure_ascii=ascii_only).encode()
+    sampled = read_prompt(body, "/").size
+    monkeypatch.setattr(large_json, "LARGE", len(body))
+    exact = read_prompt(body, "/").size
+    assert (sampled.media, sampled.prompts) == (exact.media, exact.prompts) == (1000, 1)
+    assert sampled.text == pytest.approx(exact.text, rel=0.01)
+    assert sampled.non_ascii == pytest.approx(exact.non_ascii, rel=0.01)

@@ -1,0 +1,217 @@
+"""Any sequence of events keeps all the limits together, judged by the decisions returned."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from asgi_admission.scheduler.core import Gate
+from asgi_admission.scheduler.limits import EngineQueue
+from asgi_admission.scheduler.memory import Memory, Reading
+from asgi_admission.scheduler.policies import POLICIES
+from asgi_admission.scheduler.sharing import Sharing
+from asgi_admission.scheduler.ticket import Rules, Served, Size, State, Ticket
+
+CARD = 10  # beside the model and the headroom
+COUNTS = st.none() | st.integers(0, 500)
+
+
+class GateMachine(RuleBasedStateMachine):
+    @initialize(
+        rules=st.builds(
+            Rules,
+            max_concurrent=st.integers(1, 4),
+            engine_reserve=st.just(2),
+            max_queue=st.integers(0, 6),
+            queue_timeout=st.sampled_from([0, 5, 50]),
+            starvation_timeout=st.sampled_from([0, 3, 100]),
+            policy=st.sampled_from(list(POLICIES)),
+            token_budget=st.sampled_from([None, None, 100]),
+            tenant_max_concurrent=st.sampled_from([None, 1, 2]),
+            tenant_weights=st.just({"a": 3}),
+        ),
+        has_memory=st.booleans(),
+        is_shared=st.booleans(),
+    )
+    def build(self, rules, has_memory, is_shared):
+        self.rules, self.now = rules, 0.0
+        self.memory = Memory(1, lambda ticket: ticket.declared_memory) if has_memory else None
+        self.sharing = Sharing(shares_memory=True) if is_shared else None
+        self.gate = Gate(rules, self.memory, self.sharing)
+        self.leases, self.in_store, self.stranger, self.processes = [], set(), 0, 1
+        self.tickets, self.waiting, self.peaks = [], [], {}
+        self.engine_may_hold = False
+        self.read_memory(0)
+
+    def in_force(self, total):
+        is_cut_off = self.sharing and self.sharing.mode == "local"
+        return total and (max(1, total // self.processes) if is_cut_off else total)
+
+    def check_start(self, ticket):
+        rules, running = self.rules, [*self.peaks, ticket]
+        if self.sharing and self.sharing.mode == "store":
+            assert ticket in self.in_store
+        if self.memory:
+            needs = sum(each.declared_memory for each in (*running, *self.leases))
+            assert needs <= CARD
+        if ticket.lease:
+            return
+        assert len(running) <= self.in_force(rules.max_concurrent)
+        of_tenant = sum(each.tenant == ticket.tenant for each in running)
+        assert of_tenant <= (self.in_force(rules.tenant_max_concurrent) or math.inf)
+        if rules.token_budget and self.peaks:
+            assert sum(t.declared_tokens for t in running) <= self.in_force(rules.token_budget)
+
+    def note(self, decided):
+        for ticket in decided:
+            self.waiting.remove(ticket)  # so it is decided once
+            if ticket.state is State.RUNNING:
+                assert not self.gate.draining
+                self.check_start(ticket)
+                if ticket.lease:
+                    self.leases.append(ticket)
+                    continue
+                if self.rules.policy == "fifo" and not (self.memory or self.sharing):
+                    earlier = [t for t in self.waiting if t.number < ticket.number]
+                    assert all(t.tenant != ticket.tenant for t in earlier)
+                self.peaks[ticket] = 0
+                self.peaks = {t: max(peak, len(self.peaks)) for t, peak in self.peaks.items()}
+            else:
+                assert ticket.state is State.REFUSED
+                assert ticket.refusal != "deadline" or ticket.deadline < math.inf
+                assert 0 <= ticket.retry_after < math.inf
+
+    @rule(
+        arrivals=st.lists(
+            st.tuples(
+                st.sampled_from("abc"),
+                st.integers(-1, 1),
+                st.sampled_from([0, 10, 60, 500]),
+                st.sampled_from([math.inf, math.inf, 1, 10]),
+                st.sampled_from([1, 1, 4, 9, 11]),
+            ),
+            min_size=1,
+            max_size=4,
+        )
+    )
+    def arrive(self, arrivals):
+        for tenant, priority, tokens, timeout, need in arrivals:
+            size = Size(text=5, prompts=1)
+            ticket = Ticket("/", tenant, priority, size, tokens, finish_by=self.now + timeout)
+            ticket.declared_memory = need
+            idle = not (self.peaks or self.gate.draining or self.memory or self.sharing)
+            self.tickets.append(ticket)
+            self.waiting.append(ticket)
+            self.note(self.gate.arrive(ticket, self.now))
+            assert ticket.state is State.RUNNING or not idle
+
+    @precondition(lambda self: self.tickets)
+    @rule(
+        which=st.integers(0, 100),
+        among=st.sampled_from(["peaks", "peaks", "waiting", "leases", "tickets"]),
+        served=st.builds(
+            Served, st.sampled_from(["completed", "abandoned", "failed"]), COUNTS, COUNTS
+        ),
+    )
+    def leave(self, which, among, served):
+        candidates = list(getattr(self, among)) or self.tickets
+        ticket = candidates[which % len(candidates)]
+        self.peaks.pop(ticket, None)
+        for place in (self.waiting, self.leases):
+            if ticket in place:
+                place.remove(ticket)
+        self.note(self.gate.leave(ticket, served, self.now))
+
+    @rule(seconds=st.sampled_from([0.1, 1, 5]), timer_is_late=st.booleans())
+    def pass_time(self, seconds, timer_is_late):
+        self.now += seconds
+        if not timer_is_late and self.gate.next_tick() <= self.now:
+            self.note(self.gate.tick(self.now))
+            assert self.gate.next_tick() > self.now
+        for ticket in [] if timer_is_late else self.waiting:
+            timeout = math.inf if ticket.lease else ticket.arrived + self.rules.queue_timeout
+            assert self.now < min(ticket.deadline, timeout) or ticket.state is State.ASKING
+
+    @precondition(lambda self: self.memory)
+    @rule(need=st.integers(1, 11), wait=st.sampled_from([0, 3]))
+    def lease(self, need, wait):
+        ticket = Ticket(declared_memory=need, lease="render", finish_by=self.now + wait)
+        self.tickets.append(ticket)
+        self.waiting.append(ticket)
+        self.note(self.gate.arrive(ticket, self.now))
+
+    @rule(stranger=st.sampled_from([0, 0, 5]))
+    def read_memory(self, stranger):
+        if self.memory:
+            self.stranger = stranger
+            reading = Reading(CARD + 3, CARD + 1 - stranger, 2, True, strangers={7: stranger})
+            self.note(self.gate.read_memory(reading, self.now, self.now))
+
+    @rule(permits=st.integers(1, 4), cap=st.sampled_from([None, 1, 2]))
+    def resize(self, permits, cap):
+        self.rules = replace(self.rules, max_concurrent=permits, tenant_max_concurrent=cap)
+        self.gate.resize(self.rules)
+        self.note(self.gate.decide(self.now))
+
+    @precondition(lambda self: self.sharing and self.sharing.mode == "store")
+    @rule(answer=st.sampled_from([None, None, None, "permit", "tenant", "memory"]))
+    def store_answers(self, answer):
+        sharing = self.sharing
+        self.note(sharing.ask_again(self.now))
+        self.in_store = (self.in_store | {*sharing.started}) - {*sharing.ended}
+        sharing.started, sharing.ended = [], []
+        assert self.in_store == {*self.peaks, *self.leases}, "the store is told of every end"
+        answers = [(t, "memory" if t.lease and answer else answer) for t in sharing.asks()]
+        self.in_store |= {ticket for ticket, blocker in answers if blocker is None}
+        self.note(sharing.settle(answers, self.now))
+
+    @precondition(lambda self: self.sharing)
+    @rule(mode=st.sampled_from(["store", "store", "local", "reject"]), processes=st.integers(1, 3))
+    def store_comes_or_goes(self, mode, processes):
+        self.processes = processes
+        self.note(self.sharing.set_mode(mode, processes, self.now))
+
+    @rule(length=st.integers(0, 3), standing=st.booleans())
+    def read_engine(self, length, standing):
+        self.engine_may_hold = standing
+        self.note(self.gate.read_engine(EngineQueue(length, standing), self.now))
+
+    @precondition(lambda self: len(self.tickets) > 25)
+    @rule()
+    def drain(self):
+        self.note(self.gate.drain(self.now))
+        assert not self.waiting
+
+    @property
+    def requests_in_queue(self):
+        return [t for t in self.waiting if t.state is State.WAITING and not t.lease]
+
+    @invariant()
+    def what_is_taken_is_what_runs(self):
+        assert self.gate.permits.taken == len(self.peaks)
+        assert self.gate.tokens.taken == sum(ticket.declared_tokens for ticket in self.peaks)
+        assert self.gate.queued == len(self.requests_in_queue) <= self.rules.max_queue
+        for ticket, peak in self.peaks.items():
+            assert self.gate.permits.peak_since(ticket) == peak
+        if self.memory:
+            holders = (*self.peaks, *self.leases)
+            assert self.memory.promised == sum(ticket.declared_memory for ticket in holders)
+
+    @invariant()
+    def no_permit_is_idle_without_cause(self):
+        running = Counter(ticket.tenant for ticket in self.peaks)
+        cap = self.in_force(self.rules.tenant_max_concurrent) or math.inf
+        if self.sharing and self.sharing.mode == "store":
+            return
+        if self.memory and (self.stranger or self.leases or self.gate.queue.leases):
+            return
+        if any(running[ticket.tenant] < cap for ticket in self.requests_in_queue):
+            held_back = self.rules.token_budget or self.engine_may_hold or self.memory
+            assert len(self.peaks) >= (1 if held_back else self.in_force(self.rules.max_concurrent))
+
+
+TestGate = GateMachine.TestCase
+TestGate.settings = settings(max_examples=300, stateful_step_count=40, phases=[Phase.generate])
