@@ -1,8 +1,8 @@
 """A real engine, bare and behind the middleware. `tests/engines/run` installs the engines.
 
-    python -m tests.benchmarks.real_engine throughput vllm|sglang [API_PROCESSES]
-    python -m tests.benchmarks.real_engine paired vllm
-    python -m tests.benchmarks.real_engine overload vllm [bare] [fifo] [adaptive]
+    python -m benchmarks.real_engine throughput vllm|sglang [API_PROCESSES]
+    python -m benchmarks.real_engine paired vllm
+    python -m benchmarks.real_engine overload vllm [bare] [fifo] [adaptive]
 
 The servers take turns. Those that wait are paused, since an idle engine can spin a core.
 """

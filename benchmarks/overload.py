@@ -1,4 +1,4 @@
-"""Policies and deadlines on a simulated engine: python -m tests.benchmarks.overload [NAME ...]"""
+"""Policies and deadlines on a simulated engine: python -m benchmarks.overload [NAME ...]"""
 
 import random
 import resource
@@ -19,7 +19,7 @@ TIMEOUT = 3
 
 def run(shots, until=None, gated=True, **settings):
     """Returns the shots with their results, and the log's lines."""
-    app = "tests.benchmarks.simulated_app:" + ("gated" if gated else "bare")
+    app = "benchmarks.simulated_app:" + ("gated" if gated else "bare")
     command = [sys.executable, "-m", "uvicorn", "--factory", app, "--port", "{port}"]
     command += ["--no-access-log", "--backlog", 4096]
     settings = {"max_concurrent": PERMITS, "tenant_header": "x-tenant", **settings}

@@ -1,5 +1,5 @@
-from .faults import FAULTS
-from .run import soak
+from benchmarks.soak.faults import FAULTS
+from benchmarks.soak.run import soak
 
 
 def test_a_short_soak_leaves_nothing_behind():

@@ -1,4 +1,4 @@
-"""This middleware beside its peers. It needs tests/benchmarks/requirements.txt, and HAProxy."""
+"""This middleware beside its peers. It needs benchmarks/requirements.txt, and HAProxy."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ PARTS = {"cpu": cpu, "memory": memory, "large": large, "overload": overload}
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser("python -m tests.benchmarks.peers", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.peers", description=__doc__)
     names = list(dict.fromkeys(name for part in PARTS.values() for name in part.NAMES))
     workloads = [workload for part in PARTS.values() for workload in part.WORKLOADS]
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")

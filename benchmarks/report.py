@@ -1,4 +1,4 @@
-"""How `report` scales with a log's length: python -m tests.benchmarks.report
+"""How `report` scales with a log's length: python -m benchmarks.report
 
 Every other request has a tenant of its own and a second of its own, the worst case for memory.
 """

@@ -1,4 +1,4 @@
-"""The soak's server: python -m tests.soak.server PORT ARRIVALS_FILE [FAULT ...]"""
+"""The soak's server: python -m benchmarks.soak.server PORT ARRIVALS_FILE [FAULT ...]"""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""What a shared store costs: python -m tests.benchmarks.stores [rounds]
+"""What a shared store costs: python -m benchmarks.stores [rounds]
 
 Both times come from `time.monotonic()` in the client and the apps, which a machine shares.
 """

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from . import prompt, reply
-from .mutate import with_another_field
+from benchmarks.fuzz import prompt, reply
+from benchmarks.fuzz.mutate import with_another_field
 
 
 @pytest.mark.parametrize("target", [reply, prompt], ids=["reply", "prompt"])

@@ -1,4 +1,4 @@
-"""What the queue costs as it grows: python -m tests.benchmarks.costs"""
+"""What the queue costs as it grows: python -m benchmarks.costs"""
 
 import random
 import time

@@ -1,4 +1,4 @@
-"""How many permits beyond the batch keep it full: python -m tests.benchmarks.slack"""
+"""How many permits beyond the batch keep it full: python -m benchmarks.slack"""
 
 import random
 import sys
@@ -19,7 +19,7 @@ def tokens_a_second(processes, permits):
         Shot(0, chat(reply_tokens=rng.randint(20, 80)), {"x-process": rng.randrange(processes)})
         for _ in range(500)
     ]
-    app = "tests.benchmarks.simulated_app:tokenizing"
+    app = "benchmarks.simulated_app:tokenizing"
     command = [sys.executable, "-m", "uvicorn", "--factory", app, "--port", "{port}"]
     environment = {"PROCESSES": str(processes), "ADMISSION_MAX_CONCURRENT": str(permits)}
     with tempfile.TemporaryDirectory() as folder, ServerProcess(command, folder, environment) as s:

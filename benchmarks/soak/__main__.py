@@ -15,7 +15,7 @@ from .run import ALLOWANCE, soak
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--requests", type=int, default=200_000, help="a fifth are the warm-up")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--servers", type=int, default=2, help="that share the requests")

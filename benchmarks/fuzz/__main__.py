@@ -17,7 +17,7 @@ MAX_INPUT_BYTES = 6000
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.fuzz", description=__doc__)
     parser.add_argument("reader", choices=("reply", "prompt"))
     parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--seed", type=int, default=1)
