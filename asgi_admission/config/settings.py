@@ -37,6 +37,11 @@ Timeout = Annotated[
     BeforeValidator(units.duration),
     Field(gt=0, description=f"a duration above zero, {_DURATION}"),
 ]
+OptionalTimeout = Annotated[
+    float | None,
+    BeforeValidator(units.duration),
+    Field(gt=0, description=f"a duration above zero, {_DURATION}"),
+]
 Bytes = Annotated[int, _size, Field(gt=0, description=f"a size above zero, {_SIZE}")]
 OptionalBytes = Annotated[int | None, _size, Field(gt=0, description=f"a size above zero, {_SIZE}")]
 Switch = Annotated[bool, _choice, Field(description="true or false")]
@@ -89,6 +94,9 @@ class Settings(BaseSettings):
     policy: Annotated[
         PolicyName, _choice, Field(description="fifo, shortest_first, priority, fair or adaptive")
     ] = "fifo"
+    overload: Annotated[Literal["auto", "off"], _choice, Field(description="auto or off")] = "auto"
+    ttft_target: OptionalTimeout = None
+    tpot_target: OptionalTimeout = None
     starvation_timeout: Duration = 120.0
     deadlines: Switch = True
     priority_header: Header = None
