@@ -33,7 +33,7 @@ class World:
     def after(self, name, *arguments):
         world = copy.copy(self)
         world.life, world.path = copy.copy(self.life), (*self.path, (name, *arguments))
-        if name != "work_stopped" or Action.END_RESPONSE in self.done:
+        if name not in ("work_stopped", "linger_over") or Action.END_RESPONSE in self.done:
             world.apply(name, *arguments)
         return world
 
