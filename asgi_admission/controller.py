@@ -1,6 +1,7 @@
 """Runs the gate in real time: gives it the clock, keeps its timer and wakes its waiters."""
 
 import asyncio
+import functools
 import math
 import threading
 import weakref
@@ -9,6 +10,7 @@ from contextvars import Context
 
 from .process.concurrency import Clock, resolve, running_loop
 from .scheduler.core import Gate
+from .scheduler.targets import Progress
 from .scheduler.ticket import Served, State, Ticket
 
 _TIMER_GRAIN = 0.001  # uvloop rounds anything shorter down to no wait at all
@@ -45,6 +47,13 @@ class Controller:
             if self._decisions or self.observers:
                 self._carry_out([ticket, *decided])
             return peak
+
+    def first_token(self, ticket: Ticket) -> Progress | None:
+        """Returns where its stream is to count its chunks, if a target needs them."""
+        if not self.gate.pace.is_in_use:
+            return None
+        self.step(functools.partial(self.gate.first_token, ticket))
+        return self.gate.pace.progress
 
     def peak_in_flight(self, ticket: Ticket) -> int | None:
         """The most permits out since it got its own, while it still has that."""

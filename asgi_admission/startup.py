@@ -19,8 +19,8 @@ from .process.workers import declared_workers
 from .request.classify import Classify
 from .scheduler.core import Gate
 from .scheduler.memory import Memory
+from .scheduler.rules import Rules
 from .scheduler.sharing import Sharing
-from .scheduler.ticket import Rules
 from .stores.base import Membership, Store
 from .stores.opening import open_store, without_password
 from .telemetry.log import Log
@@ -152,7 +152,10 @@ def build_gate(
         max_queue=settings.max_queue,
         queue_timeout=settings.queue_timeout,
         starvation_timeout=settings.starvation_timeout,
-        policy=settings.policy,
+        policy=settings.policy if "policy" in settings.model_fields_set else "adaptive",
+        handles_overload=settings.overload == "auto",
+        ttft_target=settings.ttft_target,
+        tpot_target=settings.tpot_target,
         token_budget=limits.token_budget,
         tenant_max_concurrent=settings.tenant_max_concurrent,
         tenant_weights=settings.tenant_weights or {},

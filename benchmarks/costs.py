@@ -5,7 +5,8 @@ import time
 
 from asgi_admission.scheduler.core import Gate
 from asgi_admission.scheduler.policies import POLICIES
-from asgi_admission.scheduler.ticket import Rules, Served, Size, State, Ticket
+from asgi_admission.scheduler.rules import Rules
+from asgi_admission.scheduler.ticket import Served, Size, State, Ticket
 
 
 def queue_cycle_microseconds(policy, waiters, cycles=3000):

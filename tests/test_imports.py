@@ -25,7 +25,17 @@ LAYERS = [
     ["scheduler", "process"],
 ]
 HEIGHT = {part: -line for line, parts in enumerate(LAYERS) for part in parts}
-PURE = {"abc", "bisect", "collections", "dataclasses", "enum", "itertools", "math", "operator"}
+PURE = {
+    "abc",
+    "bisect",
+    "collections",
+    "dataclasses",
+    "enum",
+    "itertools",
+    "math",
+    "operator",
+    "statistics",
+}
 
 
 def imports_of(path):

@@ -17,7 +17,6 @@ from ..telemetry.log import tell_operator
 from .simulator import SimulatedEngine
 
 _PATH = "/v1/chat/completions"
-_STEP_SECONDS = 0.02
 _SHOWN = (
     *("status", "outcome", "reason", "phase", "finish_reason", "completion_tokens"),
     *("tokens_exact", "queue_ms", "overrun_ms"),
@@ -71,7 +70,7 @@ async def _run(listener: socket.socket, serve: bool) -> None:
     }
     settings |= {"max_concurrent": 1, "max_queue": 1, "log": "logging"}
     settings |= {"routes": _PATH, "tenant_max_concurrent": 2}
-    app = AdmissionMiddleware(SimulatedEngine(1, _STEP_SECONDS).app(), **settings)
+    app = AdmissionMiddleware(SimulatedEngine(seats=1), **settings)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     serving = asyncio.create_task(server.serve([listener]))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -13,7 +13,7 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
-from ..scheduler.ticket import PolicyName
+from ..scheduler.rules import PolicyName
 from . import units
 from .routes import DEFAULT_EXEMPT
 

@@ -55,9 +55,9 @@ class Account(Struct, eq=False):
             priority=caller.priority(settings.priority_header),
         )
         span = spans.recording_span(log)
-        return cls(
-            services, life, services.now(), caller, record, Ticket(route), Response(log), span
-        )
+        ticket = Ticket(route)
+        response = Response(log, functools.partial(services.controller.first_token, ticket))
+        return cls(services, life, services.now(), caller, record, ticket, response, span)
 
     def describe(self, prompt: Prompt, demand: Demand | None) -> None:
         record, ticket = self.record, self.ticket
@@ -68,7 +68,7 @@ class Account(Struct, eq=False):
             record.priority = record.priority if demand.priority is None else demand.priority
             ticket.declared_tokens, ticket.declared_memory = demand.tokens, demand.memory
         ticket.tenant, ticket.priority = record.tenant or "", record.priority
-        ticket.size = prompt.size
+        ticket.size, ticket.streams = prompt.size, bool(prompt.stream)
         self._may_stream = prompt.stream is not False or not prompt.size.prompts
         if self._services.settings.deadlines:
             first, last = self.caller.patience(self._may_stream)
@@ -91,12 +91,16 @@ class Account(Struct, eq=False):
             ending = "completed"
         # A plain reply's first bytes come at its end, which says nothing about a stream's.
         first_bytes_at = self.response.started_at if self._may_stream else None
+        output, first_token_at = _output_tokens(usage, facts), self.response.first_token_at
         return Served(
             ending,
             usage.prompt_tokens,
-            _output_tokens(usage, facts),
+            output,
             hit_cap=usage.finish_reason == "length",
             first_bytes_after=first_bytes_at and first_bytes_at - self.ticket.started,
+            first_token_after=first_token_at and first_token_at - self.ticket.started,
+            seconds_a_token=self._seconds_a_token(output),
+            chunks=self.response.chunks,
         )
 
     def annotate_span(self) -> None:
@@ -146,7 +150,7 @@ class Account(Struct, eq=False):
         record, ticket, controller = self.record, self.ticket, self._services.controller
         with controller.lock:
             waiting_for = controller.gate.waiting_for(ticket)
-        waited = now - ticket.arrived if waiting_for else ticket.waited
+        waited = ticket.waited + (now - ticket.queued_at if waiting_for else 0)
         request = self.request
         reported = request.reported.completion_tokens if request and request.reported else None
         if reported is None and self.job is not None and on_its_loop:  # no other thread may ask
@@ -186,10 +190,33 @@ class Account(Struct, eq=False):
             if response.is_stream:
                 record.stream = True
                 record.ttft_ms = milliseconds(ticket.started, response.first_token_at)
+                record.tpot_ms = milliseconds(0, self._seconds_a_token(record.completion_tokens))
             if self.was_abandoned:
                 record.overrun_ms = milliseconds(self.left_at, self.stopped_at)
         record.total_ms = milliseconds(self.arrived, self.ended_at or self._services.now())
+        record.within_target = self._is_within_target(record)
         return record
+
+    def _seconds_a_token(self, output_tokens: int | None) -> float | None:
+        response, after_first = self.response, (output_tokens or 0) / self.ticket.size.choices - 1
+        if response.first_token_at is None or after_first <= 0:
+            return None
+        return (response.last_chunk_at - response.first_token_at) / after_first
+
+    def _is_within_target(self, record: Record) -> bool | None:
+        """None with no target, or where a reply does not show what the target is about."""
+        line = self.ticket.line
+        rules = line and line.request_class.rules
+        if not (rules and (rules.ttft_target or rules.tpot_target)):
+            return None
+        first_token = milliseconds(self.arrived, self.response.first_token_at)
+        judged = [(first_token, rules.ttft_target), (record.tpot_ms, rules.tpot_target)]
+        met = [took <= target * 1000 for took, target in judged if target and took is not None]
+        if met or record.outcome == "completed":
+            return all(met) if met else None
+        # It never had a first token. That is a miss, unless it is its own doing.
+        has_missed = rules.ttft_target and (record.total_ms or 0) > rules.ttft_target * 1000
+        return False if has_missed or record.status in (429, 503) else None
 
     def _failure(self, facts: ReplyFacts) -> str | None:
         if self.response.status >= 400:

@@ -1,10 +1,13 @@
 """What is known of the app's response so far."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 from starlette.types import Message
 
 from ..protocols.events import ReplyFacts
 from ..protocols.reply import ReplyReader
+from ..scheduler.targets import Progress
 from ..telemetry.log import Log
 from .headers import read_headers, whole_number
 
@@ -20,12 +23,16 @@ def is_last(message: Message) -> bool:
 
 class Response(Struct, eq=False):
     _log: Log
+    _on_first_token: Callable[[], Progress | None]
     status: int = 0
     is_stream: bool = False
     own_id: bytes | None = None
     length: int | None = None
     started_at: float | None = None
     first_token_at: float | None = None
+    last_chunk_at: float = 0
+    chunks: int = 0  # after the first token
+    _progress: Progress | None = None
     _reader: ReplyReader | None = None
     _body_bytes: int = 0
     _is_closed: bool = False
@@ -46,8 +53,13 @@ class Response(Struct, eq=False):
                 reader.feed(body)
             except Exception as error:
                 self._parser_failed(error)
-            if self.first_token_at is None and reader.has_first_token:
-                self.first_token_at = now
+            if self.first_token_at is None:
+                if reader.has_first_token:
+                    self.first_token_at, self._progress = now, self._on_first_token()
+            elif self._progress is not None:
+                self.chunks += 1
+                self._progress.chunks += 1
+            self.last_chunk_at = now
 
     def note(self, message: Message, is_last: bool, now: float) -> int:
         """Any message after the start. Returns the body bytes that it carries."""

@@ -5,7 +5,8 @@
       '-------'-----------'-> REFUSED
 
 A ticket starts when its claim fits every limit in `limits`. Each method that takes an event
-returns the tickets that it moved to RUNNING or REFUSED, for the caller to wake.
+returns the tickets that it moved to RUNNING or REFUSED, for the caller to wake. One that is
+returned while it already runs is to be preempted: to stop, and then `requeue`.
 """
 
 import itertools
@@ -13,12 +14,31 @@ import math
 
 from .deadlines import Deadlines, Forecast
 from .estimates import History
-from .limits import EngineBacklog, EngineQueue, Limit, Permits, TenantCap, TokenBudget
+from .limits import (
+    Cap,
+    ClassCap,
+    EngineBacklog,
+    EngineQueue,
+    Limit,
+    Permits,
+    Reservations,
+    TenantCap,
+    TokenBudget,
+)
 from .memory import Memory, Reading
+from .overload import Overload
 from .policies import POLICIES
-from .queue import MAX_LEASES, Lines, Queue
+from .preemption import Preemption
+from .queue import MAX_LEASES, Lines, Queue, RequestClass, Tenant
+from .quotas import Quotas
+from .rules import Rules
 from .sharing import Sharing
-from .ticket import Blocker, Claim, GateRefusal, Rules, Served, State, Ticket
+from .slowdown import Slowdown
+from .targets import Lateness, Pace
+from .ticket import Blocker, Claim, GateRefusal, Served, Standing, State, Ticket
+
+_SHARE_FOR_THE_STARVED = 0.1
+_PREEMPTED = Served("preempted")
 
 
 class Gate:
@@ -26,18 +46,31 @@ class Gate:
         self, rules: Rules, memory: Memory | None = None, sharing: Sharing | None = None
     ) -> None:
         self.draining = False
-        self._policy = POLICIES[rules.policy]()
-        self.lines = Lines(rules, self._policy)
-        self.queue = Queue(self.lines)
-        self.permits = Permits()
-        self.tokens = TokenBudget(self.permits)
+        self.lines = lines = Lines(lambda name: POLICIES[name]())
+        self.queue = Queue(lines)
+        self.permits = permits = Permits()
+        self.tokens = TokenBudget(permits)
+        slowdown = Slowdown()
+        self.overload = Overload(permits, lines, slowdown)
+        self.pace = Pace(permits, lines, slowdown)
+        self.quotas = Quotas()
         self.backlog = None
         if rules.engine_reserve is not None:
-            self.backlog = EngineBacklog(self.permits, rules.engine_reserve, rules.cache_tokens)
+            self.backlog = EngineBacklog(permits, rules.engine_reserve, rules.cache_tokens)
         self.memory, self.sharing = memory, sharing
         # In the order in which they are asked. The store is last, since asking it takes time.
-        limits = (TenantCap(self.lines), self.permits, self.tokens, self.backlog, memory, sharing)
-        self.limits: list[Limit] = [limit for limit in limits if limit is not None]
+        limits = (
+            *(
+                self.quotas,
+                TenantCap(lines),
+                ClassCap(lines),
+                permits,
+                Reservations(permits, lines),
+            ),
+            *(self.tokens, self.overload, self.backlog, memory, self.pace, sharing),
+        )
+        self._all_limits: list[Limit] = [limit for limit in limits if limit is not None]
+        self.limits: list[Limit] = []
         if memory is not None:
             memory.spoken_for = lambda ticket: self.queue.spoken_for(
                 ticket, memory.missing_alone, memory.leases.promised
@@ -45,23 +78,44 @@ class Gate:
         if sharing is not None:
             sharing.gate = self
         self.history = History()
-        self._forecast = Forecast(self.history, self.permits, self.lines, self._policy)
-        self._deadlines = Deadlines(self._forecast, self.queue.in_lines)
+        self._forecast = Forecast(self.history, permits, lines, self.overload)
+        self._deadlines = Deadlines(self._forecast, self.queue, lines)
+        self._lateness = Lateness(lines, self.pace)
+        self.preemption = Preemption(permits, self.pace.last_start)
         self._numbers = itertools.count(1)
         self._decided: list[Ticket] = []
         self._blocker: Blocker = "permit"
-        self._guards_choice: Ticket | None = None
-        self._guard_went_last = False
+        self._starved_running: set[Ticket] = set()
+        self._starved_went_last = False
         self.resize(rules)
+
+    def add_limit(self, limit: Limit) -> None:
+        """Before any request. It is asked first."""
+        self._all_limits.insert(0, limit)
+        self.resize(self.rules)
+
+    def resize(self, rules: Rules) -> None:
+        """Nothing that runs is cut. Call `decide` after it, for the waiters that now fit."""
+        self.rules = rules
+        in_force = rules if self.sharing is None else self.sharing.share_of(rules)
+        self.lines.set_rules(in_force)
+        self.queue.follow_rules()
+        for limit in self._all_limits:
+            limit.resize(in_force)
+        # One that has been in use stays, since it may have claims to give back.
+        self.limits = [each for each in self._all_limits if each.is_in_use or each in self.limits]
 
     # Events
 
     def arrive(self, ticket: Ticket, now: float) -> list[Ticket]:
-        ticket.number, ticket.arrived, ticket.queue_depth = next(self._numbers), now, self.queued
+        ticket.number, ticket.queue_depth = next(self._numbers), self.queued
+        ticket.arrived = ticket.queued_at = now
         self._work_out_claim(ticket, now)
         if code := self._refusal_at_once(ticket, now):
             self._refuse(ticket, code, now)
-        elif self.has_waiters:
+            return self._take_decided()
+        self.overload.review(now)
+        if self.has_waiters:
             self.enqueue(ticket, now)
         elif (limit := self.in_the_way(ticket, now)) is None:
             self.start(ticket, now)
@@ -75,18 +129,37 @@ class Gate:
         """Give up a place, a permit or a lease. Leaving twice is harmless."""
         if ticket.state is State.RUNNING:
             self._finish(ticket, served, now)
+            self._part(ticket, State.GONE)
         elif ticket.state in (State.WAITING, State.ASKING):
-            if served.ending == "abandoned" and ticket in self.queue.in_lines:
-                self._policy.leaving(ticket, None, self.lines, now)
+            ticket.was_abandoned = served.ending == "abandoned"
             self._drop(ticket, State.GONE, now)
         return self.decide(now)
 
+    def requeue(self, ticket: Ticket, now: float) -> list[Ticket]:
+        """It was preempted, and its work has stopped."""
+        self._finish(ticket, _PREEMPTED, now)
+        ticket.preemptions += 1
+        ticket.state, ticket.standing, ticket.queued_at = State.WAITING, Standing.PREEMPTED, now
+        self.queue.add(ticket)
+        if self.draining:
+            self._refuse(ticket, "draining", now)
+        self._grant(now)
+        ticket.waited_for = ticket.waited_for or self.waiting_for(ticket)
+        return self._take_decided()
+
+    def first_token(self, ticket: Ticket, now: float) -> list[Ticket]:
+        if ticket.state is State.RUNNING:
+            self.pace.first_token(ticket, now)
+        return self.decide(now)
+
     def tick(self, now: float) -> list[Ticket]:
-        while late := self.queue.timed_out(now, self.rules.queue_timeout):
+        while late := self.queue.timed_out(now):
             for_memory = self.waiting_for(late) == "memory"
             self._refuse(late, "insufficient_memory" if for_memory else "queue_timeout", now)
         for ticket in self._deadlines.to_check(now):
             self._check_deadline(ticket, now)
+        for ticket in self._lateness.to_refuse(now):
+            self._refuse(ticket, "deadline", now)
         return self.decide(now)
 
     def drain(self, now: float) -> list[Ticket]:
@@ -112,25 +185,27 @@ class Gate:
             self.sharing.refused.clear()
         return self.decide(now)
 
-    def resize(self, rules: Rules) -> None:
-        """Nothing that runs is cut. Call `decide` after it, for the waiters that now fit."""
-        self.rules = rules
-        in_force = rules if self.sharing is None else self.sharing.share_of(rules)
-        for limit in self.limits:
-            limit.resize(in_force)
-
     # Questions
 
     @property
     def queued(self) -> int:
-        return self.queue.length
+        return len(self.queue.requests)
 
     @property
     def has_waiters(self) -> bool:
-        return bool(self.queue.length or self.queue.leases)
+        return bool(self.queue.requests or self.queue.leases)
 
     def next_tick(self) -> float:
-        return min(self.queue.next_timeout(self.rules.queue_timeout), self._deadlines.next_look())
+        looks = (self._deadlines.next_look(), self._lateness.next_look(), self.pace.look_at)
+        return min(self.queue.next_timeout(), self.preemption.look_at, *looks)
+
+    def limit(self, now: float) -> tuple[int, str]:
+        """How many may run now, and why no more."""
+        if now < self.pace.held_back_at + 2:
+            return max(1, self.permits.taken), "target"
+        if self.overload.size is not None and self.overload.size < self.permits.size:
+            return self.overload.size, "overload"
+        return self.permits.size, "max_concurrent"
 
     def in_the_way(self, ticket: Ticket, now: float) -> Limit | None:
         for limit in self.limits:
@@ -141,9 +216,11 @@ class Gate:
     def waiting_for(self, ticket: Ticket) -> Blocker | None:
         if ticket.state is not State.WAITING:
             return None
-        if ticket not in self.queue.in_lines:
+        if ticket not in self.lines:
             return "memory"
-        return self._blocker if self.lines.is_open(self.lines.of(ticket)) else "tenant"
+        if not ticket.line.tenant.is_open:
+            return "tenant"
+        return self._blocker if ticket.line.request_class.is_open else "class"
 
     # The pass
 
@@ -158,44 +235,81 @@ class Gate:
     def _grant(self, now: float) -> None:
         if self.sharing is not None:
             self.sharing.wanted = None
+        self.pace.look_at = self.preemption.look_at = math.inf
         if not self.has_waiters:
             return
+        self.overload.review(now)
         if self.memory is not None:
             while hopeless := self.queue.too_large(self.memory.can_never_fit):
                 self._refuse(hopeless, "too_large", now)
             for ticket in self.queue.call_back(self.memory.missing_alone):
-                self._forecast.waiting(ticket)
-        self._grant_requests(now)
+                self._forecast.waiting(ticket, now)
+        self.queue.next_lacks_memory = None
+        while self.lines.open_by_turn and self._move_one(now):
+            pass
         for lease in list(self.queue.leases):
             if (limit := self.in_the_way(lease, now)) is None:
                 self.start(lease, now)
             elif self.sharing is not None:
                 self.sharing.want(lease, limit)
 
-    def _grant_requests(self, now: float) -> None:
-        self.queue.next_lacks_memory = None
-        while self.lines.open_by_turn:
-            ticket = self._next_in_lines(now)
-            limit = self.in_the_way(ticket, now)
-            if isinstance(limit, Memory) and limit.missing_alone(ticket):
-                self.queue.set_aside(ticket)
-                self._forecast.stopped_waiting(ticket)
-            elif limit in (None, self.sharing) and self._deadlines.missed_its_turn(ticket, now):
-                self._refuse(ticket, "deadline", now)
-            elif limit is None:
-                self.start(ticket, now)
-            else:  # nobody slips past, or a large request would never see enough room
-                self._blocker = limit.name
-                self.queue.next_lacks_memory = ticket if limit.name == "memory" else None
-                if self.sharing is not None:
-                    self.sharing.want(ticket, limit)
-                return
+    def _move_one(self, now: float) -> bool:
+        """Nobody slips past the next in turn, or a large request would never see enough room.
+        Only a class that has permits reserved does."""
+        first = self.overload.next_of(self.lines.open_by_turn[0], now)
+        if starved := self._starved_before(first, now):
+            limit = self._try(starved, now)
+            if limit is None or limit.name not in (
+                "class",
+                "pace",
+            ):  # those are for its class alone
+                return limit is None or self._wait_for(limit, starved, first, now)
+        return (limit := self._try(first, now)) is None or self._wait_for(limit, first, first, now)
 
-    def _next_in_lines(self, now: float) -> Ticket:
-        oldest = self.lines.open_by_oldest[0].waiters.by_arrival[0]
-        starved = now - oldest.arrived >= self.rules.starvation_timeout
-        self._guards_choice = oldest if starved and not self._guard_went_last else None
-        return self._guards_choice or self._policy.next(self.lines)
+    def _starved_before(self, first: Ticket, now: float) -> Ticket | None:
+        oldest = self.lines.open_by_oldest[0].oldest
+        first.is_starved = oldest.is_starved = False
+        if oldest is first or self._starved_went_last:
+            return None
+        if now - oldest.arrived < self.rules.starvation_timeout:
+            return None
+        taken = sum(ticket.claim.permits for ticket in self._starved_running)
+        if taken and taken + oldest.claim.permits > _SHARE_FOR_THE_STARVED * self.limit(now)[0]:
+            return None
+        oldest.is_starved = True
+        return oldest
+
+    def _try(self, ticket: Ticket, now: float) -> Limit | None:
+        """None if it has started, or is out of the way."""
+        limit = self.in_the_way(ticket, now)
+        if isinstance(limit, Cap):
+            self.lines.close(limit.group_of(ticket))
+        elif isinstance(limit, Memory) and limit.missing_alone(ticket):
+            self.queue.set_aside(ticket)
+            self._forecast.stopped_waiting(ticket)
+        elif limit in (None, self.sharing) and self._deadlines.missed_its_turn(ticket, now):
+            self._refuse(ticket, "deadline", now)
+        elif limit is None:
+            self.start(ticket, now)
+        else:
+            return limit
+        return None
+
+    def _wait_for(self, limit: Limit, ticket: Ticket, most_urgent: Ticket, now: float) -> bool:
+        self._blocker = limit.name
+        self.queue.next_lacks_memory = ticket if limit.name == "memory" else None
+        if self.sharing is not None:
+            self.sharing.want(ticket, limit)
+        for request_class in list(self.lines.open_with_reservation):
+            if (entitled := self.overload.next_of(request_class, now)) is ticket:
+                continue
+            if (its_limit := self._try(entitled, now)) is None:
+                return True
+            if self.sharing is not None:
+                self.sharing.want(entitled, its_limit)
+        if limit.is_eased_by_preemption(ticket):
+            self._decided += self.preemption.for_waiters(most_urgent, now)
+        return False
 
     # Joining the queue
 
@@ -203,70 +317,80 @@ class Gate:
         if ticket.lease is not None:
             ticket.claim = Claim(0, 0, ticket.declared_memory)
             return
+        self.lines.join(ticket)
         self._forecast.arrived(now)
         ticket.cost = self.history.of(ticket).costs.estimate(ticket)
+        sequences = 1 if self.rules.slack is None else ticket.size.choices
+        permits = min(ticket.declared_permits or sequences, max(1, self.rules.max_concurrent))
         memory = None if self.memory is None else self.memory.need_of(ticket)
-        ticket.claim = Claim(1, round(ticket.cost.prompt + ticket.longest_output), memory)
+        ticket.claim = Claim(permits, round(ticket.cost.prompt + ticket.longest_output), memory)
 
     def _refusal_at_once(self, ticket: Ticket, now: float) -> GateRefusal | None:
-        if self.draining:
-            return "draining"
-        for limit in self.limits:
-            if code := limit.refusal(ticket, now):
-                return code
+        # Every limit hears of it, so that a quota that a store has charged is given back.
+        codes = [limit.refusal(ticket, now) for limit in self.limits]
         if ticket.lease is not None and self.memory is not None:
             is_full = len(self.queue.leases) + len(self.memory.leases) >= MAX_LEASES
-            return "queue_full" if is_full else None
-        return None
+            codes.append("queue_full" if is_full else None)
+        return "draining" if self.draining else next(filter(None, codes), None)
 
-    def enqueue(self, ticket: Ticket, now: float, held: bool = False, asked: bool = False) -> None:
-        """It is `held` if other processes have the rest of its tenant's cap."""
-        ticket.state = State.WAITING
-        displaced = None
-        if ticket.lease is None and self.queue.in_lines and 0 < self.rules.max_queue <= self.queued:
-            displaced = self._policy.displaced_by(ticket, self.lines)
+    def enqueue(
+        self,
+        ticket: Ticket,
+        now: float,
+        held: Tenant | RequestClass | None = None,
+        asked: bool = False,
+    ) -> None:
+        """Its tenant or class is `held` if other processes have the rest of its cap."""
+        ticket.state, displaced = State.WAITING, None
+        if ticket.lease is None and self.queue.room_for(ticket.line.request_class) <= 0:
+            displaced = self.queue.displaced_by(ticket)
         self.queue.add(ticket)
-        if held:
-            self.lines.hold(ticket)
+        if held is not None:
+            self.lines.hold(held)
         self._grant(now)
         if ticket.state is not State.WAITING:
             return
         if self.sharing is not None and self.sharing.wanted is ticket and not asked:
             # It is first in line, so whether it has to wait is for the store to say.
-            self._end_wait(ticket, State.NEW, now)
+            self._end_wait(ticket, now)
             self.sharing.ask_about(ticket)
         else:
             self._keep_or_refuse(ticket, displaced, now)
+            if ticket.state is State.WAITING and displaced is None:
+                return
         self._grant(now)
 
     def _keep_or_refuse(self, ticket: Ticket, displaced: Ticket | None, now: float) -> None:
-        blocker = self.waiting_for(ticket)
         if ticket.lease is not None:
             if now >= ticket.finish_by:
                 self._refuse(ticket, "insufficient_memory", now)
             return
-        line, overfull = self.lines.of(ticket), self.queued > self.rules.max_queue
-        if ticket in self.queue.in_lines:
-            self._forecast.waiting(ticket)
-        present = line.running + self.queue.of_tenant(ticket)
-        if present > self._tenant_allowance() or (line.held and not self.rules.max_queue):
+        tenant, request_class = ticket.line.tenant, ticket.line.request_class
+        blocker, max_queue = self.waiting_for(ticket), self.queue.size_for(request_class)
+        overfull = self.queue.room_for(request_class) < 0
+        if displaced is not None and displaced.state is not State.WAITING:
+            displaced = None
+        if ticket in self.lines:
+            self._forecast.waiting(ticket, now)
+        if self._is_over_its_share(tenant, max_queue) or (tenant.held and not max_queue):
             self._refuse(ticket, "tenant_limit", now)
         elif overfull and displaced is None:
-            never_waits = blocker == "memory" and not self.rules.max_queue
+            never_waits = blocker == "memory" and not max_queue
             self._refuse(ticket, "insufficient_memory" if never_waits else "queue_full", now)
         else:
             self._check_deadline(ticket, now)
         if ticket.state is State.WAITING:
             ticket.waited_for = blocker
+            self._lateness.watch(ticket)
             if overfull and displaced is not None:
                 self._refuse(displaced, "displaced", now)
 
-    def _tenant_allowance(self) -> float:
-        """Its cap, and the same share of the queue as that is of the permits."""
-        cap, permits = self.lines.cap, self.permits.size
-        if cap is None:
-            return math.inf
-        return cap + math.ceil(self.rules.max_queue * min(cap, permits) / permits)
+    def _is_over_its_share(self, tenant: Tenant, max_queue: int) -> bool:
+        """That is its cap, and the same share of the queue as that is of the permits."""
+        cap, permits = tenant.rules.max_concurrent, self.permits.size
+        if not cap:  # a paused tenant's requests wait
+            return False
+        return tenant.present > cap + math.ceil(max_queue * min(cap, permits) / permits)
 
     def _check_deadline(self, ticket: Ticket, now: float) -> None:
         if self._deadlines.is_hopeless(ticket, now):
@@ -278,32 +402,43 @@ class Gate:
         if ticket.lease is None:
             if ticket.waited_for == "permit":
                 ticket.waited_for = self._blocker
-            self._guard_went_last = ticket is self._guards_choice
-            self._policy.starting(ticket, self.lines)
+            self._starved_went_last = ticket.is_starved
+            if ticket.is_starved:
+                self._starved_running.add(ticket)
+            ticket.line.request_class.policy.starting(ticket)
             self._forecast.running(ticket)
+        ticket.started = now
         for limit in self.limits:
             limit.take(ticket, now)
-        self._end_wait(ticket, State.RUNNING, now)
+        self._end_wait(ticket, now, has_started=True)
+        ticket.state = State.RUNNING
         self._decided.append(ticket)
+        if ticket.lease is None and self.rules.classes:
+            self.preemption.started(ticket, now)
+            if self.rules.slack:
+                seats = self.permits.size - self.rules.slack
+                self._decided += self.preemption.for_a_seat(ticket, seats)
 
     def _finish(self, ticket: Ticket, served: Served, now: float) -> None:
-        ticket.state = State.GONE
         if ticket.lease is None:
-            self._policy.leaving(ticket, served, self.lines, now)
+            ticket.line.request_class.policy.ending(ticket, served)
             self.history.observe(ticket, served, now)
             self._forecast.ended(ticket, served, now)
             self._deadlines.new_evidence = self.queued > 0
-        for limit in self.limits:
+            self._starved_running.discard(ticket)
+            self.preemption.spare(ticket)
+        for limit in reversed(self.limits):
             limit.give_back(ticket, served, now)
 
     def refuse_waiters(self, code: GateRefusal, now: float) -> None:
-        waiters = (*self.queue.requests(), *(self.sharing.newcomers if self.sharing else ()))
+        waiters = (*self.queue.requests, *(self.sharing.newcomers if self.sharing else ()))
         for ticket in sorted(waiters, key=lambda ticket: -ticket.number):
             self._refuse(ticket, code, now)
 
     def _refuse(self, ticket: Ticket, code: GateRefusal, now: float) -> None:
         ticket.refusal = code
-        ticket.retry_after = self._forecast.retry_after(ticket, now)
+        if ticket.lease is None:
+            ticket.retry_after = self._forecast.retry_after(ticket, now)
         if code == "insufficient_memory":
             ticket.waited_for = "memory"
         self._drop(ticket, State.REFUSED, now)
@@ -312,10 +447,17 @@ class Gate:
     def _drop(self, ticket: Ticket, state: State, now: float) -> None:
         for limit in self.limits:
             limit.forget(ticket, now)
-        self._end_wait(ticket, state, now)
+        self._end_wait(ticket, now)
+        self._part(ticket, state)
 
-    def _end_wait(self, ticket: Ticket, state: State, now: float) -> None:
+    def _end_wait(self, ticket: Ticket, now: float, has_started: bool = False) -> None:
         if ticket.state is State.WAITING:
             self.queue.remove(ticket)
             self._deadlines.forget(ticket)
-        ticket.state, ticket.waited = state, now - ticket.arrived
+            self._lateness.forget(ticket, has_started)
+        ticket.waited, ticket.queued_at = ticket.waited + now - ticket.queued_at, now
+
+    def _part(self, ticket: Ticket, state: State) -> None:
+        ticket.state = state
+        if ticket.lease is None:
+            self.lines.part(ticket)

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import statistics
 from collections import deque
 from collections.abc import Iterator
 
 from .estimates import History, Span
 from .limits import Permits
-from .policies import Fifo
-from .queue import Lines, Ranking
+from .overload import Overload
+from .queue import Key, Lines, Queue, Ranking
 from .ticket import Served, Ticket
 
 _CLEAR = 0.8  # a wait is clearly too long when even this share of it is
@@ -19,11 +20,13 @@ _LONG_QUEUE = 4  # waiters for each running request
 
 
 class Forecast:
-    def __init__(self, history: History, permits: Permits, lines: Lines, policy: Fifo) -> None:
+    def __init__(
+        self, history: History, permits: Permits, lines: Lines, overload: Overload
+    ) -> None:
         self._history = history
         self._permits = permits
         self._lines = lines
-        self._policy = policy
+        self._overload = overload
         self._earliest_ends: Ranking[Ticket] = Ranking()
         self._unranked: set[Ticket] = set()  # running; an end is forecast only if somebody waits
         self._queued_seconds: dict[Ticket, float] = {}
@@ -31,18 +34,13 @@ class Forecast:
         self._arrivals: deque[float] = deque(maxlen=_RECENT)
         self._runs: deque[float] = deque(maxlen=_RECENT)
 
-    @property
-    def _cap(self) -> int:
-        """How many of one tenant's may run."""
-        return min(self._permits.size, self._lines.cap or self._permits.size)
-
     def arrived(self, now: float) -> None:
         self._arrivals.append(now)
 
-    def waiting(self, ticket: Ticket) -> None:
+    def waiting(self, ticket: Ticket, now: float) -> None:
         """Count a waiter's service, or count it anew."""
         self.stopped_waiting(ticket)
-        if service := self._history.of(ticket).service(ticket):
+        if service := self._history.of(ticket).service(ticket, now):
             self._queued_seconds[ticket] = service.usual
             self._queued_total += service.usual
 
@@ -60,41 +58,52 @@ class Forecast:
 
     def start_by(self, ticket: Ticket, now: float) -> float:
         """The last moment at which starting it is worth a permit."""
-        route, overloaded = self._history.of(ticket), self._is_overloaded(now)
+        route, overloaded = self._history.of(ticket), self._is_overloaded(ticket, now)
         return min(
-            _start_by(ticket.arrived, ticket.finish_by, route.service(ticket), overloaded),
-            _start_by(ticket.arrived, ticket.answer_by, route.first_bytes, overloaded),
+            _start_by(ticket.arrived, ticket.finish_by, route.service(ticket, now), overloaded),
+            _start_by(ticket.arrived, ticket.answer_by, route.first_bytes(now), overloaded),
         )
 
     def earliest_start(self, ticket: Ticket, now: float) -> float:
         """Errs on the early side: a refusal that comes late beats a wrong one."""
         if not self._queued_seconds:
             return now
-        line = self._lines.of(ticket)
-        # With caps, another tenant's waiters may well be passed.
-        rivals = line.waiters if self._cap < self._permits.size else self._lines.waiters
-        order = self._policy.order_for(line, rivals)
-        wait = 0 if order is None else self._wait_in(order, ticket)
+        line, request_class = ticket.line, ticket.line.request_class
+        # With caps, another tenant's waiters may well be passed. So may a less urgent class's.
+        is_capped = (line.tenant.rules.max_concurrent or math.inf) < self._permits.size
+        rivals = line.waiters if is_capped else request_class.waiters
+        policy, wait = request_class.policy, 0.0
+        is_reordered = self._overload.is_on or request_class.rules.ttft_target
+        if not (is_reordered and policy.may_reorder):
+            wait = self._wait_in(policy.order_for(line, rivals), ticket)
         guard_in = ticket.arrived + self._lines.rules.starvation_timeout - now
         if wait > guard_in:
             wait = min(wait, max(guard_in, self._wait_in(rivals.by_arrival, ticket)))
         # If something else holds it back, such as the engine, that may pass at any moment.
-        if len(self._permits) >= self._permits.size or self._lines.is_capped(line):
+        is_full = self._permits.taken >= self._permits.size and not self._lines.rules.classes
+        if is_full or line.tenant.full:
             wait += self._first_end_in(now)
         return now + _CLEAR * wait
 
     def retry_after(self, ticket: Ticket, now: float) -> float:
         """The wait behind those who are queued now; 0 without evidence."""
-        line, running = self._lines.of(ticket), len(self._permits)
-        itself = ticket in line.waiters.by_arrival
-        rounds = (len(line.waiters) - itself) // self._cap
-        if running and not self._lines.is_capped(line):
-            rounds = max(rounds, (len(self._lines.waiters) - itself) // running)
+        line, running, itself = ticket.line, len(self._permits), ticket in self._lines
+        rounds = (len(line.waiters) - itself) // self._cap_for(ticket)
+        if running and not line.tenant.full:
+            rounds = max(rounds, (len(line.request_class.waiters) - itself) // running)
         return self._first_end_in(now) + rounds * self._mean_service()
 
-    def _is_overloaded(self, now: float) -> bool:
+    def _cap_for(self, ticket: Ticket) -> int:
+        """How many of its tenant's may run."""
+        return min(
+            self._permits.size, ticket.line.tenant.rules.max_concurrent or self._permits.size
+        )
+
+    def _is_overloaded(self, ticket: Ticket, now: float) -> bool:
         running = len(self._permits)
-        if len(self._lines.waiters) > _LONG_QUEUE * (running + 1):
+        if not self._overload.is_losing:
+            return False
+        if len(ticket.line.request_class.waiters) > _LONG_QUEUE * (running + 1):
             return True
         if not self._runs:
             return False
@@ -102,13 +111,14 @@ class Forecast:
         return offered > max(running, 1) * (now - self._arrivals[0])
 
     def _wait_in(self, order: Ranking[Ticket], ticket: Ticket) -> float:
-        ahead = order.position(ticket)
-        if ahead < self._cap:
+        ahead, cap = order.position(ticket), self._cap_for(ticket)
+        if ahead < cap:
             return 0
-        # Those ahead may be unlike the rest of the queue, and a sample may be unlike them.
+        # Those ahead may be unlike the rest of the queue. A few giants among them hold only their
+        # own permits, so it is the median that counts.
         sample = range(0, ahead, math.ceil(ahead / _SAMPLES))
-        sampled = sum(self._queued_seconds.get(order[place], 0) for place in sample) / len(sample)
-        return ahead // self._cap * min(sampled, self._mean_service())
+        usual = statistics.median_low(self._queued_seconds.get(order[place], 0) for place in sample)
+        return ahead // cap * min(usual, self._mean_service())
 
     def _mean_service(self) -> float:
         return max(0, self._queued_total) / max(1, len(self._queued_seconds))
@@ -116,7 +126,7 @@ class Forecast:
     def _first_end_in(self, now: float) -> float:
         while self._unranked:
             ticket = self._unranked.pop()
-            service = self._history.of(ticket).service(ticket)
+            service = self._history.of(ticket).service(ticket, now)
             end = ticket.started + (service.quick if service else 0)
             self._earliest_ends.put(ticket, (end, ticket.number))
         return max(0, self._earliest_ends.first_key()[0] - now) if self._earliest_ends else 0
@@ -140,12 +150,12 @@ _REVIEW_PAUSE = 0.25
 
 
 class Deadlines:
-    def __init__(self, forecast: Forecast, waiters: Ranking[Ticket]) -> None:
+    def __init__(self, forecast: Forecast, queue: Queue, lines: Lines) -> None:
         self.new_evidence = False
         self._by_last_start: Ranking[Ticket] = Ranking()
         self._forecast = forecast
-        self._waiters = waiters
-        self._reviewed_up_to = 0  # a ticket's number; 0 between reviews
+        self._waiters, self._lines = queue.requests, lines
+        self._reviewed_up_to: Key = ()  # empty between reviews
         self._review_at = -math.inf
 
     def next_look(self) -> float:
@@ -158,7 +168,7 @@ class Deadlines:
             return False
         start_by = self._forecast.start_by(ticket, now)
         # One that stands aside is in no line, and a stranger may make room at any moment.
-        earliest = self._forecast.earliest_start(ticket, now) if ticket in self._waiters else now
+        earliest = self._forecast.earliest_start(ticket, now) if ticket in self._lines else now
         if earliest < start_by:
             self._by_last_start.put(ticket, (start_by, ticket.number))
         return earliest >= start_by
@@ -179,19 +189,20 @@ class Deadlines:
         while self._by_last_start and now >= self._by_last_start.first_key()[0]:
             yield self._by_last_start[0]
         for ticket in self._to_review(now):
-            self._forecast.waiting(ticket)
-            yield ticket
+            if ticket in self._lines:
+                self._forecast.waiting(ticket, now)
+                yield ticket
 
     def _to_review(self, now: float) -> list[Ticket]:
         if now < self._next_review():
             return []
         if not self._reviewed_up_to:
             self.new_evidence = False
-        step = list(itertools.islice(self._waiters.after((0, self._reviewed_up_to)), _REVIEW_STEP))
-        self._reviewed_up_to = step[-1].number if len(step) == _REVIEW_STEP else 0
+        step = list(itertools.islice(self._waiters.after(self._reviewed_up_to), _REVIEW_STEP))
+        self._reviewed_up_to = self._waiters.key_of(step[-1]) if len(step) == _REVIEW_STEP else ()
         self._review_at = now + (_REVIEW_STEP_PAUSE if self._reviewed_up_to else _REVIEW_PAUSE)
         return step
 
     def _next_review(self) -> float:
-        is_due = self._waiters and (self.new_evidence or self._reviewed_up_to)
+        is_due = self._by_last_start and (self.new_evidence or self._reviewed_up_to)
         return self._review_at if is_due else math.inf

@@ -160,6 +160,8 @@ _WINDOW = 96
 # Learning costs more than a short reply does, so a busy route learns from a sample.
 _WELL_KNOWN = 256  # completed requests
 _LESSON_PAUSE = 0.05
+_FORGOTTEN_AFTER = 300.0  # or ten times what the last run took
+_SURPRISE = 0.5  # of a quick run
 _UNFINISHED = 1.25  # a request cut off by its deadline needed more than it got; assume this much
 
 
@@ -174,7 +176,8 @@ class Span:
     @classmethod
     def of(cls, values: list[float]) -> "Span":
         values = sorted(values)
-        return cls(*(values[int(len(values) * share)] for share in (0.1, 0.5, 0.97)))
+        last = max(len(values) // 2, len(values) - 2)  # one outlier does not make a tail
+        return cls(*(values[min(int(len(values) * share), last)] for share in (0.1, 0.5, 0.97)))
 
     def times(self, factor: float) -> "Span":
         return Span(self.quick * factor, self.usual * factor, self.slow * factor)
@@ -183,39 +186,78 @@ class Span:
 class RouteHistory:
     def __init__(self) -> None:
         self.costs = CostModel()
-        self.first_bytes: Span | None = None
+        self._learnt_at = self._known_until = -math.inf
+        self._forget_times()
+
+    def _forget_times(self) -> None:
         # Seconds for each output token, for each prompt token, and for any request.
         self._seconds = LinearFit(prior=(0, 0, 0), stiffness=(1e-4, 1e-2, 3e-3))
         self._runs: deque[tuple[Ticket, float]] = deque(maxlen=_WINDOW)
         self._first_bytes: deque[float] = deque(maxlen=_WINDOW)
-        self._completed = 0
-        self._learnt_at = -math.inf
-        self._unsolved = 0
+        self._surprises: list[tuple[Ticket, Served, float]] = []
+        self._completed = self._unsolved = 0
         self._longest_output = self._longest_prompt = 0.0
+        self._first_bytes_span: Span | None = None
         self._error: Span | None = None  # measured over forecast seconds
 
-    def service(self, ticket: Ticket) -> Span | None:
-        return self._error and self._error.times(self._plain_forecast(ticket))
+    def service(self, ticket: Ticket, now: float) -> Span | None:
+        if self._error is None or now > self._known_until:
+            return None
+        return self._error.times(self._plain_forecast(ticket))
+
+    def first_bytes(self, now: float) -> Span | None:
+        return None if now > self._known_until else self._first_bytes_span
 
     def observe(self, ticket: Ticket, served: Served, now: float) -> None:
         if self._completed > _WELL_KNOWN and now < self._learnt_at + _LESSON_PAUSE:
             return
-        self._learnt_at = now
+        if now > self._known_until:
+            self._forget_times()
         seconds = max(now - ticket.started, 1e-6)
+        expected = self.service(ticket, now)
+        self._learnt_at, self._known_until = now, now + max(_FORGOTTEN_AFTER, 10 * seconds)
         self.costs.observe(ticket.size, served)
+        if served.ending != "completed":
+            self._observe_abandoned(ticket, served, seconds, expected, now)
+        elif expected is None or seconds > _SURPRISE * expected.quick:
+            self._surprises.clear()
+            self._observe_completed(ticket, served, seconds)
+        else:
+            self._observe_surprise(ticket, served, seconds)
+        if self._unsolved > len(self._runs) // 8:
+            self._solve()
+
+    def _observe_completed(self, ticket: Ticket, served: Served, seconds: float) -> None:
+        self._completed += 1
+        self._unsolved += 1
+        self._runs.append((ticket, seconds))
+        self._observe_time(ticket, served, seconds)
+        if served.first_bytes_after is not None:
+            self._first_bytes.append(served.first_bytes_after)
+
+    def _observe_surprise(self, ticket: Ticket, served: Served, seconds: float) -> None:
+        """It was far quicker than any forecast. A few of those in a row mean that the past, such as
+        a model that was loading, is over."""
+        lessons = self._surprises = [*self._surprises, (ticket, served, seconds)]
+        if len(lessons) >= MIN_EVIDENCE:
+            self._forget_times()
+        else:
+            lessons = lessons[-1:]
+        for lesson in lessons:
+            self._observe_completed(*lesson)
+
+    def _observe_abandoned(
+        self, ticket: Ticket, served: Served, seconds: float, expected: Span | None, now: float
+    ) -> None:
         self._unsolved += 1
         if served.first_bytes_after is not None:
             self._first_bytes.append(served.first_bytes_after)
-        if served.ending == "completed":
-            self._completed += 1
-            self._runs.append((ticket, seconds))
-            self._observe_time(ticket, served, seconds)
-        elif self._outlasted_forecast(ticket, seconds, now):
+        # A client's clock starts a little before ours.
+        timed_out = now >= ticket.finish_by - 0.05 * (now - ticket.arrived)
+        if timed_out and expected is not None and seconds > expected.usual:
             # Learning from survivors alone would make the forecast ever more hopeful.
             self._runs.append((ticket, seconds * _UNFINISHED))
             self._unsolved = _WINDOW
-        if self._unsolved > len(self._runs) // 8:
-            self._solve()
 
     def _observe_time(self, ticket: Ticket, served: Served, seconds: float) -> None:
         cost = self.costs.estimate(ticket)
@@ -226,18 +268,12 @@ class RouteHistory:
         self._longest_prompt = max(self._longest_prompt, prompt)
         self._seconds.observe((length, prompt, 1), seconds)
 
-    def _outlasted_forecast(self, ticket: Ticket, seconds: float, now: float) -> bool:
-        service = self.service(ticket)
-        # A client's clock starts a little before ours.
-        timed_out = now >= ticket.finish_by - 0.05 * (now - ticket.arrived)
-        return timed_out and service is not None and seconds > service.usual
-
     def _solve(self) -> None:
         self._unsolved = 0
         self.costs.solve()
         self._seconds.solve()
         if len(self._first_bytes) >= MIN_EVIDENCE:
-            self.first_bytes = Span.of(list(self._first_bytes))
+            self._first_bytes_span = Span.of(list(self._first_bytes))
         if self._completed >= MIN_EVIDENCE:
             # Against what could be known beforehand, so that uncertain lengths widen the span.
             self._error = Span.of([took / self._plain_forecast(run) for run, took in self._runs])
@@ -268,6 +304,6 @@ class History:
             self._routes[ticket.route] = RouteHistory()
             if len(self._routes) > _MAX_ROUTES:
                 self._routes.popitem(last=False)
-        if served.ending != "failed" and ticket.route in self._routes:
+        if served.ending in ("completed", "abandoned") and ticket.route in self._routes:
             self._routes.move_to_end(ticket.route)
             self._routes[ticket.route].observe(ticket, served, now)

@@ -9,14 +9,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .queue import Lines
-from .ticket import Blocker, GateRefusal, Rules, Served, Ticket
+from .queue import Lines, RequestClass, Tenant
+from .rules import Rules
+from .ticket import Blocker, GateRefusal, Served, Ticket
 
 
 class Limit:
     """The gate takes a claim from all its limits or from none."""
 
     name: Blocker  # what a waiter that does not fit is said to wait for
+    is_in_use = True  # else it is left out, until the rules change
 
     def fits(self, ticket: Ticket, now: float) -> bool:
         raise NotImplementedError
@@ -29,6 +31,9 @@ class Limit:
 
     def resize(self, rules: Rules) -> None:
         """What already runs goes on, even if it no longer fits."""
+
+    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
+        return True
 
     def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
         """On arrival: why no wait could make it fit."""
@@ -104,28 +109,84 @@ class TokenBudget(Limit):
         self.taken -= ticket.claim.tokens
 
 
-class TenantCap(Limit):
-    """The line of a tenant at its cap is closed, so that its waiters block nobody else."""
-
-    name = "tenant"
+class Cap(Limit):
+    """A tenant or a class at its cap is closed, so that its waiters block nobody else."""
 
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
 
-    def resize(self, rules: Rules) -> None:
-        self._lines.set_cap(rules.tenant_max_concurrent)
+    def group_of(self, ticket: Ticket) -> Tenant | RequestClass:
+        raise NotImplementedError
 
     def fits(self, ticket: Ticket, now: float) -> bool:
-        lines = self._lines
-        return not (lines.cap and ticket.claim.permits and lines.is_capped(lines.of(ticket)))
+        if not ticket.claim.permits:
+            return True
+        group = self.group_of(ticket)
+        cap = group.rules.max_concurrent
+        return cap is None or has_room(group.running, ticket.claim.permits, cap)
 
     def take(self, ticket: Ticket, now: float) -> None:
         if ticket.claim.permits:
-            self._lines.start(ticket)
+            self._lines.count(self.group_of(ticket), ticket.claim.permits)
 
     def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
         if ticket.claim.permits:
-            self._lines.finish(ticket)
+            self._lines.count(self.group_of(ticket), -ticket.claim.permits)
+
+
+class TenantCap(Cap):
+    name = "tenant"
+
+    def group_of(self, ticket: Ticket) -> Tenant:
+        return ticket.line.tenant
+
+
+class ClassCap(Cap):
+    name = "class"
+
+    def group_of(self, ticket: Ticket) -> RequestClass:
+        return ticket.line.request_class
+
+
+class Reservations(Limit):
+    """Permits that other classes leave free. An engine's slack does not count as free, since a
+    request with such a permit would still wait for a seat."""
+
+    name = "class"
+
+    def __init__(self, permits: Permits, lines: Lines) -> None:
+        self._permits, self._lines = permits, lines
+        self._unused: dict[RequestClass, int] = {}
+
+    def resize(self, rules: Rules) -> None:
+        classes = self._lines.classes.values()
+        self._unused = {each: each.unused_reservation for each in classes if each.rules.reserved}
+        self._all_unused, self._slack = sum(self._unused.values()), rules.slack or 0
+        self.is_in_use = bool(self._unused) or any(each.rules.preemptible for each in classes)
+
+    def fits(self, ticket: Ticket, now: float) -> bool:
+        if not ticket.claim.permits:
+            return True
+        own = ticket.line.request_class
+        if ticket.claim.permits <= own.unused_reservation:
+            return True
+        kept_free = self._all_unused - self._unused.get(own, 0)
+        gives_way = own.rules.preemptible and self._permits.taken > own.running
+        if gives_way or len(self._unused) > (own in self._unused):
+            kept_free += self._slack
+        return has_room(self._permits.taken, ticket.claim.permits, self._permits.size - kept_free)
+
+    def take(self, ticket: Ticket, now: float) -> None:
+        self._recount(ticket, 0)
+
+    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
+        self._recount(ticket, ticket.claim.permits)  # the class's cap has yet to hear of it
+
+    def _recount(self, ticket: Ticket, leaving: int) -> None:
+        if ticket.claim.permits and (own := ticket.line.request_class) in self._unused:
+            unused = max(0, own.rules.reserved - own.running + leaving)
+            self._all_unused += unused - self._unused[own]
+            self._unused[own] = unused
 
 
 @dataclass(frozen=True, slots=True)

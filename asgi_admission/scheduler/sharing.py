@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from .limits import Limit
-from .ticket import Blocker, GateRefusal, Rules, Served, State, Ticket
+from .queue import RequestClass, Tenant
+from .rules import Rules
+from .ticket import Blocker, GateRefusal, Served, State, Ticket
 
 if TYPE_CHECKING:
     from .core import Gate
@@ -58,6 +60,9 @@ class Sharing(Limit):
         self.newcomers.pop(ticket, None)
         self.refused.discard(ticket)
 
+    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
+        return waiter in self.refused
+
     def share_of(self, rules: Rules) -> Rules:
         """Without the store, each of the processes keeps to its share."""
         if self.mode != "local":
@@ -101,21 +106,22 @@ class Sharing(Limit):
         """For each ticket that was asked about: what is in its way, or None for a grant."""
         gate = self.gate
         for ticket, blocker in answers:
-            in_line = ticket in gate.queue.in_lines
+            in_line = ticket in gate.lines
             undecided = in_line or ticket.state is State.ASKING or ticket in gate.queue.leases
             if blocker is None and undecided and gate.in_the_way(ticket, now) in (self, None):
                 gate.start(ticket, now)
                 continue
             if blocker is None:
                 self.ended.append(ticket)
-            if blocker != "tenant" and undecided:
+            held = _group_held_by(blocker, ticket)
+            if held is None and undecided:
                 self.refused.add(ticket)
                 self.name = blocker or self.name
             if ticket.state is State.ASKING:
                 del self.newcomers[ticket]
-                gate.enqueue(ticket, now, held=blocker == "tenant", asked=True)
-            elif blocker == "tenant" and in_line:
-                gate.lines.hold(ticket)
+                gate.enqueue(ticket, now, held, asked=True)
+            elif held is not None and in_line:
+                gate.lines.hold(held)
         return gate.decide(now)
 
     def ask_again(self, now: float) -> list[Ticket]:
@@ -134,3 +140,9 @@ class Sharing(Limit):
             del self.newcomers[ticket := next(iter(self.newcomers))]
             gate.enqueue(ticket, now)
         return self.ask_again(now)
+
+
+def _group_held_by(blocker: Blocker | None, ticket: Ticket) -> Tenant | RequestClass | None:
+    if blocker == "tenant":
+        return ticket.line.tenant
+    return ticket.line.request_class if blocker == "class" else None

@@ -1,14 +1,17 @@
-"""The gate's words: the rules that it keeps, and a request before, while and after it runs."""
+"""A request as the gate knows it: before it runs, while it waits, and after."""
 
 import enum
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from msgspec import Struct
 
-Blocker = Literal["permit", "tokens", "memory", "tenant", "engine"]
+from .rules import DEFAULT
+
+if TYPE_CHECKING:
+    from .queue import Line
+
+Blocker = Literal["permit", "tokens", "memory", "tenant", "engine", "pace", "class"]
 GateRefusal = Literal[
     "queue_full",
     "queue_timeout",
@@ -19,6 +22,7 @@ GateRefusal = Literal[
     "draining",
     "tenant_limit",
     "shared_unavailable",
+    "quota",
 ]
 
 
@@ -57,11 +61,15 @@ class Claim(Struct, frozen=True):
 class Served(Struct, frozen=True):
     """How a request went. A count is None where nobody knows it."""
 
-    ending: Literal["completed", "abandoned", "failed"]
+    ending: Literal["completed", "abandoned", "failed", "preempted"]
     prompt_tokens: int | None = None  # only as reported: it corrects our own estimate
     output_tokens: int | None = None
     hit_cap: bool = False
     first_bytes_after: float | None = None
+    # Of a stream.
+    first_token_after: float | None = None
+    seconds_a_token: float | None = None
+    chunks: int = 0  # after the first token
 
 
 class State(enum.Enum):
@@ -71,6 +79,30 @@ class State(enum.Enum):
     RUNNING = enum.auto()
     REFUSED = enum.auto()
     GONE = enum.auto()
+
+
+class Standing(enum.Enum):
+    """A waiter's. Within its policy, a lower `tier` goes first."""
+
+    PREEMPTED = "it has run before, and goes back to the head", -1
+    TIMELY = "it can be served in time", 0
+    STALE = "under overload, its client has used up some of its patience", 1
+    LATE = "it can no longer meet its target", 1
+
+    def __init__(self, meaning: str, tier: int) -> None:
+        self.tier = tier
+
+
+class Quota(Struct, frozen=True):
+    """A tenant's, as a request found it."""
+
+    size: int
+    level: float  # after the charge
+    charged: float | None  # None: it was not covered
+    is_shared: bool = False
+
+    def seconds_until(self, level: float) -> float:
+        return max(0, min(level, self.size) - self.level) * 60 / self.size
 
 
 class Ticket(Struct, eq=False):
@@ -84,22 +116,36 @@ class Ticket(Struct, eq=False):
     finish_by: float = math.inf
     declared_memory: int | None = None
     lease: str | None = None  # the name of a lease, which claims memory and no permit
+    request_class: str = DEFAULT
+    declared_permits: int | None = None
+    streams: bool = False
+    can_be_preempted: bool = False
+    quota: Quota | None = None
 
     # The rest is written by the gate.
     state: State = State.NEW
     number: int = 0
     cost: Cost = Cost()
     claim: Claim = Claim()
+    line: "Line" = cast("Line", None)  # a lease has none
+    standing: Standing = Standing.TIMELY
+    is_starved: bool = False  # it goes out of turn, having waited for too long
+    was_abandoned: bool = False  # while it waited
+    preemptions: int = 0
     arrived: float = 0
+    queued_at: float = 0  # later than that only if it was preempted
+    started: float = 0
     waited: float = 0.0
     queue_depth: int = 0
     waited_for: Blocker | None = None
     refusal: GateRefusal | None = None
     retry_after: float = 0
 
-    @property
-    def started(self) -> float:
-        return self.arrived + self.waited
+    def tokens_used(self, served: Served) -> tuple[float, float]:
+        """Prompt and output: as reported, else as expected."""
+        prompt = self.cost.prompt if served.prompt_tokens is None else served.prompt_tokens
+        unreported = 0 if served.ending in ("failed", "preempted") else self.cost.output
+        return prompt, unreported if served.output_tokens is None else served.output_tokens
 
     @property
     def could_not_wait(self) -> bool:
@@ -116,21 +162,3 @@ class Ticket(Struct, eq=False):
         if self.size.max_tokens is None or self.declared_tokens is not None:
             return self.cost.output
         return self.size.choices * self.size.max_tokens
-
-
-PolicyName = Literal["fifo", "shortest_first", "priority", "fair", "adaptive"]
-
-
-@dataclass(frozen=True)
-class Rules:
-    max_concurrent: int
-    max_queue: int
-    queue_timeout: float
-    starvation_timeout: float
-    policy: PolicyName = "fifo"
-    token_budget: int | None = None
-    tenant_max_concurrent: int | None = None
-    tenant_weights: Mapping[str, float] = field(default_factory=dict)  # by lower-case name
-    # With an engine whose queue is read: see `EngineBacklog`.
-    engine_reserve: int | None = None
-    cache_tokens: int | None = None

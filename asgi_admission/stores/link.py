@@ -199,7 +199,9 @@ class StoreLink:
         self._tenant_places = {
             tenant
             for tenant in self._tenant_places
-            if lines.has_waiters(tenant) and (sharing.wanted or lines.is_held(tenant))
+            if (known := lines.tenants.get(tenant))
+            and known.waiting
+            and (sharing.wanted or known.held)
         }
         self._told_memory = self._memory_figures()
         return Change(

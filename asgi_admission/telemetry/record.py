@@ -39,6 +39,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     waited_for: str | None = None
     bytes_sent: int = 0
     error_type: str | None = None
+    tpot_ms: float | None = None
+    within_target: bool | None = None
 
 
 def milliseconds(start: float | None, end: float | None) -> float | None:

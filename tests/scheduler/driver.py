@@ -5,7 +5,8 @@ import itertools
 import math
 
 from asgi_admission.scheduler.core import Gate
-from asgi_admission.scheduler.ticket import Rules, Served, Size, State, Ticket
+from asgi_admission.scheduler.rules import Rules
+from asgi_admission.scheduler.ticket import Served, Size, State, Ticket
 
 
 class Driver:

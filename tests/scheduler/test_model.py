@@ -12,8 +12,9 @@ from asgi_admission.scheduler.core import Gate
 from asgi_admission.scheduler.limits import EngineQueue
 from asgi_admission.scheduler.memory import Memory, Reading
 from asgi_admission.scheduler.policies import POLICIES
+from asgi_admission.scheduler.rules import Rules
 from asgi_admission.scheduler.sharing import Sharing
-from asgi_admission.scheduler.ticket import Rules, Served, Size, State, Ticket
+from asgi_admission.scheduler.ticket import Served, Size, State, Ticket
 
 CARD = 10  # beside the model and the headroom
 COUNTS = st.none() | st.integers(0, 500)

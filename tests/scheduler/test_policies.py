@@ -134,7 +134,7 @@ def test_a_capped_tenant_waits_without_blocking_and_then_meets_its_limit(policy)
 
 
 def test_state_per_tenant_is_bounded(monkeypatch):
-    monkeypatch.setattr(queue, "MAX_IDLE_LINES", 10)
+    monkeypatch.setattr(queue, "MAX_IDLE_TENANTS", 10)
     driver = Driver(policy="fair")
     for number in range(100):
         driver.leave(driver.arrive(tenant=str(number)))

@@ -1,0 +1,66 @@
+"""Which running requests are stopped, to be run again later, for more urgent waiters."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+from .limits import Permits
+from .queue import Ranking
+from .ticket import Ticket
+
+MAX_PREEMPTIONS = 2  # of one request
+
+
+class Preemption:
+    def __init__(self, permits: Permits, last_start: Callable[[Ticket], float]) -> None:
+        self.look_at = math.inf
+        self._permits, self._last_start = permits, last_start
+        # The last is of the least urgent class, and has the least work to lose.
+        self._candidates: Ranking[Ticket] = Ranking()
+        self._stopping: set[Ticket] = set()
+
+    def started(self, ticket: Ticket, now: float) -> None:
+        rules = ticket.line.request_class.rules
+        if rules.preemptible and ticket.can_be_preempted and ticket.preemptions < MAX_PREEMPTIONS:
+            self._candidates.put(ticket, (rules.priority, now, ticket.number))
+
+    def spare(self, ticket: Ticket) -> None:
+        """It has ended, or has begun to answer."""
+        self._candidates.discard(ticket)
+        self._stopping.discard(ticket)
+
+    def for_waiters(self, first: Ticket, now: float) -> list[Ticket]:
+        """It is next and has no room. Those behind it in its class have none either."""
+        if not self._has_candidate_for(first):
+            return []
+        wanted, waiters = 0, first.line.request_class.waiters.by_arrival
+        for waiter in itertools.islice(waiters, 2 * self._permits.size):
+            if not waiter.line.tenant.is_open:
+                continue
+            # With a target, a permit may yet come by itself. Stopping takes time too.
+            last_start = self._last_start(waiter)
+            due = waiter.arrived if math.isinf(last_start) else (waiter.arrived + last_start) / 2
+            if due > now:
+                self.look_at = due
+                break
+            wanted += waiter.claim.permits
+        cap = first.line.request_class.rules.max_concurrent or math.inf
+        return self._stop(min(wanted, cap - first.line.request_class.running), first)
+
+    def for_a_seat(self, started: Ticket, seats: int) -> list[Ticket]:
+        """A permit beyond an engine's seats would only let it wait there instead."""
+        return self._stop(self._permits.taken - seats, started)
+
+    def _has_candidate_for(self, ticket: Ticket) -> bool:
+        priority = ticket.line.request_class.rules.priority
+        return bool(self._candidates) and self._candidates.last_key()[0] > priority
+
+    def _stop(self, permits: float, for_whom: Ticket) -> list[Ticket]:
+        stopped = []
+        permits -= sum(ticket.claim.permits for ticket in self._stopping)
+        while permits > 0 and self._has_candidate_for(for_whom):
+            self._candidates.discard(ticket := self._candidates[-1])
+            self._stopping.add(ticket)
+            stopped.append(ticket)
+            permits -= ticket.claim.permits
+        return stopped

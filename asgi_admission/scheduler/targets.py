@@ -1,0 +1,311 @@
+"""Latency targets: starts are paced so that they hold, and waiters that have missed theirs go last.
+
+Every start slows all running requests, at once while its prompt is read and a little for as long as
+it runs. So the time that streams have lost against the target is kept as a debt, and nothing starts
+until that, and what the prompts under way will add, has been made up.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .estimates import LinearFit
+from .limits import Limit, Permits
+from .queue import Lines, Ranking, RequestClass
+from .rules import Rules
+from .slowdown import Slowdown
+from .ticket import Served, Standing, Ticket
+
+# Shares of a target.
+_OWN_PACE = 0.92  # a class that holds itself back loses what it leaves unused
+_SPARE_PACE = 0.84  # what less urgent work may take: one slow step must not cost a short reply
+_ENGINE_WAIT = 0.5  # of the time to the first token; the rest is for the wait here
+_LOOK = 0.2
+# In tokens at the target's pace.
+_CREDIT = 1
+_DEEPEST_DEBT = 20
+_ABSENT_AFTER = 10.0
+_MISSES_TO_BE_SURE = 3
+_WINDOWS_TO_LAST = 3
+
+
+class Progress:
+    """Counts the engine's steps, as the chunks of all streams show them."""
+
+    def __init__(self) -> None:
+        self.chunks = 0  # each stream adds its own, with no lock: a lost one does no harm
+        self.streams = 0
+        self._counted = 0
+        self._steps = self._seconds = self._at = 0.0
+        self._tokens_seen = self._chunks_seen = 1.0
+
+    def read(self, now: float) -> tuple[float, float]:
+        """Steps so far, and the seconds in which they could be seen."""
+        chunks = self.chunks
+        if self.streams:
+            tokens = (chunks - self._counted) * self._tokens_seen / self._chunks_seen
+            self._steps += tokens / self.streams
+            self._seconds += now - self._at
+        self._counted, self._at = chunks, now
+        return self._steps, self._seconds
+
+    def count_streams(self, more: int, now: float) -> None:
+        self.read(now)
+        self.streams += more
+
+    def calibrate(self, tokens: float, chunks: int) -> None:
+        self._tokens_seen = self._tokens_seen * 0.95 + tokens
+        self._chunks_seen = self._chunks_seen * 0.95 + chunks
+
+
+@dataclass
+class _Debt:
+    steps: float
+    seconds: float
+    owed: float = 0
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    """The strictest targets among the classes that a class must not slow down."""
+
+    first_token: float = math.inf
+    each_token: float = math.inf  # less its margin
+
+
+class Pace(Limit):
+    name = "pace"
+
+    def __init__(self, permits: Permits, lines: Lines, slowdown: Slowdown) -> None:
+        self.progress = Progress()
+        self.out_of_reach: dict[tuple[str, str], int] = {}  # a class's target, to misses when idle
+        self.look_at, self.held_back_at = math.inf, -math.inf
+        self._permits, self._lines, self._slowdown = permits, lines, slowdown
+        # Seconds to a first token: for each prompt token up to the end of its own, and for any.
+        self._first_token = LinearFit(prior=(0, 0), stiffness=(1e-3, 1e-2))
+        self._prompts_seen = 0
+        self._prompts_end_at = -math.inf
+        self._unanswered: dict[Ticket, float] = {}  # streams, to the prompt tokens then unread
+        self._streaming: set[Ticket] = set()
+        self._debts: dict[float, _Debt] = {}
+        self._seen_at: dict[RequestClass, float] = {}
+        self._bounds: dict[RequestClass, _Bounds] = {}
+        self._bounds_until = -math.inf
+
+    def resize(self, rules: Rules) -> None:
+        classes = [each.rules for each in self._lines.classes.values()]
+        self.is_in_use = any(each.ttft_target or each.tpot_target for each in classes)
+        self._bounds_until = -math.inf
+        self.out_of_reach.clear()
+
+    def refusal(self, ticket: Ticket, now: float) -> None:
+        if self.is_in_use and ticket.lease is None:
+            self._note_presence(ticket.line.request_class, now)
+
+    def fits(self, ticket: Ticket, now: float) -> bool:
+        if not (self.is_in_use and ticket.claim.permits and self._permits):
+            return True
+        request_class = ticket.line.request_class
+        if request_class.unused_reservation or (ticket.is_starved and not request_class.running):
+            return True
+        bounds = self._bounds_of(request_class, now)
+        if self._keeps_pace(bounds.each_token, now) and self._is_prompt(bounds.first_token, now):
+            return True
+        self.held_back_at = now
+        self.look_at = now + _LOOK * min(bounds.each_token, bounds.first_token / 10)
+        return False
+
+    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
+        return False
+
+    def take(self, ticket: Ticket, now: float) -> None:
+        if self.is_in_use and ticket.claim.permits:
+            if ticket.streams:
+                self._unanswered[ticket] = self._unread_tokens(now) + ticket.cost.prompt
+            reading = self._seconds_to_read(ticket.cost.prompt)
+            self._prompts_end_at = max(now, self._prompts_end_at) + reading
+
+    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
+        if not (self.is_in_use or self._streaming or self._unanswered) or not ticket.claim.permits:
+            return
+        self._unanswered.pop(ticket, None)
+        self._note_presence(ticket.line.request_class, now)
+        if ticket in self._streaming:
+            self._streaming.remove(ticket)
+            self.progress.count_streams(-ticket.size.choices, now)
+            if served.output_tokens and served.chunks:
+                self.progress.calibrate(max(1, served.output_tokens - 1), served.chunks)
+        if served.ending == "completed":
+            self._see_if_within_reach(ticket, served)
+
+    def first_token(self, ticket: Ticket, now: float) -> None:
+        self._streaming.add(ticket)
+        self.progress.count_streams(ticket.size.choices, now)
+        if (tokens := self._unanswered.pop(ticket, None)) is not None:
+            self._first_token.observe((tokens, 1), max(now - ticket.started, 1e-4))
+            self._prompts_seen += 1
+            if self._prompts_seen < 16 or self._prompts_seen % 8 == 0:
+                self._first_token.solve()
+
+    def last_start(self, ticket: Ticket) -> float:
+        """For its first token to come in time."""
+        target = self._target(ticket.line.request_class, "ttft_target")
+        needed = self._first_token.predict((ticket.cost.prompt, 1))
+        return (
+            ticket.arrived + max(target * 0.1, 0.9 * target - 2 * needed)
+            if target < math.inf
+            else target
+        )
+
+    # Whether one more may start
+
+    def _keeps_pace(self, pace: float, now: float) -> bool:
+        if math.isinf(pace):
+            return True
+        unread = max(0, self._prompts_end_at - now)
+        if not self.progress.streams:
+            return unread < pace and self._permits.taken < self._most_running_unwatched(pace)
+        steps, seconds = self.progress.read(now)
+        debt = self._debts.setdefault(pace, _Debt(steps, seconds))
+        owed = debt.owed + (seconds - debt.seconds) - pace * (steps - debt.steps)
+        # Time that was saved long ago is of no use to the streams of today.
+        debt.owed = min(max(owed, -_CREDIT * pace - unread), _DEEPEST_DEBT * pace)
+        debt.steps, debt.seconds = steps, seconds
+        return debt.owed + unread <= 0
+
+    def _most_running_unwatched(self, pace: float) -> float:
+        """With no stream to show the pace, it is known only from requests that have ended."""
+        self._slowdown.learn()
+        if not self._slowdown.counts_tokens:
+            return 2 if self._unanswered else math.inf
+        return self._slowdown.most_running_for(pace)
+
+    def _is_prompt(self, target: float, now: float) -> bool:
+        if math.isinf(target):
+            return True
+        if len(self._unanswered) >= 2:
+            silent_for = now - next(iter(self._unanswered)).started
+            if not self._prompts_seen or silent_for > 2 * _ENGINE_WAIT * target:
+                return False
+        return self._seconds_to_read(self._unread_tokens(now)) <= _ENGINE_WAIT * target
+
+    def _seconds_to_read(self, prompt_tokens: float) -> float:
+        return self._first_token.predict((prompt_tokens, 0))
+
+    def _unread_tokens(self, now: float) -> float:
+        """A stream shows when its prompt has been read. For a plain request it is a forecast."""
+        each = self._seconds_to_read(1)
+        forecast = max(0, self._prompts_end_at - now) / each if each else 0
+        return max(forecast, sum(ticket.cost.prompt for ticket in self._unanswered))
+
+    # Whose targets count
+
+    def _note_presence(self, request_class: RequestClass, now: float) -> None:
+        if now > self._seen_at.get(request_class, -math.inf) + _ABSENT_AFTER:
+            self._bounds_until = -math.inf
+        self._seen_at[request_class] = now
+
+    def _bounds_of(self, request_class: RequestClass, now: float) -> _Bounds:
+        if now >= self._bounds_until:
+            self._bounds, self._bounds_until = {}, now + 0.5
+            in_use = {bounds.each_token for bounds in self._all_bounds(now)}
+            self._debts = {pace: debt for pace, debt in self._debts.items() if pace in in_use}
+        return self._bounds[request_class]
+
+    def _all_bounds(self, now: float) -> Iterator[_Bounds]:
+        by_priority: dict[int, list[RequestClass]] = {}
+        for each in sorted(self._lines.classes.values(), key=lambda each: each.rules.priority):
+            by_priority.setdefault(each.rules.priority, []).append(each)
+        above, running_below = _Bounds(), self._permits.taken
+        for equals in by_priority.values():
+            present = [each for each in equals if self._is_present(each, now)]
+            first, each_token = (
+                min((self._target(each, name) for each in present), default=math.inf)
+                for name in ("ttft_target", "tpot_target")
+            )
+            running = sum(each.running for each in equals)
+            running_below -= running
+            # While less urgent work is what slows a class, to hold that class back would not help.
+            own = math.inf if running_below > running else each_token * _OWN_PACE
+            bounds = _Bounds(min(above.first_token, first), min(above.each_token, own))
+            self._bounds |= dict.fromkeys(equals, bounds)
+            yield bounds
+            above = _Bounds(bounds.first_token, min(above.each_token, each_token * _SPARE_PACE))
+
+    def _is_present(self, each: RequestClass, now: float) -> bool:
+        seen_at = self._seen_at.get(each, -math.inf)
+        return bool(each.running or each.waiting) or now <= seen_at + _ABSENT_AFTER
+
+    def _target(self, request_class: RequestClass, name: str) -> float:
+        if self.out_of_reach.get((request_class.name, name), 0) >= _MISSES_TO_BE_SURE:
+            return math.inf
+        return getattr(request_class.rules, name) or math.inf
+
+    def missed_when_idle(self) -> list[tuple[str, str]]:
+        """Classes and their targets that are left aside, until a request meets them after all."""
+        return [key for key, misses in self.out_of_reach.items() if misses >= _MISSES_TO_BE_SURE]
+
+    def _see_if_within_reach(self, ticket: Ticket, served: Served) -> None:
+        request_class = ticket.line.request_class
+        took = {"ttft_target": served.first_token_after, "tpot_target": served.seconds_a_token}
+        for name, seconds in took.items():
+            if seconds is None or (target := getattr(request_class.rules, name)) is None:
+                continue
+            key = request_class.name, name
+            if seconds <= target:
+                self.out_of_reach.pop(key, None)
+            elif (self._permits.peak_since(ticket) or 0) <= ticket.claim.permits + 2:
+                self.out_of_reach[key] = self.out_of_reach.get(key, 0) + 1
+
+
+@dataclass
+class _LateLine:
+    waiters: dict[Ticket, None]
+    window_ends: float = -math.inf
+    growth: int = 0  # in this window: those that became late, less the late ones that started
+    windows_of_growth: int = 0
+
+
+class Lateness:
+    """A burst makes waiters late once, and they are served after it. If ever more become late for
+    several windows on end, those that are late would never be served, and are refused."""
+
+    def __init__(self, lines: Lines, pace: Pace) -> None:
+        self._lines, self._pace = lines, pace
+        self._by_last_start: Ranking[Ticket] = Ranking()
+        self._late: dict[RequestClass, _LateLine] = {}
+
+    def watch(self, waiter: Ticket) -> None:
+        if self._pace.is_in_use and (last_start := self._pace.last_start(waiter)) < math.inf:
+            self._by_last_start.put(waiter, (last_start, waiter.number))
+
+    def forget(self, waiter: Ticket, has_started: bool) -> None:
+        self._by_last_start.discard(waiter)
+        if waiter.standing is Standing.LATE:
+            late = self._late[waiter.line.request_class]
+            del late.waiters[waiter]
+            late.growth -= has_started
+
+    def next_look(self) -> float:
+        return self._by_last_start.first_key()[0] if self._by_last_start else math.inf
+
+    def to_refuse(self, now: float) -> Iterator[Ticket]:
+        while now >= self.next_look():
+            self._by_last_start.discard(ticket := self._by_last_start[0])
+            request_class = ticket.line.request_class
+            if 0 in (request_class.rules.max_concurrent, ticket.line.tenant.rules.max_concurrent):
+                continue  # it is paused, which is no overload
+            late = self._late.setdefault(request_class, _LateLine({}))
+            ticket.standing, late.waiters[ticket] = Standing.LATE, None
+            if ticket in self._lines:
+                self._lines.put(ticket)
+            if self._lasts(late, max(10, 5 * (request_class.rules.ttft_target or 0)), now):
+                yield from list(late.waiters)
+
+    def _lasts(self, late: _LateLine, window: float, now: float) -> bool:
+        if now >= late.window_ends:
+            has_grown = late.growth > 0 and now < late.window_ends + window / 2
+            late.windows_of_growth = late.windows_of_growth + 1 if has_grown else 0
+            late.window_ends, late.growth = now + window, 0
+        late.growth += 1
+        return late.windows_of_growth >= _WINDOWS_TO_LAST
