@@ -11,6 +11,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .config.settings import PREFIX, Settings, SettingsError, origins
+from .config.shown import shown
 from .engines.link import EngineLink
 from .gpu.device import Device, DeviceError, MemoryReading, Monitor
 from .gpu.pressure import OnPressure
@@ -183,14 +184,13 @@ def announce(
     drains: bool,
 ) -> None:
     settings, device = configuration.settings, configuration.device
-    in_force = settings.model_dump() | {
+    in_force = shown(settings) | {
         "max_concurrent": limits.permits,
         "token_budget": limits.token_budget,
         "routes": routes,
         "drain_on_sigterm": drains,
         "memory": device.name if device else "off",
         "shared": settings.shared and without_password(settings.shared.get_secret_value()),
-        "admin_token": settings.admin_token and "***",
     }
     sources = {"max_concurrent": "default"} | configuration.origins
     sources |= dict.fromkeys(limits.from_engine, "engine")

@@ -8,6 +8,7 @@ import pytest
 from fastapi import FastAPI
 from starlette.testclient import TestClient
 
+from asgi_admission import Settings
 from asgi_admission.gpu.neighbours import load_consumers
 from tests.programs import needs_program
 
@@ -35,9 +36,11 @@ def test_python(log, code):
 
 
 @pytest.mark.parametrize("code", snippets("toml"))
-def test_a_consumers_file(tmp_path, code):
-    (tmp_path / "consumers.toml").write_text(code)
-    assert len(load_consumers(tmp_path / "consumers.toml")) == code.count("[consumers.")
+def test_a_settings_file(tmp_path, code):
+    (tmp_path / "admission.toml").write_text(code)
+    settings = Settings(config=tmp_path / "admission.toml")
+    assert len(settings.classes) == code.count("[classes.")
+    assert len(load_consumers(settings.consumers or {})) == code.count("[consumers.")
 
 
 @pytest.mark.parametrize("code", snippets("yaml") + snippets("promql"))

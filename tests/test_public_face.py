@@ -66,6 +66,10 @@ def test_names_and_signatures():
 
 
 SETTINGS = {
+    "config": None,
+    "classes": {},
+    "tenants": {},
+    "classify": None,
     "max_concurrent": None,
     "max_queue": 1024,
     "queue_timeout": 600,
@@ -117,11 +121,11 @@ def test_the_settings_reference_is_true():
     assert sorted(name.lower() for name, _, _ in rows) == sorted(SETTINGS)
     for name, default, meaning in rows:
         name, field = name.lower(), Settings.model_fields[name.lower()]
-        if field.default is None:
+        if field.default in (None, {}):
             assert default == "unset" or "engine" in default, name
         elif name != "exempt_routes":
             assert getattr(Settings(**{name: default.strip("`")}), name) == field.default, name
-        choices = get_args(field.annotation) if field.default is not None else ()
+        choices = get_args(field.annotation) if field.default not in (None, {}) else ()
         if name != "exempt_routes":
             assert [c for c in choices if str(c) not in default + meaning] == [], name
     exempt = {route.removeprefix("* *") for route in DEFAULT_EXEMPT}
@@ -238,7 +242,8 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ([], "demo top report gpu sglang"),
+        ([], "check demo top report gpu sglang"),
+        (["check"], "FILE --digest"),
         (["demo"], "--serve --port"),
         (["top"], "URL --token --interval --once"),
         (["report"], "FILE --json --request"),

@@ -12,11 +12,12 @@ from collections.abc import Sequence
 
 from ..config.settings import SettingsError
 from ..telemetry.log import tell_operator
-from . import demo, gpu, report, top
+from . import check, demo, gpu, report, top
 from .errors import CommandError
 from .wording import printable
 
 _COMMANDS = {
+    "check": (check, "show the settings in force, and those that can have no effect"),
     "demo": (demo, "play clients against a simulated engine"),
     "top": (top, "watch a server's permits, queue and requests"),
     "report": (report, "sum up a log, or tell one request's story"),

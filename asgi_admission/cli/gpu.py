@@ -97,7 +97,7 @@ def _sample(source: Literal["nvml", "mlx"]) -> Sample:
     return answer.result()
 
 
-def _consumers(path: str) -> Sequence["Consumer"]:
+def _consumers(path: str | dict[str, object]) -> Sequence["Consumer"]:
     from ..gpu.neighbours import ConsumersError, load_consumers
 
     try:

@@ -1,1 +1,1 @@
-"""The settings: their names, their units and the routes that they name."""
+"""The settings: their names and units, their sources, and the classes and routes that they name."""

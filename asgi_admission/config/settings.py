@@ -1,57 +1,55 @@
-"""Every setting: `ADMISSION_<NAME>` in the environment, or a keyword, which wins."""
+"""Every setting: a keyword, `ADMISSION_<NAME>` in the environment, or a line of the file."""
 
-import difflib
-import os
-from collections.abc import Mapping
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
-from pydantic_settings import (
-    BaseSettings,
-    InitSettingsSource,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-)
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ..scheduler.ticket import PolicyName
 from . import units
+from .fields import (
+    DEFAULT,
+    DURATION,
+    POLICIES,
+    ROUTES,
+    SIZE,
+    TABLES,
+    Bytes,
+    ClassSettings,
+    Count,
+    Duration,
+    Header,
+    Limit,
+    OptionalBytes,
+    OptionalRoutes,
+    OptionalTimeout,
+    Switch,
+    TenantSettings,
+    Timeout,
+    choice,
+    size,
+    whole,
+)
+from .keys import HOW_TO_DIGEST, is_credential_header, looks_like_key, without_keys
 from .routes import DEFAULT_EXEMPT
+from .sources import PREFIX, Place, SettingsError, Sources, misspelt_variables
 
-PREFIX = "ADMISSION_"
-
-_choice = BeforeValidator(units.choice)
-_whole = BeforeValidator(units.whole_number)
-_size = BeforeValidator(units.size)
-_SIZE = "such as 1048576, 512MiB or 1.5 GB"
-_SECRETS = ("shared", "admin_token")
-_DURATION = "such as 30, 30s, 500ms or 2m"
-_ROUTES = "routes with commas between them, such as POST /v1/*, GET /stream"
-
-# A description completes the sentence "It accepts ...".
-Limit = Annotated[int | None, _whole, Field(ge=1, description="a whole number, 1 or more")]
-Duration = Annotated[
-    float, BeforeValidator(units.duration), Field(ge=0, description=f"a duration, {_DURATION}")
-]
-Timeout = Annotated[
-    float,
-    BeforeValidator(units.duration),
-    Field(gt=0, description=f"a duration above zero, {_DURATION}"),
-]
-OptionalTimeout = Annotated[
-    float | None,
-    BeforeValidator(units.duration),
-    Field(gt=0, description=f"a duration above zero, {_DURATION}"),
-]
-Bytes = Annotated[int, _size, Field(gt=0, description=f"a size above zero, {_SIZE}")]
-OptionalBytes = Annotated[int | None, _size, Field(gt=0, description=f"a size above zero, {_SIZE}")]
-Switch = Annotated[bool, _choice, Field(description="true or false")]
-Header = Annotated[
-    str | None, BeforeValidator(units.header_name), Field(description="the name of an HTTP header")
+__all__ = [
+    "PREFIX",
+    "ClassSettings",
+    "Settings",
+    "SettingsError",
+    "TenantSettings",
+    "load_classify",
+    "origins",
+    "unknown_variables",
 ]
 
-
-class SettingsError(ValueError):
-    """Its message names each bad setting and what it accepts."""
+_NEVER_SHOWN = ("shared", "admin_token", "consumers", "keys", "tenants", "headers")
 
 
 class Settings(BaseSettings):
@@ -59,21 +57,18 @@ class Settings(BaseSettings):
         env_prefix=PREFIX, frozen=True, extra="forbid", validate_default=False
     )
 
+    config: Annotated[str | None, Field(description="the path of a TOML file")] = None
     max_concurrent: Limit = None
-    max_queue: Annotated[int, _whole, Field(description="a whole number, 0 or more")] = 1024
+    max_queue: Count = 1024
     queue_timeout: Duration = 600.0
-    reject_status: Annotated[Literal[503, 429], _whole, Field(description="503 or 429")] = 503
-    routes: Annotated[
-        tuple[str, ...] | None,
-        BeforeValidator(units.routes),
-        Field(min_length=1, description=_ROUTES),
-    ] = None
+    reject_status: Annotated[Literal[503, 429], whole, Field(description="503 or 429")] = 503
+    routes: OptionalRoutes = None
     exempt_routes: Annotated[
-        tuple[str, ...], BeforeValidator(units.routes), Field(description=_ROUTES)
+        tuple[str, ...], BeforeValidator(units.routes), Field(description=ROUTES)
     ] = DEFAULT_EXEMPT
     on_disconnect: Annotated[
         Literal["auto", "cancel", "wait", "release"],
-        _choice,
+        choice,
         Field(description="auto, cancel, wait or release"),
     ] = "auto"
     disconnect_grace: Duration = 1.0
@@ -88,13 +83,11 @@ class Settings(BaseSettings):
         BeforeValidator(units.log_target),
         Field(description="stderr, stdout, logging or the path of a file"),
     ] = "stderr"
-    log_format: Annotated[Literal["json", "text"], _choice, Field(description="json or text")] = (
+    log_format: Annotated[Literal["json", "text"], choice, Field(description="json or text")] = (
         "json"
     )
-    policy: Annotated[
-        PolicyName, _choice, Field(description="fifo, shortest_first, priority, fair or adaptive")
-    ] = "fifo"
-    overload: Annotated[Literal["auto", "off"], _choice, Field(description="auto or off")] = "auto"
+    policy: Annotated[PolicyName, choice, Field(description=POLICIES)] = "fifo"
+    overload: Annotated[Literal["auto", "off"], choice, Field(description="auto or off")] = "auto"
     ttft_target: OptionalTimeout = None
     tpot_target: OptionalTimeout = None
     starvation_timeout: Duration = 120.0
@@ -107,17 +100,27 @@ class Settings(BaseSettings):
         BeforeValidator(units.weights),
         Field(description="a weight above zero for each tenant, once, such as gold=4,free=1"),
     ] = None
+    classes: dict[str, ClassSettings] = {}  # in the order in which they are tried
+    tenants: dict[str, TenantSettings] = {}
+    classify: Annotated[
+        str | None,
+        BeforeValidator(units.function_name),
+        Field(description="module:function, such as my_app.hooks:classify"),
+    ] = None
     token_budget: Limit = None
     memory: Annotated[
-        Literal["off", "nvml", "mlx"], _choice, Field(description="off, nvml or mlx")
+        Literal["off", "nvml", "mlx"], choice, Field(description="off, nvml or mlx")
     ] = "off"
-    headroom: Annotated[int, _size, Field(description=f"a size, {_SIZE}")] = 1 << 30
+    headroom: Annotated[int, size, Field(description=f"a size, {SIZE}")] = 1 << 30
     model: Annotated[
         str | None, Field(description="a config.json, its folder or a cached hub name")
     ] = None
     kv_bytes_per_token: OptionalBytes = None
     request_memory: OptionalBytes = None
-    consumers: Annotated[str | None, Field(description="the path of a TOML file")] = None
+    consumers: Annotated[
+        str | dict[str, Any] | None,
+        Field(repr=False, description="the path of a TOML file, or [consumers.NAME] tables"),
+    ] = None
     shared: Annotated[
         SecretStr | None,
         BeforeValidator(units.store_url),
@@ -127,12 +130,12 @@ class Settings(BaseSettings):
         "default"
     )
     shared_fallback: Annotated[
-        Literal["local", "reject"], _choice, Field(description="local or reject")
+        Literal["local", "reject"], choice, Field(description="local or reject")
     ] = "local"
     shared_lease: Annotated[
         float,
         BeforeValidator(units.duration),
-        Field(ge=0.1, description=f"a duration of 100ms or more, {_DURATION}"),
+        Field(ge=0.1, description=f"a duration of 100ms or more, {DURATION}"),
     ] = 10.0
     admin_prefix: Annotated[
         str,
@@ -146,14 +149,25 @@ class Settings(BaseSettings):
     ] = None
 
     def __init__(self, **keywords: Any) -> None:
-        given = _cleaned(keywords)
+        sources = Sources(type(self), keywords)
         try:
-            super().__init__(**given)
+            super().__init__(**sources.values)
+            problems = list(self._conflicts(sources))
         except ValidationError as error:
-            values = {**_cleaned(_environment()), **given}
-            names = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
-            problems = (_problem(name, values[name], name in given) for name in names)
-            raise SettingsError("\n".join(problems)) from None
+            locations = (tuple(map(str, problem["loc"])) for problem in error.errors())
+            places = dict.fromkeys(at[: 3 if at[0] in TABLES else 1] for at in locations)
+            problems = [self._problem(place, sources) for place in places]
+        if problems:
+            raise SettingsError("\n".join(problems))
+
+    def __hash__(self) -> int:
+        return hash(tuple(value for _, value in self if not isinstance(value, dict)))
+
+    @property
+    def names_tenants(self) -> bool:
+        """Whether a header or a hook may give a request any text at all as its tenant."""
+        header = self.tenant_header
+        return bool(self.classify or (header and not is_credential_header(header)))
 
     @classmethod
     def settings_customise_sources(
@@ -164,60 +178,73 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # The stock source insists on JSON for lists, and would merge a keyword's weights.
-        wanted = cls.model_fields.keys() - init_settings().keys()
-        values = {name: v for name, v in _cleaned(_environment()).items() if name in wanted}
-        return init_settings, InitSettingsSource(settings_cls, values)
+        # `Sources` has merged them: the stock ones insist on JSON for lists, and merge weights.
+        return (init_settings,)
+
+    @classmethod
+    def _problem(cls, place: Place, sources: Sources) -> str:
+        field = TABLES.get(place[0], cls).model_fields.get(place[-1])
+        if field is None:
+            return sources.unknown(place)
+        value = functools.reduce(operator.getitem, place, sources.values)
+        shown = "not usable" if place[-1] in _NEVER_SHOWN else without_keys(repr(value))
+        return f"{sources.describe(place)} is {shown}. It accepts {field.description}."
+
+    def _conflicts(self, sources: Sources) -> Iterator[str]:
+        is_key = functools.partial(looks_like_key, may_be_an_id=self.names_tenants)
+        advice = f"Use its digest; {HOW_TO_DIGEST}. If it is an id, set TENANT_HEADER or CLASSIFY."
+        for name, each in self.classes.items():
+            if any(map(is_key, each.tenants or ())):
+                subject = sources.describe(("classes", name, "tenants"))
+                yield f"{subject} holds what looks like an API key. {advice}"
+        owners = {name: name for name in self.tenants}
+        for name, tenant in self.tenants.items():
+            if is_key(name):
+                subject = sources.describe(("tenants", name))
+                yield f"{subject} is named by what looks like an API key. {advice}"
+            if name == DEFAULT and tenant.keys:
+                subject = sources.describe(("tenants", name, "keys"))
+                yield f"{subject} cannot be set: that table is for each tenant that is not listed."
+            for key in tenant.keys:
+                if (owner := owners.setdefault(key, name)) != name:
+                    subject = sources.describe(("tenants", name, "keys"))
+                    yield (
+                        f"{subject} holds {key}, which is already the tenant "
+                        f"{without_keys(owner)}. A key belongs to one tenant."
+                    )
 
 
 def origins(keywords: Mapping[str, object]) -> dict[str, str]:
-    """Where each setting's value came from, unless it is the default."""
-    found = dict.fromkeys(_cleaned(_environment()), "environment")
-    found |= dict.fromkeys(_cleaned(keywords), "keyword")
-    return {name: found[name] for name in Settings.model_fields if name in found}
+    """Where each setting's value came from, unless it is the default. It reads the file.
+
+    For classes and tenants, this is the strongest source that has a part in them.
+    """
+    found = Sources(Settings, keywords).origins
+    return {name: found[name,] for name in Settings.model_fields if (name,) in found}
 
 
 def unknown_variables() -> list[str]:
     """A warning for each `ADMISSION_*` that is no setting."""
     return [
-        f"{PREFIX}{name.upper()} is not a setting, and is ignored. "
-        f"The nearest is {PREFIX}{_nearest(name).upper()}."
-        for name in _environment()
-        if name not in Settings.model_fields
+        f"{wrong} is not a setting, and is ignored. The nearest is {right}."
+        for wrong, right in misspelt_variables(Settings.model_fields)
     ]
 
 
-def _environment() -> dict[str, str]:
-    # Of two spellings of one name, the documented one comes last and wins.
-    names = sorted(os.environ, key=lambda name: name == units.folded(name).upper())
-    return {
-        folded.removeprefix(PREFIX.lower()): os.environ[name]
-        for name in names
-        if (folded := units.folded(name.lstrip("\ufeff"))).startswith(PREFIX.lower())
-    }
-
-
-def _cleaned(values: Mapping[str, object]) -> dict[str, Any]:
-    cleaned = {}
-    for name, value in values.items():
-        if isinstance(value, SecretStr):
-            value = value.get_secret_value()
-        if isinstance(value, str | os.PathLike):
-            value = units.unquoted(os.fspath(value)) or None
-        if value is not None:
-            cleaned[units.folded(name)] = value
-    return cleaned
-
-
-def _nearest(name: str) -> str:
-    return difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0)[0]
-
-
-def _problem(name: str, value: object, is_keyword: bool) -> str:
-    field = Settings.model_fields.get(name)
-    if field is None:
-        return f"The keyword {name} is not a setting. The nearest is {_nearest(name)}."
-    variable = PREFIX + name.upper()
-    subject = f"The keyword {name} ({variable})" if is_keyword else variable
-    shown = "not usable" if name in _SECRETS else repr(value)
-    return f"{subject} is {shown}. It accepts {field.description}."
+def load_classify(name: str) -> Callable[..., Any]:
+    """The function that `CLASSIFY` names. Raises SettingsError."""
+    subject = f"{PREFIX}CLASSIFY is {name!r}"
+    try:
+        function: object = pkgutil.resolve_name(name)
+    except Exception as error:
+        module = name.partition(":")[0]
+        is_absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(
+            f"{error.name}."
+        )
+        raise SettingsError(
+            f"{subject}, which cannot be loaded: {type(error).__name__}: {error}."
+            + " Install the module, or add its folder to PYTHONPATH." * is_absent
+        ) from error
+    if not callable(function):
+        raise SettingsError(f"{subject}, which is a {type(function).__name__}, not a function.")
+    return function

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from datetime import timedelta
 
+from .keys import is_credential_header, is_digest
 from .routes import normal_route
 
 _SECONDS = {
@@ -20,6 +21,7 @@ _BYTES = {"": 1, "b": 1, "bytes": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _QUANTITY = re.compile(r"\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
+_END_OF_A_WEIGHT = re.compile(r"""(=\s*["']?[\d.]+["']*)[;|&\s]+""")
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 
 
@@ -28,6 +30,13 @@ def unquoted(text: str) -> str:
     while len(text) >= 2 and text[0] + text[-1] in _QUOTES and text[0] not in text[1:-1]:
         text = text[1:-1].strip()
     return text
+
+
+def from_json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError from None
 
 
 def folded(name: str) -> str:
@@ -39,10 +48,19 @@ def choice(value: object) -> object:
 
 
 def whole_number(value: object) -> int:
-    number = _quantity(value, {"": 1})
-    if number != int(number):
+    read = number(value)
+    if read != int(read):
         raise ValueError(value)
-    return int(number)
+    return int(read)
+
+
+def integer(value: object) -> int:
+    text = unquoted(str(value))
+    return -whole_number(text[1:]) if text.startswith("-") else whole_number(text)
+
+
+def number(value: object) -> float:
+    return _quantity(value, {"": 1})
 
 
 def duration(value: object) -> float:
@@ -59,15 +77,51 @@ def routes(value: object) -> tuple[str, ...]:
 
 def weights(value: object) -> dict[str, float]:
     if isinstance(value, str) and value.startswith("{"):
-        value = json.loads(value)
+        value = from_json(value)
+    elif isinstance(value, str) and not value.startswith("["):
+        value = _END_OF_A_WEIGHT.sub(r"\1,", value)  # `gold=4;free=1` is two tenants
     if isinstance(value, Mapping):
         pairs = [(str(name), weight) for name, weight in value.items()]
     else:
         pairs = [item.rpartition("=")[::2] for item in _items(value)]
-    read = {unquoted(name).lower(): _quantity(weight, {"": 1}) for name, weight in pairs}
+    read = {unquoted(name).lower(): number(weight) for name, weight in pairs}
     if "" in read or len(read) != len(pairs) or not all(read.values()):
         raise ValueError(value)
     return read
+
+
+def names(value: object) -> tuple[str, ...]:
+    items = _items(value.replace(";", ",") if isinstance(value, str) else value)
+    return tuple(dict.fromkeys(item.lower() for item in items))
+
+
+def digests(value: object) -> tuple[str, ...]:
+    if not all(map(is_digest, read := names(value))):
+        raise ValueError
+    return read
+
+
+def header_values(value: object) -> dict[str, str]:
+    if isinstance(value, str):
+        value = from_json(value) if value.startswith("{") else value.replace(";", ",")
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        pairs = [tuple(re.split("[=:]", item, maxsplit=1)) for item in _items(value)]
+    if not all(isinstance(text, str | int) for _, text in pairs):
+        raise ValueError
+    read = {header_name(unquoted(str(name))): unquoted(str(text)).lower() for name, text in pairs}
+    secrets = (text for name, text in read.items() if is_credential_header(name))
+    if len(read) != len(pairs) or not all(read.values()) or not all(map(is_digest, secrets)):
+        raise ValueError
+    return read
+
+
+def function_name(value: object) -> str:
+    module, _, function = (part.strip() for part in str(value).partition(":"))
+    if not all(part.isidentifier() for part in f"{module}.{function}".split(".")):
+        raise ValueError(value)
+    return f"{module}:{function}"
 
 
 def header_name(value: object) -> str:
@@ -113,7 +167,7 @@ def _quantity(value: object, units: Mapping[str, float]) -> float:
 
 def _items(value: object) -> list[str]:
     if isinstance(value, str):
-        value = json.loads(value) if value.startswith("[") else re.split(r"[,\n]", value)
+        value = from_json(value) if value.startswith("[") else re.split(r"[,\n]", value)
     if not isinstance(value, list | tuple | set) or not all(isinstance(v, str) for v in value):
         raise ValueError(value)
     return [item for item in map(unquoted, value) if item]

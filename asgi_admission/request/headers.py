@@ -1,7 +1,5 @@
 """What a request's headers say: its ids, who is asking, how urgently and for how long."""
 
-import functools
-import hashlib
 import math
 import os
 import random
@@ -10,11 +8,11 @@ from collections.abc import Iterable
 
 from starlette.types import Scope
 
+from ..config.keys import is_credential_header, key_digest
 from ..telemetry.record import MAX_TEXT
 
 _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
-_CREDENTIAL = re.compile("auth|key|token|secret|passw|cookie|session|jwt|credential|signature")
 _INTEGER = re.compile(rb"\s*[+-]?\d{1,15}\s*")
 
 _ids = random.Random()  # our own, since an app may seed the global one alike in every worker
@@ -66,11 +64,11 @@ class Caller:
 
     def tenant(self, header: str | None) -> str | None:
         if header and (named := self._configured(header)):
-            is_secret = _CREDENTIAL.search(header)
-            return _digest(named) if is_secret else named.decode(errors="replace")[:MAX_TEXT]
+            is_secret = is_credential_header(header)
+            return key_digest(named) if is_secret else named.decode(errors="replace")[:MAX_TEXT]
         for name in (b"authorization", b"x-api-key", b"api-key"):
             if name in self._headers and (key := self._headers[name].strip()):
-                return _digest(key)
+                return key_digest(key)
         return str(self._client[0])[:MAX_TEXT] if self._client else None
 
     def patience(self, stream: bool) -> tuple[float, float]:
@@ -98,10 +96,3 @@ def _seconds(value: bytes | None) -> float:
     except ValueError:
         return math.inf
     return seconds if seconds > 0 else math.inf  # Envoy's 0 means no timeout
-
-
-@functools.lru_cache(256)
-def _digest(credential: bytes) -> str:
-    scheme, _, key = credential.partition(b" ")
-    key = key.strip() if scheme.lower() == b"bearer" else credential
-    return "key-" + hashlib.sha256(key).hexdigest()[:12]

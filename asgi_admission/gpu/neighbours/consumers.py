@@ -50,7 +50,9 @@ _HOST = re.compile(r"[\w.:-]+", re.ASCII)
 _HAS_HOST = re.compile(r"\w+://|[^/?]*:\d+(/|$)")
 
 
-def load_consumers(path: str | os.PathLike[str]) -> tuple[Consumer, ...]:
+def load_consumers(path: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Consumer, ...]:
+    if isinstance(path, Mapping):  # the [consumers.*] tables of the settings' own file
+        return _consumers({"consumers": path})
     try:
         return _consumers(tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig")))
     except OSError as error:

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from asgi_admission import Settings
+from asgi_admission.config.settings import load_classify
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,9 @@ from asgi_admission import Settings
             "tenant_weights",
             [
                 "gold=4,free=1",
+                "gold=4;free=1",
+                "gold=4 free=1",
+                "gold = '4' | free = 1;",
                 " Gold = 4, free=1.0",
                 '{"gold": 4, "free": 1}',
                 '["gold=4","free=1"]',
@@ -89,3 +93,39 @@ def test_every_bad_value_is_reported_at_once(monkeypatch):
     monkeypatch.setenv("ADMISSION_POLICY", "x")
     with pytest.raises(ValueError, match=r"keyword max_queue .*\nADMISSION_POLICY"):
         Settings(max_queue=True)
+
+
+def test_settings_can_be_copied_and_hashed():
+    settings = Settings(classes={"b": {"models": "m"}}, tenants={"t": {"weight": 2}})
+    assert Settings(**settings.model_dump()).model_dump() == settings.model_dump()
+    assert Settings(classes=settings.classes).classes == settings.classes
+    assert len({Settings(), Settings()}) == 1
+
+
+def test_a_policy_that_was_set_can_be_told_from_the_default(monkeypatch, from_file):
+    assert "policy" not in from_file("max_queue = 1").model_fields_set
+    assert "policy" in from_file('policy = "fifo"').model_fields_set
+    monkeypatch.setenv("ADMISSION_POLICY", "fifo")
+    assert "policy" in Settings().model_fields_set
+
+
+def test_classify_is_loaded_by_name():
+    assert load_classify(Settings(classify=" pathlib : Path.cwd").classify)() == Path.cwd()
+    with pytest.raises(ValueError, match="It accepts module:function"):
+        Settings(classify="hooks.classify")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("no_such_package.hooks:f", "PYTHONPATH"),
+        ("os:no_such_function", "no attribute 'no_such_function'"),
+        ("os:sep", "a str, not a function"),
+        ("broken_hooks:f", "No module named 'its_dependency'.$"),
+    ],
+)
+def test_a_classify_that_cannot_be_loaded_names_the_cause(monkeypatch, tmp_path, name, cause):
+    (tmp_path / "broken_hooks.py").write_text("import its_dependency")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match=f"^ADMISSION_CLASSIFY is '{name}'.*{cause}"):
+        load_classify(name)

@@ -1,0 +1,54 @@
+"""API keys: the digest that stands for one, and how to keep one that was written out unseen."""
+
+import functools
+import hashlib
+import ipaddress
+import re
+
+HIDDEN = "***"
+HOW_TO_DIGEST = "`asgi-admission check --digest` makes one from a key"
+
+_DIGEST = re.compile(r"key-[0-9a-f]{12}", re.IGNORECASE)
+_CREDENTIAL = re.compile("auth|key|token|secret|passw|cookie|session|jwt|credential|signature")
+_KEY_PREFIX = re.compile(
+    r"bearer\s|sk[-_]|(gsk|hf|ghp|xai|nvapi)[-_][\w-]{16}|(aiza|eyj)[\w-]{16}|token-\w*\d",
+    re.IGNORECASE,
+)
+_UNBROKEN = re.compile(r"[a-z0-9]{16,}|[0-9a-f]{8}-[0-9a-f-]{27}", re.IGNORECASE)
+_WORD = re.compile(r"(?:bearer\s+)?[\w.+/~-]+", re.IGNORECASE)
+
+
+@functools.lru_cache(256)
+def key_digest(credential: bytes) -> str:
+    """The same for a key and for `Bearer <key>`."""
+    scheme, _, key = credential.partition(b" ")
+    key = key.strip() if scheme.lower() == b"bearer" else credential
+    return "key-" + hashlib.sha256(key).hexdigest()[:12]
+
+
+def is_credential_header(name: str) -> bool:
+    return _CREDENTIAL.search(name) is not None
+
+
+def is_digest(text: str) -> bool:
+    return _DIGEST.fullmatch(text) is not None
+
+
+def is_digest_or_address(text: str) -> bool:
+    """Whether a request can have this tenant although no header or hook names it."""
+    try:
+        return is_digest(text) or bool(ipaddress.ip_address(text))
+    except ValueError:
+        return False
+
+
+def looks_like_key(text: str, *, may_be_an_id: bool = False) -> bool:
+    """A customer's id looks as random as a key, so where one is expected only a prefix tells."""
+    if _KEY_PREFIX.match(text):
+        return True
+    runs = () if may_be_an_id else _UNBROKEN.findall(text)
+    return any(len(run) >= 24 or len(re.findall(r"\d+", run)) > 2 for run in runs)
+
+
+def without_keys(text: str) -> str:
+    return _WORD.sub(lambda word: HIDDEN if looks_like_key(word[0]) else word[0], text)
