@@ -1,5 +1,6 @@
 """Puts together what is known of a request, for its log line and for the gate to learn from."""
 
+import functools
 import math
 from typing import Any, Literal
 
