@@ -25,25 +25,42 @@ class Controller:
         self.observers: list[Callable[[], None]] = []  # called under the lock, after each step
         self.terminating = False
         self._decisions: dict[Ticket, asyncio.Future[None]] = {}
+        self._on_preempt: dict[Ticket, Callable[[], None]] = {}
         self._timers: weakref.WeakKeyDictionary[
             asyncio.AbstractEventLoop, tuple[float, weakref.ref[asyncio.TimerHandle]]
         ] = weakref.WeakKeyDictionary()
 
-    def enter(self, ticket: Ticket) -> asyncio.Future[None] | None:
+    def enter(
+        self, ticket: Ticket, on_preempt: Callable[[], None] | None = None
+    ) -> asyncio.Future[None] | None:
         """If it has to wait: a future for when it runs, is refused or has left. The caller must
-        `leave` in any case."""
+        `leave` in any case. A ticket that was preempted enters again, once its work has stopped."""
         with self.lock:
-            self._carry_out(self.gate.arrive(ticket, self.now()))
-            if ticket.state is State.RUNNING or ticket.state is State.REFUSED:
-                return None
-            decision = self._decisions[ticket] = asyncio.get_running_loop().create_future()
+            enter = self.gate.arrive if ticket.state is State.NEW else self.gate.requeue
+            self._on_preempt.pop(ticket, None)
+            ticket.can_be_preempted = on_preempt is not None
+            decided = enter(ticket, self.now())
+            decision = None
+            if ticket.state is not State.RUNNING and ticket.state is not State.REFUSED:
+                decision = self._decisions[ticket] = asyncio.get_running_loop().create_future()
+            if on_preempt is not None:
+                self._on_preempt[ticket] = on_preempt
+            self._carry_out(decided)
             return decision
+
+    def spare(self, ticket: Ticket) -> None:
+        """It has begun to answer, so it can no longer be preempted."""
+        with self.lock:
+            self._on_preempt.pop(ticket, None)
+            self.gate.preemption.spare(ticket)
+            self.step(self.gate.decide)
 
     def leave(self, ticket: Ticket, served: Served) -> int | None:
         """Returns `peak_in_flight`."""
         with self.lock:
             peak = self.gate.permits.peak_since(ticket)
             decided = self.gate.leave(ticket, served, self.now())
+            self._on_preempt.pop(ticket, None)
             if self._decisions or self.observers:
                 self._carry_out([ticket, *decided])
             return peak
@@ -87,6 +104,9 @@ class Controller:
             for ticket in decided:
                 if decision := self._decisions.pop(ticket, None):
                     resolve(decision)
+        for ticket in self.gate.preemption.take_orders():
+            if preempt := self._on_preempt.get(ticket):
+                preempt()
         if self.gate.has_waiters:
             self._keep_timer()
         for observer in self.observers:

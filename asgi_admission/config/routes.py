@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from starlette.types import Scope
 
-_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "*")
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "WS", "*")
 
 EVERY_POST = ("POST /*",)
 DEFAULT_EXEMPT = tuple(
@@ -65,5 +65,6 @@ class Routes:
         outer = scope.get("root_path", "").rstrip("/") + inner
         # A router whose pattern ends in `$` also serves the path with a newline after it.
         paths = {path.rstrip("/\n") or "/" for path in (inner, outer)}
-        patterns = (*self._patterns.get(scope["method"], ()), *self._patterns.get("*", ()))
+        any_method = "*" if scope["method"] != "WS" else ""
+        patterns = (*self._patterns.get(scope["method"], ()), *self._patterns.get(any_method, ()))
         return any(pattern.match(path) for path in paths for pattern in patterns)

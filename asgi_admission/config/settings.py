@@ -77,6 +77,8 @@ class Settings(BaseSettings):
     body_timeout: Timeout = 60.0
     send_timeout: Timeout = 60.0
     stall_warning: Timeout = 120.0
+    run_timeout: OptionalTimeout = None
+    keepalive: OptionalTimeout = None
     drain_on_sigterm: Switch = True
     log: Annotated[
         str,
@@ -86,6 +88,7 @@ class Settings(BaseSettings):
     log_format: Annotated[Literal["json", "text"], choice, Field(description="json or text")] = (
         "json"
     )
+    log_client: Switch = False
     policy: Annotated[PolicyName, choice, Field(description=POLICIES)] = "fifo"
     overload: Annotated[Literal["auto", "off"], choice, Field(description="auto or off")] = "auto"
     ttft_target: OptionalTimeout = None

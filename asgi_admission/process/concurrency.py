@@ -108,3 +108,79 @@ class Interrupts(dict[Any, int]):
         if earlier_cancels is None:
             return False
         return not COUNTS_CANCELS or task.uncancel() <= earlier_cancels
+
+
+class Workers:
+    """A few threads, which exist only while there is work. One that hangs is replaced."""
+
+    _MOST_HUNG = 64
+
+    def __init__(self, name: str, count: int) -> None:
+        self._name, self._count = name, count
+        self._lock = threading.Lock()
+        self._pending: dict[Future[Any], tuple[Future[Any], Callable[[], Any]]] = {}
+        self._hung: set[Future[Any]] = set()
+        self._threads = 0  # without the hung ones
+
+    @property
+    def waiting(self) -> int:
+        return len(self._pending)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._threads >= self._count
+
+    async def call(self, work: Callable[[], T], timeout: float | None = None) -> T:
+        """The timeout counts from when a thread takes it up."""
+        if len(self._hung) >= self._MOST_HUNG:
+            raise TimeoutError
+        begun, ended = running_future(), running_future()
+        with self._lock:
+            if is_queued := self.is_busy:
+                self._pending[ended] = begun, work
+            else:
+                self._threads += 1
+        if not is_queued:
+            self._start(ended, begun, work)
+        try:
+            await asyncio.wrap_future(begun)
+            await asyncio.wait([asyncio.wrap_future(ended)], timeout=timeout)
+        finally:
+            self._give_up_on(ended, may_hang=timeout is not None)
+        outcome: Callable[[], T] = ended.result(0)  # or it raises TimeoutError
+        return outcome()
+
+    def _give_up_on(self, ended: Future[Any], may_hang: bool) -> None:
+        with self._lock:
+            if self._pending.pop(ended, None) or ended.done() or not may_hang:
+                return
+            self._hung.add(ended)
+        if successor := self._take_next():
+            self._start(*successor)
+
+    def _start(self, *job: Any) -> None:
+        in_background(self._name, lambda: self._work(job))
+
+    def _work(self, job: Any) -> None:
+        while job:
+            ended, begun, work = job
+            begun.set_result(None)
+            outcome: Future[Any] = Future()
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+            with self._lock:
+                ended.set_result(outcome.result)
+                if ended in self._hung:
+                    return self._hung.remove(ended)
+            job = self._take_next()
+
+    def _take_next(self) -> tuple[Any, ...] | None:
+        """With nothing pending, the thread that asks no longer counts."""
+        with self._lock:
+            if not self._pending:
+                self._threads -= 1
+                return None
+            ended = next(iter(self._pending))
+            return ended, *self._pending.pop(ended)

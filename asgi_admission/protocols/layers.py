@@ -1,11 +1,12 @@
 """The app's other middleware, borrowed to answer a request that never reaches the app."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.routing import Match, Router
 from starlette.types import ASGIApp, Receive, Scope
 
 Wrapper = Callable[[ASGIApp], ASGIApp]
@@ -21,6 +22,34 @@ def inner_layer(app: Any, is_wanted: Callable[[type], bool]) -> Wrapper | None:
             return declared_layer(app, is_wanted)
         app = getattr(app, "app", None)
     return None
+
+
+def layer_on_the_way(app: Any, scope: Scope, is_wanted: Callable[[type], bool]) -> Wrapper | None:
+    """The same, on the way that this request would take through routers and mounts."""
+    scope = {**scope, "type": "http"}
+    for _ in range(_MAX_DEPTH):
+        if is_wanted(type(app)):
+            return _copier(app)
+        if isinstance(app, Starlette) and (layer := declared_layer(app, is_wanted)):
+            return layer
+        if isinstance(app, Starlette | Router):
+            matches = ((route, *route.matches(scope)) for route in app.routes)
+            app, _, inner = next((m for m in matches if m[1] is Match.FULL), (None, None, {}))
+            scope = {**scope, **inner}
+        elif (app := getattr(app, "app", None)) is None:
+            break
+    return None
+
+
+def layers_of(app: Any) -> Iterator[Any]:
+    """It, and all that it wraps, down to the routes."""
+    for _ in range(_MAX_DEPTH):
+        yield app
+        if isinstance(app, Router):
+            return
+        inner = app.middleware_stack or app.router if isinstance(app, Starlette) else None
+        if (app := inner or getattr(app, "app", None)) is None:
+            return
 
 
 def declared_layer(app: object, is_wanted: Callable[[type], bool]) -> Wrapper | None:

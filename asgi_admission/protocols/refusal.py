@@ -3,14 +3,16 @@
 import json
 import math
 import random
+import time
+from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope
 
-from .layers import Wrapper
+from ..scheduler.ticket import Quota
 
-_EXPOSED = (b"access-control-expose-headers", b"retry-after, retry-after-ms, x-request-id")
 _MESSAGES = {
     "queue_full": "The server is at capacity and its queue is full.",
     "queue_timeout": "The request waited too long for its turn.",
@@ -21,15 +23,29 @@ _MESSAGES = {
     "displaced": "The request lost its place in a full queue.",
     "draining": "The server is draining, and takes no new requests.",
     "tenant_limit": "You have too many requests running and waiting.",
+    "quota": "You have used your tokens for this minute.",
+    "run_timeout": "The request ran for longer than this server allows.",
+    "cancelled": "The server's operator has cancelled the request.",
+    "exception": "The server failed.",
     "body_too_large": "The request's body is larger than this server accepts.",
     "body_timeout": "The request's body stopped arriving.",
 }
-_FIXED_STATUS = {"tenant_limit": 429, "body_too_large": 413, "too_large": 413, "body_timeout": 408}
+_FIXED_STATUS = {
+    "tenant_limit": 429,
+    "body_too_large": 413,
+    "too_large": 413,
+    "body_timeout": 408,
+    "quota": 429,
+    "run_timeout": 504,
+    "exception": 500,
+}
 # OpenAI's name for the error, and Anthropic's.
 _ERROR_TYPES = {
     408: ("timeout_error", "timeout_error"),
     413: ("invalid_request_error", "request_too_large"),
     429: ("rate_limit_error", "rate_limit_error"),
+    500: ("server_error", "api_error"),
+    504: ("timeout_error", "timeout_error"),
     503: ("server_error", "overloaded_error"),
 }
 
@@ -39,37 +55,67 @@ class Refusal:
     status: int
     headers: dict[str, str]
     body: bytes
+    retry_after: float | None
+
+
+def status_of(code: str, reject_status: int) -> int:
+    return _FIXED_STATUS.get(code, reject_status)
 
 
 def refusal(code: str, path: str, reject_status: int, predicted_wait: float) -> Refusal:
-    status = _FIXED_STATUS.get(code, reject_status)
-    openai_type, anthropic_type = _ERROR_TYPES[status]
-    error = {"message": _MESSAGES[code], "code": code}
-    body: dict[str, object]
-    if path.rstrip("/").endswith("/v1/messages"):
-        body = {"type": "error", "error": {"type": anthropic_type, **error}}
-    else:
-        body = {"error": {"type": openai_type, "param": None, **error}}
-    headers = {"content-type": "application/json"}
-    if status != 413:
+    status, headers = status_of(code, reject_status), {"content-type": "application/json"}
+    seconds = None
+    if code == "quota":
+        seconds = predicted_wait + 0.001
+    elif code == "cancelled":
+        headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey it
+    elif status not in (413, 500, 504):
         # The clients add no jitter to a hint. Clamping comes first, so both ends keep some.
         seconds = min(max(predicted_wait, 1.25), 48) * random.uniform(0.8, 1.25)
-        headers["retry-after"] = str(math.ceil(seconds))
-        headers["retry-after-ms"] = str(round(seconds * 1000))
-    return Refusal(status, headers, json.dumps(body).encode())
+    error: dict[str, object] = {"message": _MESSAGES[code], "code": code}
+    if seconds is not None:
+        # In the body too, for an error event, and for a browser that is not shown the headers.
+        error["retry_after_ms"] = milliseconds = math.ceil(seconds * 1000)
+        headers |= {"retry-after": str(math.ceil(seconds)), "retry-after-ms": str(milliseconds)}
+    return Refusal(status, headers, json.dumps(_error(path, status, error)).encode(), seconds)
 
 
-async def refusal_messages(
-    refusal: Refusal, scope: Scope, receive: Receive, cors: Wrapper | None
-) -> list[Message]:
-    """With the headers that the app's CORS middleware, inside us, would have added."""
-    messages: list[Message] = []
+def _is_anthropics(path: str) -> bool:
+    return path.rstrip("/").endswith("/v1/messages")
 
-    async def keep(message: Message) -> None:
-        messages.append(message)
 
-    response = Response(refusal.body, refusal.status, refusal.headers)
-    await (cors(response) if cors else response)(scope, receive, keep)
-    if any(name == b"origin" for name, _ in scope["headers"]):
-        messages[0]["headers"] = [*messages[0]["headers"], _EXPOSED]
-    return messages
+def _error(path: str, status: int, error: dict[str, object]) -> dict[str, object]:
+    other = _ERROR_TYPES[500] if status >= 500 else ("invalid_request_error",) * 2
+    openai_type, anthropic_type = _ERROR_TYPES.get(status, other)
+    if _is_anthropics(path):
+        return {"type": "error", "error": {"type": anthropic_type, **error}}
+    return {"error": {"type": openai_type, "param": None, **error}}
+
+
+def as_event(path: str, status: int, body: bytes) -> bytes:
+    """A whole response, as one event of a stream that has already begun."""
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError):
+        value = body.decode(errors="replace")
+    if status < 300:
+        return f"data: {json.dumps(value)}\n\n".encode()
+    error = value.get("error", value) if isinstance(value, dict) else value
+    if not (isinstance(error, dict) and "message" in error):
+        error = {"message": error if isinstance(error, str) else json.dumps(error), "code": status}
+    event = _error(path, status, error)
+    if path.rstrip("/").endswith("/responses"):  # there the fields stand in the event itself
+        event = {"param": None, **error, "type": "error", **event}
+    name = "event: error\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n".encode()
+
+
+def quota_headers(path: str, quota: Quota) -> list[tuple[bytes, bytes]]:
+    full_in, name = quota.seconds_until(quota.size), "x-ratelimit-{}-tokens"
+    minutes, seconds = divmod(math.ceil(full_in * 1000) / 1000, 60)
+    reset = (f"{minutes:.0f}m" if minutes else "") + f"{seconds:g}s"
+    if _is_anthropics(path):
+        name = "anthropic-ratelimit-tokens-{}"
+        reset = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(math.ceil(time.time() + full_in)))
+    values = {"limit": quota.size, "remaining": max(0, int(quota.level)), "reset": reset}
+    return [(name.format(kind).encode(), str(value).encode()) for kind, value in values.items()]

@@ -2,22 +2,23 @@
 
 import asyncio
 import contextvars
+import functools
 import inspect
 import math
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 from starlette.types import Scope
 
+from ..process.concurrency import Workers
 from ..protocols.prompt import Prompt, read_prompt
 from ..telemetry.log import Log
 
-T = TypeVar("T")
 _INLINE_BYTES = 64 << 10
+_HOOK_THREADS = 16
 HOOK_TIMEOUT = 5
 
 
@@ -29,6 +30,8 @@ class Demand:
     memory: int | None = None  # in bytes
     priority: int | None = None
     tenant: str | None = None
+    request_class: str | None = None
+    permits: int | None = None
 
 
 Classify = Callable[[Scope, bytes], Demand | Awaitable[Demand | None] | None]
@@ -38,63 +41,75 @@ class Assessor:
     def __init__(self, classify: Classify | None, log: Log) -> None:
         self._classify = classify
         self._log = log
-        # Pools of our own: the app's may be full of the very work that we are limiting.
-        self._readers = ThreadPoolExecutor(1, "admission-read")
-        self._hooks = ThreadPoolExecutor(4, "admission-classify")
+        # Threads of our own: the app's may be full of the very work that we are limiting.
+        self._readers = Workers("read", 1)
+        self._hooks = Workers("classify", _HOOK_THREADS)
+
+    @property
+    def waiting(self) -> int:
+        """For a thread to call the hook in."""
+        return self._hooks.waiting
+
+    @property
+    def would_wait(self) -> bool:
+        return self._hooks.is_busy
 
     def is_instant(self, body: bytes) -> bool:
         """Whether it takes no thread and no hook."""
         return self._classify is None and len(body) <= _INLINE_BYTES
 
-    async def prompt(self, body: bytes, path: str) -> Prompt:
+    async def prompt(self, body: bytes, path: str, encoding: str) -> Prompt:
         if len(body) <= _INLINE_BYTES:
-            return read_prompt(body, path)
-        return await _in_thread(self._readers, read_prompt, body, path)
+            return read_prompt(body, path, encoding)
+        return await self._readers.call(functools.partial(read_prompt, body, path, encoding))
 
     async def demand(self, scope: Scope, body: bytes) -> Demand:
         if self._classify is None:
             return Demand()
         try:
-            with anyio.fail_after(HOOK_TIMEOUT):
-                if inspect.iscoroutinefunction(self._classify):
-                    answer: object = self._classify(scope, body)
-                else:
-                    answer = await _in_thread(self._hooks, self._classify, scope, body)
-                if inspect.isawaitable(answer):
+            if inspect.iscoroutinefunction(self._classify):
+                answer: object = self._classify(scope, body)
+            else:
+                call = functools.partial(
+                    contextvars.copy_context().run, self._classify, scope, body
+                )
+                answer = await self._hooks.call(call, HOOK_TIMEOUT)
+            if inspect.isawaitable(answer):
+                with anyio.fail_after(HOOK_TIMEOUT):
                     answer = await answer
         except Exception as error:
             self._log.warn("classify_failed", "classify failed; estimates are used.", error)
             return Demand()
-        return self._checked(answer)
-
-    def _checked(self, answer: Any) -> Demand:
         if not isinstance(answer, Demand):
             if answer is not None:
                 self._log.warn("classify_failed", "classify must return a Demand or None.")
             return Demand()
-        tokens, memory = _amount(answer.tokens, 1e12), _amount(answer.memory, 1e18)
-        priority: Any = answer.priority
-        checked = Demand(
-            tokens=tokens,
-            memory=None if memory is None else math.ceil(memory),
-            priority=int(priority) if isinstance(priority, Integral) else None,
-            tenant=None if answer.tenant is None else str(answer.tenant),
-        )
-        given = zip(
-            (tokens, memory, checked.priority),
-            (answer.tokens, answer.memory, priority),
-            strict=True,
-        )
-        if any(used is None and stated is not None for used, stated in given):
-            message = "A Demand's tokens and memory must be 0 or more, and its priority an integer."
-            self._log.warn("classify_failed", message)
-        return checked
+        usable, is_whole = checked(answer)
+        if not is_whole:
+            self._log.warn("classify_failed", BAD_DEMAND)
+        return usable
+
+
+BAD_DEMAND = (
+    "A Demand's tokens and memory must be 0 or more, its priority an integer, "
+    "and its permits an integer of 1 or more."
+)
+
+
+def checked(demand: Any) -> tuple[Demand, bool]:
+    """What is usable of it, and whether that is all."""
+    memory, priority, permits = _amount(demand.memory, 1e18), demand.priority, demand.permits
+    usable = Demand(
+        tokens=_amount(demand.tokens, 1e12),
+        memory=None if memory is None else math.ceil(memory),
+        priority=int(priority) if isinstance(priority, Integral) else None,
+        tenant=None if demand.tenant is None else str(demand.tenant),
+        request_class=None if demand.request_class is None else str(demand.request_class).lower(),
+        permits=int(permits) if isinstance(permits, Integral) and int(permits) > 0 else None,
+    )
+    given = (name for name in vars(usable) if getattr(demand, name) is not None)
+    return usable, all(getattr(usable, name) is not None for name in given)
 
 
 def _amount(value: Any, limit: float) -> float | None:
     return float(value) if isinstance(value, Real) and not value < 0 and value < limit else None
-
-
-async def _in_thread(pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
-    context = contextvars.copy_context()
-    return await asyncio.wrap_future(pool.submit(lambda: context.run(work, *arguments)))

@@ -15,6 +15,11 @@ from ..protocols import tokens
 from ..telemetry.log import Log
 from .work import Hold, Holds
 
+_LATE_HOLD = (
+    "hold() was called after the request's permit had gone back, so it holds nothing. "
+    "Take it before the response ends, or use admit()."
+)
+
 
 class AdmittedRequest:
     """The request that is being served. This class itself is the inert one: it never
@@ -48,10 +53,12 @@ class AdmittedRequest:
 
 class LiveRequest(AdmittedRequest):
     def __init__(
-        self, request_id: str, holds: Holds, log: Log, loop: asyncio.AbstractEventLoop
+        self, request_id: str, holds: Holds, log: Log, loop: asyncio.AbstractEventLoop, pool: object
     ) -> None:
         self.id = request_id
-        self.disconnected = False
+        self.pool = pool  # equal for all gates that count the same permits
+        self.outer = current.get()  # that of another gate, if it has passed through one
+        self.is_told = self.has_heard = False  # to stop
         self.reported: tokens.Usage | None = None
         self.holds = holds
         self._log = log
@@ -59,11 +66,17 @@ class LiveRequest(AdmittedRequest):
         self._lock = threading.Lock()
         self._callbacks: dict[object, Callable[[], object]] = {}
 
+    @property
+    def disconnected(self) -> bool:  # type: ignore[override]
+        self.has_heard |= self.is_told
+        return self.is_told
+
     async def wait_disconnected(self) -> None:
         left, loop = asyncio.Event(), asyncio.get_running_loop()
         try:
             self._subscribe(left, lambda: call_on(loop, left.set))
             await left.wait()
+            self.has_heard = True
         finally:
             with self._lock:
                 self._callbacks.pop(left, None)
@@ -92,18 +105,20 @@ class LiveRequest(AdmittedRequest):
             self.reported = usage.over(self.reported) if self.reported else usage
 
     def hold(self) -> Hold:
-        return self.holds.hold()
+        if not (hold := self.holds.hold()).is_live:
+            self._log.warn("late_hold", _LATE_HOLD, on_stderr=True)
+        return hold
 
     def turn_flag(self) -> None:
         with self._lock:
-            self.disconnected = True
+            self.is_told = True
             callbacks, self._callbacks = self._callbacks, {}
         for callback in callbacks.values():
             callback()
 
     def _subscribe(self, key: object, callback: Callable[[], object]) -> None:
         with self._lock:
-            if not self.disconnected:
+            if not self.is_told:
                 self._callbacks[key] = callback
                 return
         callback()
@@ -149,6 +164,15 @@ def put_in_state(scope: Scope, request: AdmittedRequest) -> None:
     if "admission" in state and state["admission"] is not current.get():
         state = scope["state"] = dict(state)  # asgi-lifespan gives all requests the same one
     state["admission"] = request
+
+
+def holding(request: object, pool: object = None) -> tuple[LiveRequest, Hold] | None:
+    """A hold on the permit that it, or a request around it, still has: of that pool, or of any."""
+    while isinstance(request, LiveRequest):
+        if pool in (None, request.pool) and (hold := request.holds.hold()).is_live:
+            return request, hold
+        request = request.outer
+    return None
 
 
 def current_request() -> AdmittedRequest:

@@ -4,21 +4,26 @@ It tells the request's `Lifecycle` what happens, and does what that returns.
 """
 
 import asyncio
+import contextlib
+import functools
 import math
 from collections.abc import Callable
 
 import anyio
 from msgspec import Struct
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..process.concurrency import call_on, running_loop
+from ..process.concurrency import call_on, resolve, running_loop
 from ..protocols.layers import is_behind_base_http
 from ..protocols.prompt import read_prompt
-from ..protocols.refusal import refusal, refusal_messages
+from ..protocols.refusal import as_event, quota_headers, refusal, status_of
+from ..scheduler.preemption import MAX_PREEMPTIONS
 from ..telemetry.record import LiveRow
+from .classify import Demand
 from .context import LiveRequest, current, put_in_state
-from .receive import BodyRefused, Receiver
+from .keepalive import KeepAlive
+from .receive import BodyRefused, Delivery, Receiver
 from .record import Account
 from .send import Sender
 from .services import Services
@@ -26,42 +31,61 @@ from .state import Action, Actions, Client, Lifecycle, Mode, State
 from .work import AppRun, Holds, current_holds, watch_thread_pools
 
 _LINGER = 0.1
+_EVENT_STREAM = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
 _SPECS_WITHOUT_RAISING_SEND = ("2.0", "2.1", "2.2", "2.3")
 
 
 class Route(Struct, frozen=True):
     name: str
     mode: Mode
+    # For work that is no HTTP request: what stands in for the app, and what the work needs.
+    app: ASGIApp | None = None
+    demand: Demand | None = None
 
 
 class Handler:
     # Set only when there is one, so that a waiter stays small.
+    refusal: tuple[str, float | None] = ("cancelled", None)  # its code, and the hint in seconds
     _run: AppRun | None = None
+    _delivery: Delivery | None = None
     _holds: Holds | None = None
     _classifying: anyio.CancelScope | None = None
+    _keepalive: KeepAlive | None = None
     _engine_stop: asyncio.Task[None] | None = None
+    _answering: asyncio.Task[None] | None = None
+    _stopped: asyncio.Future[None] | None = None
     _linger: asyncio.TimerHandle | None = None
+    _told_at = _runs_until = math.inf
 
     def __init__(
         self, services: Services, route: Route, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self.loop = loop = asyncio.get_running_loop()
-        self._services, self._scope, self._server_receive = services, scope, receive
-        self._life = life = Lifecycle(route.mode)
-        self._account = account = Account.open(services, life, scope, route.name)
-        self._receiver = Receiver(
-            receive, services.budget, services.now, asyncio.current_task(loop)
-        )
-        self._sender = Sender(send, loop, services, life, account, self._act)
+        self._services, self._route, self._scope = services, route, scope
+        self._server_receive = receive
+        self._life = Lifecycle(route.mode)
+        self._account = Account.open(services, self._life, scope, route.name)
+        self._account.is_http = route.app is None
+        task = asyncio.current_task(loop)
+        self._receiver = Receiver(receive, services.budget, services.now, loop, task)
+        self._sender = self._new_sender(send)
 
     async def serve(self) -> None:
         life = self._life
         self._services.live.add(self)
         try:
-            await self._get_permit()
-            if life.state is State.RUNNING:
+            await self._admit()
+            while life.state is State.RUNNING:
                 await self._run_app()
-            if life.outcome == "disconnected" and self._account.record.status is None:
+                if life.state in (State.PREEMPTED, State.QUEUED):
+                    await self._queue_again()
+            if life.state is State.REFUSING:
+                await self._answer(await self._messages(life.reason or ""))
+            elif life.outcome == "disconnected" and self._account.record.status is None:
                 await self._answer_nobody()
         except asyncio.CancelledError:
             self._act(life.cancelled())
@@ -69,6 +93,8 @@ class Handler:
         except Exception as error:
             if self._run is None:
                 self._returned(error)
+            if self._account.kept_alive and not self._sender.has_begun:
+                await self._answer_for_the_app_with("exception")
             raise
         finally:
             try:
@@ -78,61 +104,148 @@ class Handler:
             finally:
                 self._act(life.server_returned())
 
+    def _new_sender(self, send: Send) -> Sender:
+        services, account = self._services, self._account
+        parts = (self._life, account, account.response, self._act, self._response_began)
+        return Sender(send, self.loop, services, *parts)
+
     # Before the app is called
 
-    async def _get_permit(self) -> None:
+    async def _admit(self) -> None:
         services, account, life = self._services, self._account, self._life
-        if services.engine.checks_keys and (own := await services.engine.own_refusal(self._scope)):
+        checks_key = services.engine.checks_keys and account.is_http
+        if checks_key and (answer := await services.engine.own_refusal(self._scope)):
             self._act(life.refused(None))
-            return await self._answer(own)
+            return await self._answer(answer)
         try:
             if services.controller.gate.draining:
                 raise BodyRefused("draining")
             body = await self._receiver.read_body(account.caller.body_length(), account.arrived)
         except BodyRefused as refused:
-            return await self._refuse(refused.code)
+            return self._act(life.refused(refused.code))
         if body is None:
             return self._connection_closed()
         self._act(life.body_read())
-        if services.memory is None and services.assessor.is_instant(body):
-            account.describe(read_prompt(body, self._scope["path"]), None)
+        if services.memory is None and not services.charge and services.assessor.is_instant(body):
+            prompt = read_prompt(body, self._scope["path"], account.caller.body_encoding())
+            account.describe(self._scope, prompt, self._route.demand)
         else:
             await self._classify(body)
         self._act(life.classified())
-        if life.state is State.QUEUED and (decision := services.controller.enter(account.ticket)):
-            self._receiver.watch(self._connection_closed)
-            await decision
-        if account.ticket.refusal is None:
-            return self._act(life.granted())
         if life.state is State.QUEUED:
-            await self._refuse(account.ticket.refusal)
+            await self._queue()
         return None
 
-    async def _classify(self, body: bytes) -> None:
-        assessor, memory = self._services.assessor, self._services.memory
-        self._receiver.watch(self._connection_closed)
-        with anyio.CancelScope() as self._classifying:
-            prompt = await assessor.prompt(body, self._scope["path"])
-            self._account.describe(prompt, await assessor.demand(self._scope, body))
-            if memory is not None:
-                await memory.fresh_reading()
-        self._classifying = None
+    async def _queue(self) -> None:
+        services, ticket = self._services, self._account.ticket
+        rules = services.settings.classes.get(ticket.request_class)
+        may_yield = bool(rules and rules.preemptible and self._account.is_http)
+        self._receiver.keeps_body = may_yield and ticket.preemptions < MAX_PREEMPTIONS
+        on_preempt = self._preempt_soon if self._receiver.keeps_body else None
+        if decision := services.controller.enter(ticket, on_preempt):
+            self._receiver.watch(self._connection_closed)
+            if services.settings.keepalive and self._account.wants_events:
+                self._keep_alive(services.settings.keepalive)
+            await decision
+            if self._keepalive is not None:
+                self._keepalive.wait_is_over()
+        if ticket.refusal is None:
+            self._act(self._life.granted())
+        else:
+            self._act(self._life.refused(ticket.refusal))
+            if services.memory is not None:
+                services.memory.note_refusal(ticket, self._account.record.request_id)
 
-    async def _refuse(self, code: str) -> None:
-        services, ticket, scope = self._services, self._account.ticket, self._scope
-        self._act(self._life.refused(code))
-        if services.memory is not None:
-            services.memory.note_refusal(ticket, self._account.record.request_id)
-        refused = refusal(code, scope["path"], services.settings.reject_status, ticket.retry_after)
-        receive = self._receiver.receive
-        await self._answer(await refusal_messages(refused, scope, receive, services.cors))
+    async def _queue_again(self) -> None:
+        if self._life.state is State.PREEMPTED:
+            self._stopped = self.loop.create_future()
+            await self._stopped
+        if self._life.state is State.QUEUED:
+            self._account.start_over()
+            self._run = self._holds = self._delivery = self._engine_stop = None
+            self._told_at = self._runs_until = math.inf
+            self._sender = self._new_sender(self._sender.server_send)
+            await self._queue()
+
+    def _keep_alive(self, interval: float) -> None:
+        async def opening() -> Message:
+            account, scope = self._account, self._scope
+            headers = [*_EVENT_STREAM, (b"x-request-id", account.record.request_id.encode())]
+            if account.ticket.quota is not None:
+                headers += quota_headers(scope["path"], account.ticket.quota)
+            # It is too late to say that the stream is compressed.
+            scope["headers"] = [each for each in scope["headers"] if each[0] != b"accept-encoding"]
+            account.kept_alive = True
+            return await self._services.cors.start_of(scope, 200, headers)
+
+        if self._keepalive is None:
+            self._keepalive = KeepAlive(self._sender.server_send, self._scope["path"])
+            self._sender.server_send = self._keepalive.send
+        self._keepalive.start(interval, opening)
+
+    async def _classify(self, body: bytes) -> None:
+        services, account, scope = self._services, self._account, self._scope
+        assessor, settings = services.assessor, services.settings
+        waiting = assessor.waiting + services.controller.gate.queued
+        if assessor.would_wait and waiting >= settings.max_queue:
+            return self._act(self._life.refused("queue_full"))
+        self._receiver.watch(self._connection_closed)
+        patience = settings.queue_timeout if assessor.would_wait else None
+        with anyio.move_on_after(patience) as self._classifying:
+            prompt = await assessor.prompt(body, scope["path"], account.caller.body_encoding())
+            account.describe(
+                scope, prompt, self._route.demand or await assessor.demand(scope, body)
+            )
+            if services.memory is not None:
+                await services.memory.fresh_reading()
+            if services.charge is not None:
+                await services.charge(account.ticket)
+        if self._classifying.cancelled_caught:
+            self._act(self._life.refused("queue_timeout"))
+        self._classifying = None
+        return None
+
+    # Our own answers
+
+    async def _messages(self, code: str) -> list[Message]:
+        services, path = self._services, self._account.record.path
+        refused = refusal(
+            code, path, services.settings.reject_status, self._account.ticket.retry_after
+        )
+        self.refusal = code, refused.retry_after
+        headers = Response(refused.body, headers=refused.headers).raw_headers
+        start = await services.cors.start_of(self._scope, refused.status, headers)
+        return [start, {"type": "http.response.body", "body": refused.body}]
 
     async def _answer(self, messages: list[Message]) -> None:
-        await self._receiver.discard_body(self._account.caller, self._connection_closed)
-        if not self._receiver.body_ended and self._scope.get("http_version", "1.1") < "2":
-            messages[0]["headers"] = [*messages[0]["headers"], (b"connection", b"close")]
+        receiver, send = self._receiver, self._sender.send
+        receiver.release_body()
+        if not receiver.body_ended and self._account.is_http:
+            if self._scope.get("http_version", "1.1") < "2":
+                messages[0]["headers"] = [*messages[0]["headers"], (b"connection", b"close")]
+            # To read would only invite an upload that has not begun.
+            if receiver.heard_at is not None or not self._account.caller.waits_to_upload():
+                receiver.watch(self._connection_closed)
+                for message in messages:
+                    await send({**message, "more_body": True} if "body" in message else message)
+                await receiver.discard_body(self._connection_closed)
+                messages = [{"type": "http.response.body"}]
         for message in messages:
-            await self._sender.send(message)
+            await send(message)
+
+    async def _answer_for_the_app_with(self, code: str) -> None:
+        """Past its muted `send`. A response that has begun can only be broken off, unless it is a
+        stream of events."""
+        sender, record = self._sender, self._account.record
+        start, end = await self._messages(code)
+        if not sender.has_begun:
+            start["headers"] = [*start["headers"], (b"x-request-id", record.request_id.encode())]
+            await sender.forward(start, self._services.now())
+        elif self._account.response.is_plain_event_stream:
+            end["body"] = b"\n\n" + as_event(record.path, start["status"], end["body"])
+        else:
+            return
+        await sender.forward(end, self._services.now())
 
     async def _answer_nobody(self) -> None:
         """BaseHTTPMiddleware raises if nothing is sent, even to a client that has left."""
@@ -140,46 +253,56 @@ class Handler:
         async def send(message: Message) -> None:
             await self._sender.forward(message, self._services.now())
 
-        if is_behind_base_http(self._scope, self._server_receive):
-            await Response(status_code=499)(self._scope, self._receiver.receive, send)
+        if (
+            self._account.is_http
+            and not self._account.kept_alive
+            and is_behind_base_http(self._scope, self._server_receive)
+        ):
+            await Response(status_code=499)(self._scope, self._server_receive, send)
 
     # While the app runs
 
     async def _run_app(self) -> None:
-        services, scope, account = self._services, self._scope, self._account
-        mode, account.silent_since = self._life.mode, services.now()
+        services, account = self._services, self._account
+        # Routers change the scope, and a preempted request needs it again as it was.
+        scope = _copy_of(self._scope) if self._receiver.keeps_body else self._scope
+        account.silent_since = services.now()
+        self._runs_until = account.silent_since + (services.settings.run_timeout or math.inf)
         self._holds = Holds(self._hold_released)
-        request = LiveRequest(account.record.request_id, self._holds, services.log, self.loop)
-        account.request = request
+        request = LiveRequest(
+            account.record.request_id, self._holds, services.log, self.loop, services.pool
+        )
+        account.request, self._delivery = request, self._receiver.deliver()
         put_in_state(scope, request)
         # A job in the background is meant to outlive its client.
-        if not (services.engine.is_generic or account.in_background):
+        if account.is_http and not (services.engine.is_generic or account.in_background):
             account.job = services.engine.begin(scope)
-        if account.job is None and (mode == "cancel" or (mode == "wait" and account.record.stream)):
-            watch_thread_pools()
         if scope.get("asgi", {}).get("spec_version", "2.0") not in _SPECS_WITHOUT_RAISING_SEND:
             # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
             scope["asgi"] = {**scope["asgi"], "spec_version": "2.3"}
-        run = self._run = self._sender.run = AppRun(self._returned, anyio.CancelScope())
-        run.start(self.loop, self._call_app)
+        run = self._run = self._sender.run = AppRun(self._returned)
+        run.start(self.loop, functools.partial(self._call_app, scope))
         if not run.task.done():  # with eager tasks, it may be
             await self._receiver.listen(self._connection_closed)
         if not run.task.done():
             await asyncio.wait([run.task])
             run.note_end()
+        if self._life.state in (State.PREEMPTED, State.QUEUED):
+            return
         run.pass_on_context()
-        if run.error is not None:
+        if run.error is not None and self._answering is None:
             raise run.error
 
-    async def _call_app(self) -> None:
+    async def _call_app(self, scope: Scope) -> None:
         request, job = self._account.request, self._account.job
-        assert request is not None
+        assert request is not None and self._delivery is not None
         request_token, holds_token = current.set(request), current_holds.set(self._holds)
         if job is not None:
             job.make_current()
         try:
-            if self._life.client is Client.PRESENT:
-                await self._services.app(self._scope, self._receiver.receive, self._sender.send)
+            if not self._sender.is_muted:
+                app = self._route.app or self._services.app
+                await app(scope, self._delivery.receive, self._sender.send)
         finally:
             current.reset(request_token)
             current_holds.reset(holds_token)
@@ -196,7 +319,8 @@ class Handler:
             run.note_end()
         else:
             run.task.add_done_callback(lambda _: run.note_end())
-        tasks = (watcher, run.task if run else None, self._engine_stop)
+        keepalive = self._keepalive and self._keepalive.stop()
+        tasks = (watcher, run and run.task, self._engine_stop, self._answering, keepalive)
         return [task for task in tasks if task and not task.done()]
 
     # Events that come by a callback
@@ -205,6 +329,29 @@ class Handler:
         life = self._life
         if life.has_response_to_give:
             self._act(life.connection_closed(self._account.response.has_ended()))
+        elif self._delivery is not None:
+            self._delivery.close()
+
+    def _response_began(self, start: Message) -> None:
+        if self._receiver.keeps_body:
+            self._services.controller.spare(self._account.ticket)
+            self._receiver.release_body()
+        if self._run is not None and self._account.caller.header(b"origin"):
+            self._services.cors.note(self._scope, start)
+
+    def _preempt_soon(self) -> None:
+        """Not within the gate's pass, and not before the server's task has seen the grant."""
+        with contextlib.suppress(RuntimeError):  # its loop is closed
+            self.loop.call_soon_threadsafe(self._preempt)
+
+    def _preempt(self) -> None:
+        if self._life.state is State.QUEUED and self._account.ticket.is_running:
+            self._preempt_soon()
+        elif not self._sender.has_begun:
+            self._act(self._life.preempted())
+
+    def take_leaving_for_success(self) -> None:
+        self._account.leaving_is_success = True
 
     def _returned(self, error: BaseException | None) -> None:
         if isinstance(error, asyncio.CancelledError):
@@ -213,6 +360,8 @@ class Handler:
             self._account.note_error(error)
         # By then, the server's report of the finished response has nearly always ended it.
         self.loop.call_soon(self._receiver.stop_listening)
+        if self._keepalive is not None and self._life.state is not State.PREEMPTING:
+            self._keepalive.stop()
         self._act(self._life.returned(raised=error is not None))
 
     def _hold_released(self) -> None:
@@ -221,6 +370,8 @@ class Handler:
     def _see_if_work_has_stopped(self) -> None:
         if self._holds is None or self._holds.try_to_stop():
             self._account.stopped_at, self._account.silent_since = self._services.now(), None
+            if self._holds is not None:
+                self._services.live.progressed_at = self._account.stopped_at
             self._act(self._life.work_stopped())
 
     # For `Live`
@@ -240,8 +391,39 @@ class Handler:
             sending_due = min(self._sender.sending_since.values()) + settings.send_timeout
             if now >= sending_due:
                 self._act(self._life.client_lost(False, "slow_client"))
-                self._sender.end_blocked_sends()
-        return min(reading_due, sending_due, self._account.check_for_stall(now))
+                self._sender.mute()
+        if now >= self._runs_until:
+            self._runs_until = math.inf
+            self._act(self._life.dismissed("run_timeout"))
+        return min(reading_due, sending_due, self._runs_until, self._account.check_for_stall(now))
+
+    def excuse(self, seconds: float, now: float) -> None:
+        if self._receiver.heard_at is not None:
+            self._receiver.heard_at = min(now, self._receiver.heard_at + seconds)
+        for task, since in self._sender.sending_since.items():
+            self._sender.sending_since[task] = min(now, since + seconds)
+
+    def cancel_if(self, request_id: str | None, tenant: str | None) -> bool:
+        record = self._account.record
+        is_meant = request_id in (None, record.request_id) and tenant in (
+            None,
+            (record.tenant or "").lower(),
+        )
+        if is_meant:
+            call_on(self.loop, lambda: self._act(self._life.dismissed("cancelled")))
+        return is_meant
+
+    @property
+    def progressed_at(self) -> float:
+        has_output = self._account.response.first_token_at or self._life.phase == "streaming"
+        return (has_output and self._account.silent_since) or -math.inf
+
+    def is_stuck(self, now: float) -> bool:
+        account, limit = self._account, self._services.settings.stall_warning
+        if self._told_at < math.inf:
+            return account.stopped_at is None and now - self._told_at >= limit
+        is_flowing = self._life.state is State.STREAMING and not self._sender.sending_since
+        return account.is_stalled(now) and (is_flowing or account.job is not None)
 
     def row(self, now: float) -> LiveRow:
         return self._account.row(now, on_its_loop=running_loop() is self.loop)
@@ -263,28 +445,59 @@ class Handler:
         self._account.left_at = self._services.now()
 
     def _hang_up(self) -> None:
-        self._sender.end_blocked_sends()
-        self._receiver.close()
+        self._sender.mute()
+        if self._delivery is not None:
+            self._delivery.close()
 
     def _stop_classifying(self) -> None:
         if self._classifying is not None:
             self._classifying.cancel()
 
     def _stop_engine(self) -> None:
-        if (job := self._account.job) and self._holds and self._run:
-            hold = self._holds.hold()
+        if (job := self._account.job) and self._holds and self._run and not self._engine_stop:
+            hold = self._holds.pool_job()
             self._engine_stop = self.loop.create_task(job.stop_with(self._run.task))
             self._engine_stop.add_done_callback(lambda _: hold.release())
 
     def _tell_app(self) -> None:
         if request := self._account.request:
             request.holds.count_pool_jobs()
+            self.refusal = self._life.reason or "cancelled", None
             request.turn_flag()
 
     def _cancel_after_grace(self) -> None:
         job, grace = self._account.job, self._services.settings.disconnect_grace
-        if self._run is not None:
-            self._run.cancel_after(0 if job and job.cancels_at_once else grace)
+        self._told_at = min(self._told_at, self._services.now())
+        if self._run is not None and job is not None and job.cancels_at_once:
+            self._run.cancel_after(0, lambda: False)
+        elif self._run is not None:
+            self._run.cancel_after(grace, self._has_heard)
+
+    def _has_heard(self) -> bool:
+        """An app that knows, and has fallen silent, is cleaning up."""
+        request, delivery = self._account.request, self._delivery
+        return bool((request and request.has_heard) or (delivery and delivery.was_heard))
+
+    def _answer_for_the_app(self) -> None:
+        if not self._sender.has_begun:
+            code = self._life.reason or ""
+            self._account.record.status = status_of(code, self._services.settings.reject_status)
+        self._answering = self.loop.create_task(
+            self._answer_for_the_app_with(self._life.reason or "")
+        )
+
+    def _end_holds(self) -> None:
+        def end() -> None:
+            if holds is not None and holds.end_holds():
+                self._services.log.warn("hold_ended", "A hold() was ended, to free its permit.")
+
+        holds, is_stopping = self._holds, self._life.outcome is not None
+        self._told_at = min(self._told_at, self._services.now())
+        self.loop.call_later(self._services.settings.disconnect_grace * is_stopping, end)
+
+    def _wake(self) -> None:
+        if self._stopped is not None:
+            resolve(self._stopped)
 
     def _cancel_now(self) -> None:
         if self._run is not None:
@@ -319,6 +532,10 @@ class Handler:
 
     def _forget(self) -> None:
         self._services.live.requests.pop(self, None)
+
+
+def _copy_of(scope: Scope) -> Scope:
+    return {**scope, "headers": list(scope["headers"]), "state": dict(scope.get("state", ()))}
 
 
 _ACTIONS: dict[Action, Callable[[Handler], None]] = {

@@ -42,7 +42,9 @@ def sane_id(value: bytes | None) -> str | None:
 class Caller:
     def __init__(self, scope: Scope) -> None:
         self._headers = read_headers(scope["headers"])
-        self._client = scope.get("client")
+        self.header = self._headers.get
+        client = scope.get("client")
+        self.address = str(client[0])[:MAX_TEXT] if client else None
 
     def request_id(self) -> str:
         given = self._headers.get(b"x-request-id")
@@ -55,6 +57,9 @@ class Caller:
 
     def body_length(self) -> int | None:
         return whole_number(self._headers.get(b"content-length"))
+
+    def body_encoding(self) -> str:
+        return self._headers.get(b"content-encoding", b"").decode("latin-1")
 
     def waits_to_upload(self) -> bool:
         return self._headers.get(b"expect", b"").strip().lower() == b"100-continue"
@@ -69,12 +74,13 @@ class Caller:
         for name in (b"authorization", b"x-api-key", b"api-key"):
             if name in self._headers and (key := self._headers[name].strip()):
                 return key_digest(key)
-        return str(self._client[0])[:MAX_TEXT] if self._client else None
+        return self.address
 
     def patience(self, stream: bool) -> tuple[float, float]:
         """Seconds that the client waits for the first bytes, and for the last."""
         header = self._headers.get
-        silence = _seconds(header(b"x-stainless-read-timeout"))
+        # Python's clients send the first, and Node's the second.
+        silence = _seconds(header(b"x-stainless-read-timeout") or header(b"x-stainless-timeout"))
         whole = min(
             _seconds(header(b"x-request-timeout")),
             _seconds(header(b"x-envoy-expected-rq-timeout-ms")) / 1000,

@@ -9,12 +9,13 @@ from typing import Any
 from msgspec import Struct, field
 from starlette.types import Message, Receive
 
-from ..process.concurrency import COUNTS_CANCELS, Clock, Interrupts, cancels_of
-from .headers import Caller
+from ..process.concurrency import COUNTS_CANCELS, Clock, Interrupts, call_on, cancels_of
 
-_DISCARD_SECONDS = 1
-_DISCARD_SILENCE = 0.1
+_PIECE_BYTES = 1 << 20
 _MAX_SURPLUS_MESSAGES = 8
+# After an early answer, the rest of a body is read and dropped within these bounds.
+_DISCARD_SECONDS = 30
+_DISCARD_SILENCE = 2.0
 
 
 class BodyRefused(Exception):
@@ -25,39 +26,88 @@ class BodyRefused(Exception):
 class BodyBudget:
     """The bytes of all bodies that we hold."""
 
-    def __init__(self, max_body: int, max_buffered: int) -> None:
+    def __init__(self, max_body: int, max_buffered: int, body_timeout: float) -> None:
         self.max_body = min(max_body, max_buffered)  # a larger one could never be held
-        self.free = max_buffered
-        self._lock = threading.Lock()
+        self.taken = 0
+        self.uploads: dict[Receiver, float] = {}  # that came in pieces, to when they began
+        self._size, self._body_timeout = max_buffered, body_timeout
+        self._lock = threading.RLock()
 
-    def take(self, size: int) -> bool:
+    def take(self, receiver: "Receiver", size: int) -> bool:
         with self._lock:
-            if size > self.free:
+            if self.taken + size > self._size and not self._make_room(receiver, size):
                 return False
-            self.free -= size
+            self.taken, receiver.held = self.taken + size, receiver.held + size
             return True
 
-    def give_back(self, size: int) -> None:
+    def give_back(self, receiver: "Receiver") -> None:
         with self._lock:
-            self.free += size
+            self.taken, receiver.held = self.taken - receiver.held, 0
+
+    def _make_room(self, receiver: "Receiver", size: int) -> bool:
+        """Uploads that have trickled for longer than the timeout give theirs up, oldest first."""
+        began_by = receiver.now() - self._body_timeout
+        uploads = list(self.uploads.items())
+        slow = [each for each, began in uploads if began < began_by and each is not receiver]
+        if self.taken - sum(each.held for each in slow) + size > self._size:
+            return False
+        while self.taken + size > self._size:
+            self.give_back(yielding := slow.pop(0))
+            call_on(yielding.loop, yielding.time_out)
+        return True
+
+
+class Delivery(Struct, eq=False):
+    """The `receive()` of one call of the app."""
+
+    _body: bytes | None
+    _on_delivered: Callable[[], None]
+    was_heard: bool = False  # the app has been given the disconnect
+    _position: int = 0
+    _closed: bool = False
+    _listeners: asyncio.Event | None = None
+
+    async def receive(self) -> Message:
+        """A known disconnect comes without suspending, as `is_disconnected` needs."""
+        if not self._closed:
+            if (body := self._body) is not None:
+                # In pieces, as a server does: an app that streams an upload copies each one.
+                piece = body[self._position : self._position + _PIECE_BYTES]
+                self._position += len(piece)
+                if self._position == len(body):
+                    self._body = None
+                    self._on_delivered()
+                return {"type": "http.request", "body": piece, "more_body": self._body is not None}
+            self._listeners = self._listeners or asyncio.Event()
+            await self._listeners.wait()
+        self.was_heard = True
+        return {"type": "http.disconnect"}
+
+    def close(self) -> None:
+        self._closed, self._body = True, None
+        if self._listeners is not None:
+            self._listeners.set()
 
 
 class Receiver(Struct, eq=False):
     _receive: Receive
     _budget: BodyBudget
-    _now: Clock
+    now: Clock
+    loop: asyncio.AbstractEventLoop
     _server_task: Any
-    _interrupts: Interrupts = field(default_factory=Interrupts)
-    _earlier_cancels: int = 0
+    body: bytes | None = None
+    keeps_body: bool = False  # once the app has it, for another call
+    held: int = 0  # of the budget
     body_ended: bool = False
     is_reading: bool = False
     heard_at: float | None = None  # None until reading has begun
-    _body: bytes | None = None
-    _held: int = 0
+    _interrupts: Interrupts = field(default_factory=Interrupts)
+    _earlier_cancels: int = 0
     _closed: bool = False
     _is_listening: bool = False
-    _listeners: asyncio.Event | None = None
     _watcher: asyncio.Task[None] | None = None
+
+    # The body
 
     async def read_body(self, stated_length: int | None, now: float) -> bytes | None:
         """None if the client left."""
@@ -68,9 +118,9 @@ class Receiver(Struct, eq=False):
         try:
             chunk = await self._next_chunk()
             if chunk is not None:
-                self._hold(chunk)
-                self._body = bytes(chunk) if self.body_ended else await self._collect(chunk)
-            return self._body
+                self._hold(chunk, 0)
+                self.body = bytes(chunk) if self.body_ended else await self._collect(chunk, now)
+            return self.body
         except asyncio.CancelledError:
             if self._interrupts.take_back(self._server_task):
                 raise BodyRefused("body_timeout") from None
@@ -81,72 +131,64 @@ class Receiver(Struct, eq=False):
                 self._interrupts.take_back(self._server_task)
 
     def time_out(self) -> None:
-        self._interrupts.interrupt(self._server_task, self._earlier_cancels)
+        if self.is_reading:
+            self._interrupts.interrupt(self._server_task, self._earlier_cancels)
 
-    async def _collect(self, first: bytes) -> bytes | None:
-        body = io.BytesIO()  # it hands over its bytes with no copy, which would pause the loop
-        body.write(first)
-        while not self.body_ended:
-            self.heard_at = self._now()
-            chunk = await self._next_chunk()
-            if chunk is None:
-                return None
-            self._hold(chunk)
-            body.write(chunk)
-        return body.getvalue()
+    async def _collect(self, first: bytes, began: float) -> bytes | None:
+        self._budget.uploads[self] = began
+        # It hands over its bytes with no copy, which would pause the loop.
+        with io.BytesIO() as body:
+            try:
+                body.write(first)
+                while not self.body_ended:
+                    self.heard_at = self.now()
+                    if (chunk := await self._next_chunk()) is None:
+                        return None
+                    self._hold(chunk, body.tell())
+                    body.write(chunk)
+                return body.getvalue()
+            finally:
+                del self._budget.uploads[self]
 
-    def _hold(self, chunk: bytes) -> None:
-        size = len(chunk)
-        if self._held + size > self._budget.max_body:
+    def _hold(self, chunk: bytes, so_far: int) -> None:
+        if so_far + len(chunk) > self._budget.max_body:
             raise BodyRefused("body_too_large")
-        if not self._budget.take(size):
+        if not self._budget.take(self, len(chunk)):
             raise BodyRefused("queue_full")
-        self._held += size
 
-    async def discard_body(self, caller: Caller, on_close: Callable[[], None]) -> None:
-        """Before an early answer: with a body unread, some servers hang or break the pipe."""
-        self.release_body()
-        if self.body_ended or (caller.waits_to_upload() and self.heard_at is None):
-            return  # reading would only invite the upload
-        self.watch(on_close)  # it goes on discarding while the answer is sent
-        began = self.heard_at = self._now()
+    def deliver(self) -> Delivery:
+        return Delivery(self.body, self._delivered)
+
+    def _delivered(self) -> None:
+        if not self.keeps_body:
+            self.release_body()
+
+    def release_body(self) -> None:
+        self.body = None
+        if self.held:
+            self._budget.give_back(self)
+
+    async def discard_body(self, on_close: Callable[[], None]) -> None:
+        """With a body unread, a server hangs, or breaks the pipe of a client that has yet to read
+        its answer."""
+        self.watch(on_close)
+        began = self.heard_at = self.now()
         while not (self.body_ended or self._closed):
-            give_up = min(began + _DISCARD_SECONDS, self.heard_at + _DISCARD_SILENCE)
-            if self._now() >= give_up:
+            if self.now() >= min(began + _DISCARD_SECONDS, self.heard_at + _DISCARD_SILENCE):
                 return
             await asyncio.sleep(0.005)
 
-    async def receive(self) -> Message:
-        """The app's. A known disconnect comes without suspending, as `is_disconnected` needs."""
-        if not self._closed:
-            if (body := self._body) is not None:
-                self.release_body()
-                return {"type": "http.request", "body": body, "more_body": False}
-            self._listeners = self._listeners or asyncio.Event()
-            await self._listeners.wait()
-        return {"type": "http.disconnect"}
-
-    def release_body(self) -> None:
-        self._body = None
-        if self._held:
-            self._budget.give_back(self._held)
-            self._held = 0
-
-    def close(self) -> None:
-        """From now on the app's `receive()` returns the disconnect."""
-        self._closed = True
-        if self._listeners is not None:
-            self._listeners.set()
+    # The disconnect
 
     def watch(self, on_close: Callable[[], None]) -> None:
-        """Listens for the disconnect in a task of its own, while the server's has other work."""
+        """Listens for it in a task of its own, while the server's has other work."""
         if self._watcher is None and not self._closed:
             self._watcher = asyncio.create_task(self._read_until_closed(on_close))
 
     async def listen(self, on_close: Callable[[], None]) -> None:
         """The same in the server's task, which saves one, until `stop_listening`."""
-        # Granian's own tasks cannot be cancelled.
-        if not COUNTS_CANCELS or type(self._server_task) is not asyncio.Task:
+        # Granian's own tasks cannot be cancelled, and it drops bytes if a read is.
+        if not COUNTS_CANCELS or type(self._server_task) is not asyncio.Task or self.keeps_body:
             self.watch(on_close)
         if self._watcher is not None or self._closed:
             return
@@ -179,10 +221,9 @@ class Receiver(Struct, eq=False):
             except Exception:
                 return  # the server cannot tell us of a disconnect, which is no sign of one
             if chunk is None:
-                on_close()
-                self.close()
-                return
-            self.heard_at = self._now()
+                self._closed = True
+                return on_close()
+            self.heard_at = self.now()
 
     async def _next_chunk(self) -> bytes | None:
         try:

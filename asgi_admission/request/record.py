@@ -12,6 +12,7 @@ from ..engines.link import LinkedJob
 from ..protocols.events import ReplyFacts
 from ..protocols.prompt import Prompt
 from ..protocols.tokens import Usage
+from ..scheduler.rules import DEFAULT
 from ..scheduler.ticket import Served, State, Ticket
 from ..telemetry import spans
 from ..telemetry.record import MAX_TEXT, LiveRow, Record, milliseconds
@@ -42,51 +43,88 @@ class Account(Struct, eq=False):
     job: LinkedJob | None = None
     in_background: bool = False
     stalled: bool = False
+    leaving_is_success: bool = False
+    is_http: bool = True
+    kept_alive: bool = False  # a 200 has gone out, whatever the answer
     _may_stream: bool = True
 
     @classmethod
     def open(cls, services: Services, life: Lifecycle, scope: Scope, route: str) -> "Account":
-        caller, settings, log = Caller(scope), services.settings, services.log
+        caller, settings = Caller(scope), services.settings
+        tenant = caller.tenant(settings.tenant_header)
         record = Record(
             request_id=caller.request_id(),
             trace_id=caller.trace_id(),
             method=scope["method"][:MAX_TEXT],
             path=scope["path"][:MAX_TEXT],
-            tenant=caller.tenant(settings.tenant_header),
+            tenant=tenant and services.classifier.tenant_of(tenant),
             priority=caller.priority(settings.priority_header),
+            client=caller.address if settings.log_client else None,
         )
-        span = spans.recording_span(log)
-        ticket = Ticket(route)
-        response = Response(log, functools.partial(services.controller.first_token, ticket))
+        ticket, span = Ticket(route), spans.recording_span(services.log)
+        response = _new_response(services, ticket)
         return cls(services, life, services.now(), caller, record, ticket, response, span)
 
-    def describe(self, prompt: Prompt, demand: Demand | None) -> None:
-        record, ticket = self.record, self.ticket
+    def describe(self, scope: Scope, prompt: Prompt, demand: Demand | None) -> None:
+        record, ticket, services = self.record, self.ticket, self._services
         record.model = prompt.model and prompt.model[:MAX_TEXT]
         record.stream, self.in_background = prompt.stream, prompt.in_background
-        if demand is not None:
-            record.tenant = record.tenant if demand.tenant is None else demand.tenant[:MAX_TEXT]
-            record.priority = record.priority if demand.priority is None else demand.priority
-            ticket.declared_tokens, ticket.declared_memory = demand.tokens, demand.memory
+        if prompt.size.prompts:
+            record.max_tokens, record.sequences = prompt.size.max_tokens, prompt.size.choices
+        named_class = None if demand is None else self._follow(demand)
+        record.request_class = ticket.request_class = named_class or services.classifier.class_of(
+            scope, self.caller.header, prompt.model, record.tenant, prompt.service_tier
+        )
+        # Unlike work is forecast apart.
+        ticket.route = f"{ticket.route} {record.request_class} {record.model}"
         ticket.tenant, ticket.priority = record.tenant or "", record.priority
         ticket.size, ticket.streams = prompt.size, bool(prompt.stream)
         self._may_stream = prompt.stream is not False or not prompt.size.prompts
-        if self._services.settings.deadlines:
+        if services.settings.deadlines:
             first, last = self.caller.patience(self._may_stream)
             ticket.answer_by, ticket.finish_by = self.arrived + first, self.arrived + last
+
+    def _follow(self, demand: Demand) -> str | None:
+        """Returns the class that it names."""
+        record, ticket, services = self.record, self.ticket, self._services
+        if demand.tenant is not None:
+            record.tenant = services.classifier.tenant_of(demand.tenant[:MAX_TEXT])
+        record.priority = record.priority if demand.priority is None else demand.priority
+        ticket.declared_tokens, ticket.declared_memory = demand.tokens, demand.memory
+        ticket.declared_permits = demand.permits
+        if demand.request_class in (None, DEFAULT, *services.settings.classes):
+            return demand.request_class
+        services.log.warn("classify_failed", "A Demand's request_class is not a listed class.")
+        return None
+
+    def start_over(self) -> None:
+        """It was preempted. What that call made is of no account."""
+        self.response = _new_response(self._services, self.ticket)
+        self.request = self.job = self.stopped_at = self.record.error_type = None
+
+    @property
+    def wants_events(self) -> bool:
+        if b"text/event-stream" in (self.caller.header(b"accept") or b""):
+            return self.is_http and (
+                self.record.stream is not False or not self.ticket.size.prompts
+            )
+        # Ollama's streams are lines of JSON, among which there can be no comment.
+        return bool(self.record.stream) and not self.record.path.endswith(
+            ("/api/chat", "/api/generate")
+        )
 
     @property
     def was_abandoned(self) -> bool:
         """Its client left while the app had more to give."""
-        return self._life.outcome == "disconnected" and bool(
-            self.request and self.request.disconnected
-        )
+        return self._life.outcome == "disconnected" and bool(self.request and self.request.is_told)
 
     def served(self) -> Served:
         facts = self.response.facts()
         usage = self._reported(facts)
         ending: Literal["completed", "abandoned", "failed"] = "failed"
-        if self._life.outcome == "disconnected":
+        if self.leaving_is_success:
+            ending = "completed"
+        elif self._life.outcome == "disconnected":
             ending = "abandoned"
         elif self._life.outcome is None and self._failure(facts) is None:
             ending = "completed"
@@ -115,7 +153,8 @@ class Account(Struct, eq=False):
         held = 0.0
         if self.request is not None and record.outcome == "disconnected":
             held = (self.stopped_at or self._services.now()) - self.ticket.started
-        services.totals.add(record, held)
+        is_listed = record.tenant != DEFAULT and record.tenant in services.settings.tenants
+        services.totals.add(record, held, record.tenant if is_listed else None)
         services.log.emit("request", record)
         if self.span is not None:
             spans.annotate(self.span, record, services.log)
@@ -128,7 +167,7 @@ class Account(Struct, eq=False):
 
     def check_for_stall(self, now: float) -> float:
         """Returns when to check again."""
-        if self.silent_since is None or self.stalled:
+        if self.silent_since is None or self.stalled or not self.is_http:
             return math.inf
         if self.is_stalled(now):
             self._warn_of_stall(now)
@@ -145,7 +184,11 @@ class Account(Struct, eq=False):
 
     def is_stalled(self, now: float) -> bool:
         since = self.silent_since
-        return since is not None and now - since >= self._services.settings.stall_warning
+        return (
+            self.is_http
+            and since is not None
+            and now - since >= self._services.settings.stall_warning
+        )
 
     def row(self, now: float, on_its_loop: bool) -> LiveRow:
         record, ticket, controller = self.record, self.ticket, self._services.controller
@@ -171,6 +214,7 @@ class Account(Struct, eq=False):
             waiting_for=waiting_for,
             disconnected=self.was_abandoned,
             stalled=self.is_stalled(now),
+            request_class=record.request_class,
         )
 
     def _closing_record(self) -> Record:
@@ -178,6 +222,8 @@ class Account(Struct, eq=False):
         record, ticket, response = replace(self.record), self.ticket, self.response
         life, facts = self._life, response.facts()
         record.outcome, record.reason, record.phase = life.outcome, life.reason, life.phase
+        if self.leaving_is_success and record.outcome == "disconnected":
+            record.outcome = None
         if record.outcome is None:
             record.reason = self._failure(facts)
             record.outcome = "failed" if record.reason else "completed"
@@ -196,6 +242,11 @@ class Account(Struct, eq=False):
                 record.overrun_ms = milliseconds(self.left_at, self.stopped_at)
         record.total_ms = milliseconds(self.arrived, self.ended_at or self._services.now())
         record.within_target = self._is_within_target(record)
+        record.preemptions, record.response_id = ticket.preemptions, facts.response_id
+        if not self.is_http:
+            record.status, record.bytes_sent = None, 0
+        elif self.kept_alive:
+            record.status = 200
         return record
 
     def _seconds_a_token(self, output_tokens: int | None) -> float | None:
@@ -247,6 +298,10 @@ class Account(Struct, eq=False):
                 and self.ticket.size.prompts
             ):
                 record.prompt_tokens = round(self.ticket.cost.prompt)
+
+
+def _new_response(services: Services, ticket: Ticket) -> Response:
+    return Response(services.log, functools.partial(services.controller.first_token, ticket))
 
 
 def _output_tokens(reported: Usage, facts: ReplyFacts) -> int | None:

@@ -26,6 +26,7 @@ class Response(Struct, eq=False):
     _on_first_token: Callable[[], Progress | None]
     status: int = 0
     is_stream: bool = False
+    is_plain_event_stream: bool = False
     own_id: bytes | None = None
     length: int | None = None
     started_at: float | None = None
@@ -45,6 +46,7 @@ class Response(Struct, eq=False):
         kind, encoding = header(b"content-type", b""), header(b"content-encoding", b"")
         self._reader = ReplyReader(kind.decode("latin-1"), encoding.decode("latin-1"), choices)
         self.is_stream = self._reader.is_stream
+        self.is_plain_event_stream = b"event-stream" in kind and not encoding
 
     def note_chunk(self, body: bytes, now: float) -> None:
         self._body_bytes += len(body)

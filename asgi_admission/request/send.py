@@ -6,6 +6,7 @@ blocked send returns first, and the app's cancel lands in the generator's own ne
 """
 
 import asyncio
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,32 +15,37 @@ from msgspec import Struct, field
 from starlette.types import Message, Send
 
 from ..process.concurrency import Interrupts, cancels_of
+from ..protocols.refusal import quota_headers
 from .headers import sane_id
 from .record import Account
-from .response import is_last
+from .response import Response, is_last
 from .services import Services
 from .state import Actions, Client, Lifecycle, State
 from .work import AppRun, watch_thread_pools
 
-_PRESENT = Client.PRESENT
+_DROPS_BEFORE_A_CANCEL = 3  # a clean-up may send a last word or two
 _LONG_SILENCE = 0.02
 _HOGGING_SECONDS = 0.01
 _TURNS_TO_HEAR_A_DISCONNECT = 12
 
 
 class Sender(Struct, eq=False):
-    _server_send: Send
+    server_send: Send
     _loop: asyncio.AbstractEventLoop
     _services: Services
     _life: Lifecycle
     _account: Account
+    _response: Response
     _act: Callable[[Actions], None]
+    _on_start: Callable[[Message], None]
     run: AppRun | None = None
+    is_muted: bool = False
+    has_begun: bool = False  # the response's start has been passed on
     sending_since: dict[Any, float] = {}  # by task
     _interrupts: Interrupts = field(default_factory=Interrupts)
     _look_up_at: float = 0
     _turn: int = -1
-    _dropped_since_cancel: int = 0
+    _overdue_drops: int = 0
 
     async def send(self, message: Message) -> None:
         now, account = self._services.now(), self._account
@@ -51,8 +57,8 @@ class Sender(Struct, eq=False):
             await self._send_last(message, now)
             return
         else:
-            size = account.response.note(message, False, now)
-            if self._life.client is not _PRESENT:
+            size = self._response.note(message, False, now)
+            if self.is_muted:
                 await self._drop(now)
             else:
                 account.silent_since = account.silent_since and now
@@ -68,7 +74,7 @@ class Sender(Struct, eq=False):
         task = asyncio.current_task(self._loop)
         self.sending_since[task] = now
         try:
-            await self._server_send(message)
+            await self.server_send(message)
         except BaseException as error:
             was_ours = self._interrupts.take_back(task)
             if _means_closed(error) or (was_ours and isinstance(error, asyncio.CancelledError)):
@@ -80,31 +86,33 @@ class Sender(Struct, eq=False):
             self._interrupts.take_back(task)
         return True
 
-    def end_blocked_sends(self) -> None:
+    def mute(self) -> None:
+        self.is_muted = True
         for task in self.sending_since:
             self._interrupts.interrupt(task, cancels_of(task))
 
     async def _send_start(self, message: Message, now: float) -> None:
         account, life = self._account, self._life
-        record, response = account.record, account.response
+        record, response = account.record, self._response
         # If it has blocked the loop, clients may have left unheard. An engine never blocks.
         if now - (account.silent_since or now) > _LONG_SILENCE and not account.job:
             await _hear_disconnects()
         message = {**message, "headers": list(message.get("headers", ()))}
         response.note_start(message, account.ticket.size.choices, now)
+        if self.is_muted:
+            return await self._drop(now)
+        if account.ticket.quota is not None:
+            message["headers"] += quota_headers(record.path, account.ticket.quota)
         if response.own_id is None:
             message["headers"].append((b"x-request-id", record.request_id.encode()))
         else:  # the log must have the id that the client sees
             record.request_id = sane_id(response.own_id) or record.request_id
-        if life.client is not _PRESENT:
-            await self._drop(now)
-            return
+        self.has_begun = True
+        self._on_start(message)
         if life.state is State.RUNNING:
             account.silent_since = now
             if response.length is None:
                 self._act(life.stream_began())
-                if account.job is None and life.mode != "release":
-                    watch_thread_pools()  # Starlette itself cancels a stream whose client left
         if await self.forward(message, now):
             record.status = message["status"]
         else:
@@ -112,12 +120,14 @@ class Sender(Struct, eq=False):
 
     async def _send_last(self, message: Message, now: float) -> None:
         account, life = self._account, self._life
-        had_all = account.response.has_ended()
-        size = account.response.note(message, True, now)
+        had_all = self._response.has_ended()
+        size = self._response.note(message, True, now)
+        if self._response is not account.response:
+            return  # of a call that was preempted
         self._act(life.last_chunk())
         if account.span is not None:
             account.annotate_span()
-        if life.client is _PRESENT:
+        if not self.is_muted:
             if life.phase == "streaming":
                 # Servers report the end as a disconnect, and Starlette takes that for a real one.
                 with anyio.CancelScope(shield=True):
@@ -139,11 +149,18 @@ class Sender(Struct, eq=False):
         account = self._account
         grace_is_over = now - (account.left_at or now) > self._services.settings.disconnect_grace
         self._act(self._life.output_dropped(account.response.has_ended(), grace_is_over))
-        if self.run is not None and self.run.cancelled:
-            # A generator that never awaits gives the cancel nowhere else to land.
-            self._dropped_since_cancel += 1
-            if self._dropped_since_cancel > 1:
-                await anyio.lowlevel.checkpoint()
+        if self.run is None or not self.run.is_overdue:
+            return
+        self._overdue_drops += 1
+        if self._overdue_drops % _DROPS_BEFORE_A_CANCEL:
+            return
+        # A generator that never awaits gives a cancel nowhere to land but here, outside of it.
+        if generator := _generator_being_sent():
+            with anyio.CancelScope(shield=True):
+                await generator.aclose()
+        else:
+            self.run.cancel()
+            await anyio.lowlevel.checkpoint()
 
     async def _let_others_run(self) -> None:
         """If the loop has not turned since the last look. `send()` seldom yields, and in a loop
@@ -160,6 +177,17 @@ async def _hear_disconnects() -> None:
     with anyio.CancelScope(shield=True):
         for _ in range(_TURNS_TO_HEAR_A_DISCONNECT):
             await asyncio.sleep(0)
+
+
+def _generator_being_sent() -> Any:
+    """By the Starlette response that has called us. It is parked at its `yield`."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        generator = getattr(frame.f_locals.get("self"), "body_iterator", None)
+        if inspect.isasyncgen(generator) and not generator.ag_running and generator.ag_frame:
+            return generator
+        frame = frame.f_back
+    return None
 
 
 def _means_closed(error: BaseException) -> bool:

@@ -2,22 +2,28 @@
 
 import asyncio
 import weakref
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from starlette.types import ASGIApp
 
+from ..config.classes import Classifier
 from ..config.settings import Settings
 from ..controller import Controller
 from ..engines.link import EngineLink
 from ..gpu.relief import Relief
 from ..process.concurrency import Clock, Turns
+from ..protocols.cors import Cors
 from ..protocols.layers import Wrapper
+from ..scheduler.ticket import Ticket
 from ..telemetry.log import Log
 from ..telemetry.record import LiveRow, Totals
 from .classify import Assessor
 from .receive import BodyBudget
+
+_BLOCKED = 0.02
 
 
 class Watched(Protocol):
@@ -32,7 +38,19 @@ class Watched(Protocol):
     def row(self, now: float) -> LiveRow:
         """Any thread may ask."""
 
+    @property
+    def progressed_at(self) -> float: ...
+
     def is_stalled(self, now: float) -> bool: ...
+
+    def is_stuck(self, now: float) -> bool:
+        """Whether it should have shown progress by now: as a stream, or by stopping."""
+
+    def excuse(self, seconds: float, now: float) -> None:
+        """The loop was blocked for that long, which is not its client's fault."""
+
+    def cancel_if(self, request_id: str | None, tenant: str | None) -> bool:
+        """Any thread may ask."""
 
     def write_owed_line(self) -> None:
         """If only a thread that the server does not wait for keeps it from being written."""
@@ -42,35 +60,51 @@ class Live:
     """The requests under way. One timer looks after all their timeouts, so none needs its own."""
 
     def __init__(self, clock: Clock, shortest_timeout: float) -> None:
-        self._now = clock
         self.requests: dict[Watched, None] = {}
-        self._shortest = shortest_timeout
-        self._grain = max(0.001, min(shortest_timeout / 32, 0.25))
+        self.progressed_at = clock()  # when the work of any last ended
+        self.shortest_timeout = shortest_timeout
+        self._now = clock
         self._swept: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
     def add(self, request: Watched) -> None:
         self.requests[request] = None
         if request.loop not in self._swept:
             self._swept.add(request.loop)
-            request.loop.call_later(max(self._shortest, 0.001), self._sweep, context=Context())
+            now = self._now()
+            self._beat_again(request.loop, now, now + self.shortest_timeout)
 
-    def _sweep(self) -> None:
+    def _beat_again(self, loop: asyncio.AbstractEventLoop, now: float, check_at: float) -> None:
+        """It beats more often than it checks, to see how long the loop is blocked for."""
+        pause = max(min(self.shortest_timeout / 16, 0.5), 0.001)
+        loop.call_later(pause, self._beat, now + pause, check_at, context=Context())
+
+    def _beat(self, expected: float, check_at: float) -> None:
         loop, now = asyncio.get_running_loop(), self._now()
-        # No timeout that begins from now on can be due before the shortest has passed.
-        dues = [now + self._shortest]
+        check_at = min(check_at, now + self.shortest_timeout)
         try:
-            dues += [each.check_timeouts(now) for each in list(self.requests) if each.loop is loop]
+            if now - expected > _BLOCKED:
+                for request in self._requests_on(loop):
+                    request.excuse(now - expected, now)
+            if now >= check_at:
+                dues = [each.check_timeouts(now) for each in self._requests_on(loop)]
+                # No timeout that begins from now on can be due before the shortest has passed.
+                check_at = min([now + self.shortest_timeout, *dues])
         finally:
             if self.requests:
-                loop.call_later(max(min(dues) - now, self._grain), self._sweep)
+                self._beat_again(loop, now, check_at)
             else:
                 self._swept.discard(loop)
 
+    def _requests_on(self, loop: asyncio.AbstractEventLoop) -> list[Watched]:
+        return [request for request in list(self.requests) if request.loop is loop]
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Services:
     app: ASGIApp
-    settings: Settings
+    settings: Settings  # this and the classifier change with the file
+    classifier: Classifier
+    pool: object
     log: Log
     now: Clock
     totals: Totals
@@ -80,5 +114,7 @@ class Services:
     assessor: Assessor
     engine: EngineLink
     memory: Relief | None
-    cors: Wrapper | None
+    cors: Cors
+    # With a store: charges a ticket to its tenant's quota there.
+    charge: Callable[[Ticket], Awaitable[None]] | None
     turns: Turns = field(default_factory=Turns)

@@ -1,13 +1,15 @@
 """The life of one request: every state, and every transition. No I/O, and no clock.
 
-    RECEIVING -> CLASSIFYING -> QUEUED -> RUNNING -> STREAMING
-        |                         |          '-----+-----'
-        '------> REFUSING <-------'                |----------------> STOPPING
-                    |                              v                     |
-                    '------------------------> FINISHING                 v
-                                                   v                OVERRUNNING
-                                               LINGERING -> HOLDING      |
-                                                   '------> DONE <-------'
+                                .------- PREEMPTED <- PREEMPTING
+                                v                         ^
+    RECEIVING -> CLASSIFYING -> QUEUED --------------> RUNNING -> STREAMING
+        |             |           |                       '----+-----'
+        '-------> REFUSING <------'                            |---------> STOPPING
+                      |                                        v              |
+                      '----------------------------------> FINISHING          v
+                                                               v         OVERRUNNING
+                                              HOLDING <--- LINGERING          |
+                                                 '---------> DONE <-----------'
 
 Each event is a method, which returns what the handler has to do, in order. An event that means
 nothing in the present state returns nothing. Whatever the order of events:
@@ -39,6 +41,8 @@ class State(enum.Enum):
     HOLDING = enum.auto()  # the line is written, and a hold or a thread keeps the permit
     STOPPING = enum.auto()  # the app has been told to stop
     OVERRUNNING = enum.auto()  # it has, but not its threads; the line waits to say for how long
+    PREEMPTING = enum.auto()  # the app has been told to stop, to be called again later
+    PREEMPTED = enum.auto()  # it has, but not its threads
     DONE = enum.auto()
 
 
@@ -59,12 +63,15 @@ class Work(enum.Enum):
 
 class Action(enum.IntEnum):  # a plain enum is slow to look up by
     NOTE_DEPARTURE = enum.auto()
-    HANG_UP = enum.auto()  # end blocked sends, and let the app's `receive()` return the disconnect
+    HANG_UP = enum.auto()  # on the app: its sends are dropped, and it receives the disconnect
     STOP_CLASSIFYING = enum.auto()
     STOP_ENGINE = enum.auto()
     TELL_APP = enum.auto()  # turn the flag, and call its callbacks
     CANCEL_AFTER_GRACE = enum.auto()
     CANCEL_NOW = enum.auto()
+    ANSWER_FOR_THE_APP = enum.auto()  # it is being stopped, but its client is still there
+    END_HOLDS = enum.auto()
+    WAKE = enum.auto()  # the server's task, which waits for a preempted request's threads
     END_RESPONSE = enum.auto()  # the app's own part of the work is over
     START_LINGER = enum.auto()
     STOP_LINGERING = enum.auto()  # `linger_over` at once
@@ -76,7 +83,12 @@ class Action(enum.IntEnum):  # a plain enum is slow to look up by
 Actions = tuple[Action, ...]
 _BEFORE_THE_APP = (State.RECEIVING, State.CLASSIFYING, State.QUEUED)
 _PRODUCING = (State.RUNNING, State.STREAMING)
+_YIELDING = (State.PREEMPTING, State.PREEMPTED)
 _AFTER_THE_RESPONSE = (State.LINGERING, State.HOLDING, State.OVERRUNNING, State.DONE)
+_STOP_WHATEVER_THE_MODE = (
+    *(Action.STOP_ENGINE, Action.TELL_APP),
+    *(Action.CANCEL_AFTER_GRACE, Action.HANG_UP),
+)
 
 
 class Lifecycle:
@@ -177,12 +189,44 @@ class Lifecycle:
         self.client = Client.GONE
         return (*self._stop(stops_engine=True), Action.HANG_UP, Action.CANCEL_NOW)
 
+    # Stopping it though its client is still there
+
+    def preempted(self) -> Actions:
+        """It has sent nothing yet."""
+        if self.state is not State.RUNNING or self.client is not Client.PRESENT:
+            return ()
+        self.state = State.PREEMPTING
+        return _STOP_WHATEVER_THE_MODE
+
+    def dismissed(self, reason: str) -> Actions:
+        """By an operator, or for having run for too long."""
+        if self.state in (State.CLASSIFYING, State.QUEUED) and reason == "cancelled":
+            action = Action.LEAVE_GATE if self.state is State.QUEUED else Action.STOP_CLASSIFYING
+            self.state = State.REFUSING
+            self._end_as("failed", reason)
+            return (action,)
+        if self.work is Work.NONE:
+            return ()
+        if self.state in (*_PRODUCING, *_YIELDING):
+            self._end_as("failed", reason)
+            answer = (Action.ANSWER_FOR_THE_APP,) if self.client is Client.PRESENT else ()
+            if self.state in _YIELDING:
+                return (*answer, *self._stop(stops_engine=False), Action.END_HOLDS)
+            self.state = State.STOPPING
+            return (*_STOP_WHATEVER_THE_MODE, *answer, Action.END_HOLDS)
+        if self.state is State.STOPPING:  # its client had left, and it was allowed to go on
+            return (Action.STOP_ENGINE, Action.CANCEL_AFTER_GRACE, Action.END_HOLDS)
+        return (Action.END_HOLDS,)
+
     # The end
 
     def returned(self, raised: bool = False) -> Actions:
         """The app has, or our own answer in its place."""
         if self.state in (State.HOLDING, State.DONE):
             return ()
+        if self.state in _YIELDING:  # what it raised is our doing
+            self.state = State.PREEMPTED
+            return (Action.END_RESPONSE,)
         if raised:
             self._end_as("failed", "exception")
         elif self.state in _PRODUCING and self.client is Client.PRESENT:
@@ -197,8 +241,11 @@ class Lifecycle:
         return self._await_work() if self.state in (State.LINGERING, State.STOPPING) else ()
 
     def work_stopped(self) -> Actions:
-        if self.work is Work.NONE or self.state in _PRODUCING:
+        if self.work is Work.NONE or self.state in (*_PRODUCING, State.PREEMPTING):
             return ()
+        if self.state is State.PREEMPTED:  # the gate takes its permit as it queues again
+            self.state, self.phase, self.work = State.QUEUED, "queued", Work.NONE
+            return (Action.WAKE,)
         leave = (Action.LEAVE_GATE,) if self.work is Work.WITH_PERMIT else ()
         self.work = Work.NONE
         if self.state is State.HOLDING:
@@ -228,6 +275,9 @@ class Lifecycle:
     def _stop(self, stops_engine: bool) -> Actions:
         if self.state in _BEFORE_THE_APP:
             return self._end_without_running()
+        if self.state in _YIELDING:  # it has been told already
+            self.state = State.STOPPING if self.state is State.PREEMPTING else State.OVERRUNNING
+            return (Action.WAKE,)
         if self.state not in _PRODUCING:
             return ()
         self.state = State.STOPPING

@@ -17,6 +17,8 @@ import anyio
 import anyio.to_thread
 from msgspec import Struct, field
 
+CLEAN_UP_SECONDS = 30.0
+
 
 def _nothing() -> None:
     pass
@@ -27,6 +29,10 @@ class Hold:
 
     def __init__(self, on_release: Callable[["Hold"], None] | None = None) -> None:
         self._on_release = on_release
+
+    @property
+    def is_live(self) -> bool:
+        return self._on_release is not None
 
     def release(self) -> None:
         on_release, self._on_release = self._on_release, None
@@ -56,8 +62,15 @@ class Holds(Struct, eq=False):
         """Counts only after `count_pool_jobs`. After a success it is background work."""
         return self._add_to(self._pool_jobs)
 
-    def count_pool_jobs(self) -> None:
-        self._pool_jobs_count = True
+    def count_pool_jobs(self, count: bool = True) -> None:
+        self._pool_jobs_count = count
+
+    def end_holds(self) -> bool:
+        """Whether there were any. A pool job cannot be ended."""
+        holds = list(self._holds)
+        for hold in holds:
+            hold.release()
+        return bool(holds)
 
     def try_to_stop(self) -> bool:
         """True once, when the app is done and nothing is held.
@@ -95,33 +108,59 @@ class AppRun(Struct, eq=False):
     """The app's call, in a task of its own.
 
     `task.cancel()` returns while a `def` endpoint's thread runs on; an anyio cancel scope waits for
-    it. With the app in its own task, the server's cancel can be turned into the second kind.
+    it. With the app in its own task, the server's cancel can be turned into the second kind. But
+    such a scope cancels every later `await` too, also those of the clean-up. So an inner scope
+    shields the app again as soon as one cancel has been delivered.
     """
 
     _on_return: Callable[[BaseException | None], None] | None
-    _scope: anyio.CancelScope
+    _scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    _shield: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     task: Any = None
+    is_overdue: bool = False  # it was told to stop, and its grace is over
     error: BaseException | None = None
+    _is_spared: bool = False
     _grace: asyncio.TimerHandle | None = None
     _context: contextvars.Context | None = None
 
     def start(self, loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[None]]) -> None:
         self.task = loop.create_task(self._run(call))
 
-    @property
-    def cancelled(self) -> bool:
-        return self._scope.cancel_called
-
     def cancel(self) -> None:
-        self._scope.cancel()
+        task, self.is_overdue = self.task, True
 
-    def cancel_after(self, seconds: float) -> None:
-        self._grace = self.task.get_loop().call_later(seconds, self.cancel)
+        def cancel_once(*arguments: object, **keywords: object) -> object:
+            del task.cancel
+            self._shield.shield = True
+            return task.cancel(*arguments, **keywords)
+
+        if not task.done():
+            task.cancel = cancel_once
+            self._shield.shield = False
+            self._scope.cancel()
+            self._set_timer(CLEAN_UP_SECONDS, self.cancel)
+
+    def cancel_after(self, grace: float, is_cleaning_up: Callable[[], bool]) -> None:
+        def end_grace() -> None:
+            self.is_overdue = True
+            if is_cleaning_up():
+                self._set_timer(CLEAN_UP_SECONDS, self.cancel)
+            else:
+                self.cancel()
+
+        if not self._is_spared:
+            self._set_timer(grace, end_grace)
 
     def spare(self) -> None:
-        """Calls off `cancel_after`."""
+        """Its response has ended, and what it does now is background work."""
+        self._is_spared = True
         if self._grace is not None:
             self._grace.cancel()
+
+    def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
+        if self._grace is not None:
+            self._grace.cancel()
+        self._grace = self.task.get_loop().call_later(seconds, callback)
 
     def note_end(self) -> None:
         """Once its task is done: one that was cancelled before its first step has told nobody."""
@@ -136,7 +175,7 @@ class AppRun(Struct, eq=False):
 
     async def _run(self, call: Callable[[], Awaitable[None]]) -> None:
         try:
-            with self._scope:
+            with self._scope, self._shield:
                 await call()
         except BaseException as error:  # raised again in the server's task
             self._context = contextvars.copy_context()

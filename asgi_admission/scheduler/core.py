@@ -5,8 +5,7 @@
       '-------'-----------'-> REFUSED
 
 A ticket starts when its claim fits every limit in `limits`. Each method that takes an event
-returns the tickets that it moved to RUNNING or REFUSED, for the caller to wake. One that is
-returned while it already runs is to be preempted: to stop, and then `requeue`.
+returns the tickets that it moved to RUNNING or REFUSED, for the caller to wake.
 """
 
 import itertools
@@ -308,7 +307,7 @@ class Gate:
             if self.sharing is not None:
                 self.sharing.want(entitled, its_limit)
         if limit.is_eased_by_preemption(ticket):
-            self._decided += self.preemption.for_waiters(most_urgent, now)
+            self.preemption.for_waiters(most_urgent, now)
         return False
 
     # Joining the queue
@@ -417,7 +416,7 @@ class Gate:
             self.preemption.started(ticket, now)
             if self.rules.slack:
                 seats = self.permits.size - self.rules.slack
-                self._decided += self.preemption.for_a_seat(ticket, seats)
+                self.preemption.for_a_seat(ticket, seats)
 
     def _finish(self, ticket: Ticket, served: Served, now: float) -> None:
         if ticket.lease is None:
@@ -439,7 +438,9 @@ class Gate:
         ticket.refusal = code
         if ticket.lease is None:
             ticket.retry_after = self._forecast.retry_after(ticket, now)
-        if code == "insufficient_memory":
+        if code == "quota" and ticket.quota is not None:
+            ticket.retry_after = ticket.quota.seconds_until(ticket.cost.tokens)
+        elif code == "insufficient_memory":
             ticket.waited_for = "memory"
         self._drop(ticket, State.REFUSED, now)
         self._decided.append(ticket)

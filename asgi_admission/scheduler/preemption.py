@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .limits import Permits
 from .queue import Ranking
@@ -18,6 +18,14 @@ class Preemption:
         # The last is of the least urgent class, and has the least work to lose.
         self._candidates: Ranking[Ticket] = Ranking()
         self._stopping: set[Ticket] = set()
+        self._orders: list[Ticket] = []
+
+    def take_orders(self) -> Sequence[Ticket]:
+        """Those that have yet to be told."""
+        if not self._orders:
+            return ()
+        orders, self._orders = self._orders, []
+        return orders
 
     def started(self, ticket: Ticket, now: float) -> None:
         rules = ticket.line.request_class.rules
@@ -29,10 +37,10 @@ class Preemption:
         self._candidates.discard(ticket)
         self._stopping.discard(ticket)
 
-    def for_waiters(self, first: Ticket, now: float) -> list[Ticket]:
+    def for_waiters(self, first: Ticket, now: float) -> None:
         """It is next and has no room. Those behind it in its class have none either."""
         if not self._has_candidate_for(first):
-            return []
+            return
         wanted, waiters = 0, first.line.request_class.waiters.by_arrival
         for waiter in itertools.islice(waiters, 2 * self._permits.size):
             if not waiter.line.tenant.is_open:
@@ -45,22 +53,20 @@ class Preemption:
                 break
             wanted += waiter.claim.permits
         cap = first.line.request_class.rules.max_concurrent or math.inf
-        return self._stop(min(wanted, cap - first.line.request_class.running), first)
+        self._stop(min(wanted, cap - first.line.request_class.running), first)
 
-    def for_a_seat(self, started: Ticket, seats: int) -> list[Ticket]:
+    def for_a_seat(self, started: Ticket, seats: int) -> None:
         """A permit beyond an engine's seats would only let it wait there instead."""
-        return self._stop(self._permits.taken - seats, started)
+        self._stop(self._permits.taken - seats, started)
 
     def _has_candidate_for(self, ticket: Ticket) -> bool:
         priority = ticket.line.request_class.rules.priority
         return bool(self._candidates) and self._candidates.last_key()[0] > priority
 
-    def _stop(self, permits: float, for_whom: Ticket) -> list[Ticket]:
-        stopped = []
+    def _stop(self, permits: float, for_whom: Ticket) -> None:
         permits -= sum(ticket.claim.permits for ticket in self._stopping)
         while permits > 0 and self._has_candidate_for(for_whom):
             self._candidates.discard(ticket := self._candidates[-1])
             self._stopping.add(ticket)
-            stopped.append(ticket)
+            self._orders.append(ticket)
             permits -= ticket.claim.permits
-        return stopped

@@ -148,6 +148,10 @@ class Ticket(Struct, eq=False):
         return prompt, unreported if served.output_tokens is None else served.output_tokens
 
     @property
+    def is_running(self) -> bool:
+        return self.state is State.RUNNING
+
+    @property
     def could_not_wait(self) -> bool:
         """It was refused for memory on arrival, having no queue or no `wait`."""
         return self.refusal == "insufficient_memory" and self.waited < 0.05

@@ -49,7 +49,9 @@ def as_text(time: str, event: str, fields: Fields) -> str:
 
 
 def _as_mapping(fields: Fields) -> Mapping[str, object]:
-    return msgspec.structs.asdict(fields) if isinstance(fields, Record) else fields
+    if not isinstance(fields, Record):
+        return fields
+    return dict(zip(Record.__struct_encode_fields__, msgspec.structs.astuple(fields), strict=True))
 
 
 FORMATS: dict[str, Callable[[str, str, Fields], str]] = {"json": as_json, "text": as_text}
@@ -57,7 +59,6 @@ FORMATS: dict[str, Callable[[str, str, Fields], str]] = {"json": as_json, "text"
 
 MAX_WAITING = 10_000
 FLUSH_SECONDS = 2
-_IDLE_SECONDS = 5
 _GATHER_SECONDS = 0.05  # waking a thread for each line would cost more than the line
 _BATCH = 256
 _MAX_WARNING_KINDS = 256
@@ -91,13 +92,17 @@ class Log:
         if not self._awake:
             self._wake()
 
-    def warn(self, code: str, message: str, error: BaseException | None = None) -> None:
+    def warn(
+        self, code: str, message: str, error: BaseException | None = None, on_stderr: bool = False
+    ) -> None:
         """Once for each kind. Of an error only the class is given: its text may hold a prompt."""
         error_type = error and type(error).__name__
         kind = f"{code} {error_type} {message}"
         if kind not in self._warned and len(self._warned) < _MAX_WARNING_KINDS:
             self._warned.add(kind)
             self.emit("warning", {"code": code, "message": message, "error_type": error_type})
+            if on_stderr and not self._sink.is_stderr:
+                tell_operator(message)
 
     def flush(self, timeout: float = FLUSH_SECONDS) -> bool:
         """Blocks until all is written, or for the timeout."""
@@ -133,7 +138,7 @@ class Log:
     def _wait_for_lines(self) -> bool:
         with self._changed:
             self._awake = False
-            has_lines = bool(self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS))
+            has_lines = bool(self._waiting)  # else the thread ends, so that no app leaves one
             self._has_thread = self._awake = has_lines
             return has_lines
 

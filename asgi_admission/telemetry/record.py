@@ -6,6 +6,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
+from ..scheduler.rules import DEFAULT
+
 Outcome = Literal["completed", "failed", "disconnected", "rejected"]
 Phase = Literal["receiving", "queued", "running", "streaming"]
 MAX_TEXT = 200  # characters of a client's text, so that a line stays readable
@@ -41,6 +43,12 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     error_type: str | None = None
     tpot_ms: float | None = None
     within_target: bool | None = None
+    request_class: str = msgspec.field(default=DEFAULT, name="class")
+    preemptions: int = 0
+    response_id: str | None = None
+    max_tokens: int | None = None
+    sequences: int | None = None
+    client: str | None = None
 
 
 def milliseconds(start: float | None, end: float | None) -> float | None:
@@ -60,7 +68,26 @@ class Histogram(Struct):
         self.seconds += seconds
 
 
+class GroupTotals(Struct):
+    """Of a class, or of a listed tenant."""
+
+    outcomes: dict[str, int] = {}
+    within_target: int = 0
+    missed_target: int = 0
+    preemptions: int = 0
+    tokens: int = 0
+
+    def add(self, record: Record) -> None:
+        self.outcomes[record.outcome or ""] = self.outcomes.get(record.outcome or "", 0) + 1
+        self.within_target += record.within_target is True
+        self.missed_target += record.within_target is False
+        self.preemptions += record.preemptions
+        self.tokens += (record.prompt_tokens or 0) + (record.completion_tokens or 0)
+
+
 class Totals(Struct):
+    """Of the requests that have ended. No key is a client's text."""
+
     requests: dict[str, dict[str, int]] = {}  # by outcome, then by reason
     wait: Histogram = field(default_factory=Histogram)
     first_token: Histogram = field(default_factory=Histogram)
@@ -70,8 +97,13 @@ class Totals(Struct):
     abandoned_tokens: int = 0
     abandoned_seconds: float = 0
     stalls: int = 0
+    classes: dict[str, GroupTotals] = {}
+    tenants: dict[str, GroupTotals] = {}
 
-    def add(self, record: Record, seconds_with_permit: float) -> None:
+    def add(self, record: Record, seconds_with_permit: float, listed_tenant: str | None) -> None:
+        for groups, name in ((self.classes, record.request_class), (self.tenants, listed_tenant)):
+            if name is not None:
+                (groups.get(name) or groups.setdefault(name, GroupTotals())).add(record)
         reasons, reason = self.requests.setdefault(record.outcome or "", {}), record.reason or ""
         reasons[reason] = reasons.get(reason, 0) + 1
         if record.outcome == "rejected":  # instant refusals would make an overload look quick
@@ -104,6 +136,7 @@ class LiveRow(Struct, kw_only=True):
     disconnected: bool
     stalled: bool
     worker: str = ""
+    request_class: str = field(default=DEFAULT, name="class")
 
 
 class LeaseRow(Struct, kw_only=True):
@@ -128,3 +161,8 @@ class Report(Struct, kw_only=True):
     live: int
     requests: list[LiveRow] = []
     leases: list[LeaseRow] = []
+    buffered_bytes: int = 0
+    # Running and waiting, of those that have any.
+    classes: dict[str, tuple[int, int]] = {}
+    tenants: dict[str, tuple[int, int]] = {}
+    limit: tuple[int, str] | None = None

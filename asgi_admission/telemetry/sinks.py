@@ -15,6 +15,8 @@ _ATOMIC_BYTES = getattr(select, "PIPE_BUF", 512)
 
 
 class Sink(Protocol):
+    is_stderr: bool
+
     def write(self, lines: deque[Line]) -> None:
         """Takes each line out once it is written."""
 
@@ -25,7 +27,7 @@ class Sink(Protocol):
 class _Descriptor:
     """No line is split between writes, which keeps the lines of several workers whole."""
 
-    _torn = False
+    is_stderr = _torn = False
 
     def _write_to(self, descriptor: int, lines: deque[Line]) -> None:
         # Only a pipe splits a long write, and each write hands the interpreter's lock around.
@@ -59,7 +61,7 @@ def _first_group(lines: deque[Line], limit: float) -> bytes:
 
 class StandardStream(_Descriptor):
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self.is_stderr = name, name == "stderr"
 
     def write(self, lines: deque[Line]) -> None:
         stream = getattr(sys, self._name)
@@ -113,6 +115,8 @@ class File(_Descriptor):
 
 
 class Logger:
+    is_stderr = False
+
     def __init__(self) -> None:
         self._logger = logging.getLogger("asgi_admission")
         if self._logger.level == logging.NOTSET:  # the root's level would hide every line

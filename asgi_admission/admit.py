@@ -1,0 +1,141 @@
+"""`admit()`: a permit for work that has no request of its own."""
+
+import asyncio
+import concurrent.futures
+import functools
+import os
+import threading
+from contextvars import Context
+from typing import Any
+
+from starlette.routing import Router
+
+from .middleware import AdmissionMiddleware, first_started
+from .process.concurrency import COUNTS_CANCELS, call_on, in_background, running_loop
+from .request.calls import Call, Refused
+from .request.classify import BAD_DEMAND, Demand, checked
+from .request.context import AdmittedRequest, LiveRequest, current, holding
+from .request.work import Hold, current_holds
+
+_lock = threading.Lock()
+
+
+class _Admission:
+    def __init__(self, demand: Demand, name: str) -> None:
+        self._demand, self._name = demand, name
+        self._call: Call | None = None
+        self._hold: Hold | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._was_interrupted = False
+
+    async def __aenter__(self) -> AdmittedRequest:
+        if request := self._share_a_permit():
+            return request
+        call, loop = self._begin(), asyncio.get_running_loop()
+        self._serving: Any = Context().run(loop.create_task, _serve(call))
+        try:
+            request = await asyncio.wrap_future(call.admitted)
+        except BaseException as error:
+            call.leave(error)
+            raise
+        self._task = asyncio.current_task()
+        request.on_disconnect(lambda: call_on(loop, self._interrupt))
+        return self._enter(request)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        task, self._task = self._task, None
+        is_ours = self._was_interrupted and not (COUNTS_CANCELS and task and task.uncancel())
+        if call := self._exit(error):
+            if not isinstance(error, GeneratorExit):
+                await asyncio.wait([self._serving])  # so that its permit is back
+            if is_ours and isinstance(error, asyncio.CancelledError):
+                raise Refused(call.stopped_for or "cancelled") from error
+
+    def __enter__(self) -> AdmittedRequest:
+        if request := self._share_a_permit():
+            return request
+        if running_loop() is not None:
+            raise RuntimeError("`with admit()` would block the event loop. Use `async with`.")
+        call = self._begin()
+        with _lock:
+            loop = _loop_for_threads(os.getpid())
+        self._serving = Context().run(asyncio.run_coroutine_threadsafe, _serve(call), loop)
+        try:
+            return self._enter(call.admitted.result())
+        except BaseException as error:
+            call.leave(error)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._exit(error):
+            concurrent.futures.wait([self._serving])
+
+    def _share_a_permit(self) -> LiveRequest | None:
+        if self._call is not None or self._hold is not None:
+            raise RuntimeError("What admit() returns is for one block. Call it again.")
+        request, self._hold = holding(current.get()) or (None, None)
+        return request
+
+    def _begin(self) -> Call:
+        self._call = Call(self._demand, self._name)
+        return self._call
+
+    def _enter(self, request: LiveRequest) -> LiveRequest:
+        self._outside = current.get(), current_holds.get()
+        current.set(request)
+        current_holds.set(request.holds)
+        return request
+
+    def _interrupt(self) -> None:
+        self._was_interrupted = self._task is not None and self._task.cancel()
+
+    def _exit(self, error: BaseException | None) -> Call | None:
+        if self._hold is not None:
+            self._hold.release()
+        if self._call is not None:
+            # Not by tokens: a generator may be resumed in another context than it began in.
+            current.set(self._outside[0])
+            current_holds.set(self._outside[1])
+            self._call.leave(error)
+        return self._call
+
+
+def admit(demand: Demand | None = None, *, name: str = "call") -> _Admission:
+    """Waits for a permit, and keeps it for the block: `async with`, or `with` in a thread.
+
+    Raises `Refused`. Within a request that still has its permit, it holds that one.
+    """
+    if not isinstance(demand, Demand | None):
+        raise TypeError(f"admit() takes a Demand or None, not {type(demand).__name__}.")
+    usable, is_whole = checked(demand or Demand())
+    if not is_whole:
+        raise ValueError(BAD_DEMAND)
+    return _Admission(usable, str(name))
+
+
+async def _serve(call: Call) -> None:
+    try:
+        if (runtime := first_started()) is None:
+            with _lock:
+                own = _own_middleware(os.getpid())
+            runtime = await own.started({})
+    except Exception as error:
+        call.admitted.set_exception(error)
+    else:
+        await call.serve(runtime.services)
+
+
+@functools.cache
+def _own_middleware(pid: int) -> AdmissionMiddleware:
+    """For a process that has none. It leaves the program's signals alone."""
+    middleware = AdmissionMiddleware(Router(), drain_on_sigterm=False)
+    middleware.is_stand_in = True
+    return middleware
+
+
+@functools.cache
+def _loop_for_threads(pid: int) -> asyncio.AbstractEventLoop:
+    """Not the server's, which the waiting thread may be keeping from turning."""
+    loop = asyncio.new_event_loop()
+    in_background("calls", loop.run_forever)
+    return loop

@@ -1,0 +1,179 @@
+"""Work that is no HTTP request, shown to the handler as one: a block of code, or a WebSocket.
+
+So it gets the same queue, limits, status and log line, from the same code.
+"""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from starlette.types import Message, Receive, Scope, Send
+
+from ..process.concurrency import resolve, running_future
+from .classify import Demand
+from .context import LiveRequest, current
+from .handler import Handler, Route
+from .services import Services
+
+_NO_BODY = {"type": "http.request"}
+_DISCONNECT = {"type": "http.disconnect"}
+_TRY_AGAIN_LATER = 1013
+_CLEAN_CLOSES = (1000, 1001, 1005)
+
+
+class Refused(Exception):
+    """The work got no permit. `retry_after` is in seconds, or None if a retry is of no use."""
+
+    def __init__(self, code: str, retry_after: float | None = None) -> None:
+        super().__init__(code, retry_after)
+        self.code, self.retry_after = code, retry_after
+
+    def __str__(self) -> str:
+        return f"The work was refused: {self.code}"
+
+
+async def _end(send: Send) -> None:
+    await send(
+        {"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"0")]}
+    )
+    await send({"type": "http.response.body"})
+
+
+class Call:
+    """One block of code. Any thread may wait for `admitted`, and call `leave`."""
+
+    def __init__(self, demand: Demand, name: str) -> None:
+        self.admitted: Future[LiveRequest] = running_future()
+        self.stopped_for: str | None = None  # why it was told to stop
+        self._demand, self._name = demand, name
+        self._left: Future[BaseException | None] = running_future()
+        self._has_asked = False
+
+    def leave(self, error: BaseException | None) -> None:
+        """With what the block raised. Before it has begun, that takes it out of the queue."""
+        if not self._left.done():
+            self._left.set_result(error)
+
+    async def serve(self, services: Services) -> None:
+        scope = {"type": "call", "method": "CALL", "path": self._name, "headers": []}
+        route = Route(self._name, "wait", self._occupy, self._demand)
+        self._handler = Handler(services, route, scope, self._receive, self._send)
+        try:
+            await self._handler.serve()
+        except Exception as error:  # once admitted, it is the block's own
+            if not self.admitted.done():
+                self.admitted.set_exception(error)
+        finally:
+            if not self.admitted.done():
+                self.admitted.set_exception(Refused(*self._handler.refusal))
+
+    async def _occupy(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = current.get()
+        assert isinstance(request, LiveRequest)
+        # Nothing that is done to this task can stop the block, so only its end frees the permit.
+        hold = request.holds.pool_job()
+        request.holds.count_pool_jobs()
+        self._left.add_done_callback(lambda _: hold.release())
+        request.on_disconnect(self._note_stop)
+        self.admitted.set_result(request)
+        error = await asyncio.wrap_future(self._left)
+        request.holds.count_pool_jobs(False)
+        if isinstance(error, Exception):
+            raise error
+        if error is not None:
+            raise asyncio.CancelledError
+        await _end(send)
+
+    def _note_stop(self) -> None:
+        self.stopped_for = self._handler.refusal[0]
+
+    async def _receive(self) -> Message:
+        if not self._has_asked:
+            self._has_asked = True
+            return _NO_BODY
+        await asyncio.wrap_future(self._left)
+        if self.admitted.done():
+            await asyncio.Event().wait()
+        return _DISCONNECT
+
+    async def _send(self, message: Message) -> None:
+        pass
+
+
+class Socket:
+    """One WebSocket. It is read ahead of the app, or a disconnect would hide behind a message."""
+
+    _READ_AHEAD = 16
+
+    def __init__(self, services: Services, scope: Scope, receive: Receive, send: Send) -> None:
+        self._services, self._scope = services, scope
+        self._server_receive, self._server_send = receive, send
+        self._inbox: asyncio.Queue[Message] = asyncio.Queue(self._READ_AHEAD)
+        self._goodbye: Message | None = None
+        self._has_asked = self._has_app = self._is_closed = self._is_accepted = False
+
+    async def serve(self, route: Route) -> None:
+        scope, route = {**self._scope, "method": "WS"}, Route(route.name, route.mode, self._run_app)
+        self._handler = Handler(self._services, route, scope, self._receive, self._refuse)
+        await self._handler.serve()
+
+    async def _receive(self) -> Message:
+        if not self._has_asked:
+            self._has_asked = True
+            return _NO_BODY
+        while (message := await self._server_receive())["type"] != "websocket.disconnect":
+            await self._inbox.put(message)
+        self._goodbye = message
+        if self._is_closed:  # the app has said goodbye first
+            self._wake_app()
+            await asyncio.Event().wait()
+        if self._is_accepted and message.get("code", 1005) in _CLEAN_CLOSES:
+            self._handler.take_leaving_for_success()
+        return _DISCONNECT
+
+    async def _refuse(self, message: Message) -> None:
+        """Once the app has the socket, only being told to stop is worth a word."""
+        is_start = message["type"] == "http.response.start"
+        if self._is_closed or (self._has_app and message.get("status", 200) == 200):
+            return
+        if not self._has_app and "websocket.http.response" in (self._scope.get("extensions") or ()):
+            await self._server_send({**message, "type": f"websocket.{message['type']}"})
+        elif is_start:
+            self._is_closed, reason = True, self._handler.refusal[0]
+            if not self._is_accepted:  # else the server would answer 403, with no code
+                await self._server_send({"type": "websocket.accept"})
+            close = {"type": "websocket.close", "code": _TRY_AGAIN_LATER, "reason": reason}
+            await self._server_send(close)
+
+    async def _run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._has_app, request = True, current.get()
+        assert isinstance(request, LiveRequest)
+        request.on_disconnect(self._wake_app)
+        own_scope = {name: value for name, value in scope.items() if name != "method"}
+        await self._services.app(
+            own_scope, functools.partial(self._app_receive, request), self._app_send
+        )
+        await _end(send)
+
+    def _wake_app(self) -> None:
+        self._goodbye = self._goodbye or {"type": "websocket.disconnect", "code": _TRY_AGAIN_LATER}
+        with contextlib.suppress(asyncio.QueueFull):
+            self._inbox.put_nowait(self._goodbye)
+
+    async def _app_receive(self, request: LiveRequest) -> Message:
+        message = (
+            self._goodbye if self._goodbye and self._inbox.empty() else await self._inbox.get()
+        )
+        if message is self._goodbye:
+            request.has_heard = True
+        return message
+
+    async def _app_send(self, message: Message) -> None:
+        self._is_accepted |= message["type"] == "websocket.accept"
+        if self._is_closed and self._goodbye:
+            return
+        self._is_closed |= message["type"] == "websocket.close"
+        await self._server_send(message)
