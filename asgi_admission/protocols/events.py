@@ -1,6 +1,5 @@
 """The events of each API's replies, and what they say of tokens, the finish and failure."""
 
-import json
 import re
 from typing import Any
 
@@ -8,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .framing import Document
+from .framing import Document, condense
 from .prompt import UNREADABLE
 from .tokens import Usage, delta_tokens, finish_reason, first_count, total
 
@@ -27,7 +26,8 @@ class Delta(msgspec.Struct):
     function_call: Any = None
     audio: Any = None
     stop_reason: Any = None
-    usage: Any = None  # in Anthropic's `message_start`
+    id: Any = None  # these two in Anthropic's `message_start`
+    usage: Any = None
 
 
 class Choice(msgspec.Struct):
@@ -40,7 +40,11 @@ class Choice(msgspec.Struct):
 
 
 class Item(msgspec.Struct):
+    """Of a whole reply of Responses or Messages."""
+
     type: Any = None
+    content: Any = None
+    arguments: Any = None
 
 
 class Meta(msgspec.Struct):
@@ -55,6 +59,8 @@ class Meta(msgspec.Struct):
 
 
 class Event(msgspec.Struct):
+    id: Any = None
+    request_id: Any = None  # what vLLM's own `generate` calls it
     type: Any = None
     object: Any = None
     error: Any = None
@@ -69,11 +75,13 @@ class Event(msgspec.Struct):
     delta: Delta | str | None = None
     # Messages
     message: Delta | str | None = None
+    content: Any = None
     content_block: Item | None = None
     stop_reason: Any = None
     # SGLang
     meta_info: Meta | None = None
     index: Any = None
+    text: msgspec.Raw = msgspec.Raw()  # all so far in each event, so it is left undecoded
     # Ollama
     done: Any = None
     done_reason: Any = None
@@ -83,12 +91,13 @@ class Event(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(Event | list[Event]).decode
-_decode_prefix = json.JSONDecoder().raw_decode
 # Inside a JSON string these quotes would be escaped, so generated text cannot match.
-_COUNTS = re.compile(r'"(usage|meta_info|incomplete_details)"\s*:\s*(?=\{)')
-_REASON = re.compile(r'"(?:finish|stop|done)_reason"\s*:\s*"(\w{1,40})"')
+_COUNT = re.compile(r'"(\w{1,32}_(?:tokens|count))"\s*:\s*(\d{1,15})\s*[,}]')
+_REASON = re.compile(r'"(?:(?:finish|stop|done)_)?reason"\s*:\s*(?:\{"type": ?)?"(\w{1,40})"')
 _LAST_EVENT = re.compile(r'"type"\s*:\s*"(response\.(?:completed|incomplete|failed))"')
-_SALVAGED_BYTES = 32 << 10
+_ID = re.compile(r'"id"\s*:\s*"([^"\\]+)"')
+_OLLAMA_COUNTS = {"prompt_eval_count": "prompt_tokens", "eval_count": "completion_tokens"}
+_SGLANG_COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens", "cached_tokens")
 
 
 def decode(document: Document) -> list[Event]:
@@ -103,28 +112,37 @@ def decode(document: Document) -> list[Event]:
 
 
 def _salvage(data: bytes) -> list[Event]:
-    """The counts of an object that is too large, or not quite JSON (`NaN` in its logprobs)."""
-    if not data[:64].lstrip().startswith(b"{"):
+    """The counts of a reply that is too large, or not quite JSON (`NaN` in its logprobs)."""
+    opening = data[:64].lstrip()[:1]
+    if opening not in (b"{", b"["):
         return []
-    if len(data) > 2 * _SALVAGED_BYTES:
-        data = data[:_SALVAGED_BYTES] + data[-_SALVAGED_BYTES:]
-    text = data.decode(errors="replace")
-    fields: dict[str, Any] = {}
-    try:
-        for name, start in {found[1]: found.end() for found in _COUNTS.finditer(text)}.items():
-            fields[name] = _decode_prefix(text, start)[0]
-        if reasons := _REASON.findall(text):
-            fields["stop_reason"] = reasons[-1]
-        if last := _LAST_EVENT.search(text):
-            fields = {"type": last[1], "response": {**fields, "status": last[1].split(".")[1]}}
-        return [msgspec.convert(fields, Event)]
-    except UNREADABLE:
-        return []
+    text = condense(data).decode(errors="replace")
+    counts: dict[str, int] = {}
+    for name, digits in _COUNT.findall(text):
+        name = _OLLAMA_COUNTS.get(name, name)
+        if opening == b"{":
+            counts[name] = int(digits)
+        elif name in _SGLANG_COUNTS:  # of a batch
+            counts[name] = counts.get(name, 0) + int(digits)
+    # Its output is unread, so a zero cannot be checked against it.
+    usage: dict[str, object] = {name: count for name, count in counts.items() if count}
+    if "cached_tokens" in counts:
+        usage["prompt_tokens_details"] = {"cached_tokens": counts["cached_tokens"]}
+    reasons = [reason for reason in _REASON.findall(text) if finish_reason(reason)]
+    found = _ID.search(text)
+    event = Event(id=found and found[1], usage=usage, stop_reason=reasons[-1] if reasons else None)
+    if last := _LAST_EVENT.search(text):
+        event.status = last[1].split(".")[1]
+        event.incomplete_details = {"reason": event.stop_reason}
+        return [Event(type=last[1], response=event)]
+    return [event]
 
 
 _ERROR_TYPE = re.compile(r"[\w.:-]{1,64}( [A-Z]\w{1,15}){0,3}", re.ASCII)  # a name, no message
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 _MAX_SEQUENCES = 10_000
+_MAX_ID = 200
+_UNKNOWN = Usage()
 
 
 class ReplyFacts(Struct, eq=False):
@@ -135,11 +153,15 @@ class ReplyFacts(Struct, eq=False):
     ended: bool = False  # its end marker has passed
     failed: bool = False
     error_type: str | None = None
+    response_id: str | None = None
     _tokens_since_report: int = 0
-    _sequences: dict[object, Meta] = {}
+    _sequences: dict[object, Usage] = {}
+    _input_parts: tuple[int, int, int] = (0, 0, 0)  # Anthropic's: fresh, from the cache, to it
 
     def reported(self) -> Usage:
         usage = self._sglang_usage().over(self.usage) if self._sequences else self.usage
+        if usage.prompt_tokens == 0 and self.has_output:  # a server that does not count
+            usage = replace(usage, prompt_tokens=None)
         if self._tokens_since_report:  # a running count that output has overtaken
             return replace(usage, completion_tokens=None, reasoning_tokens=None)
         return usage
@@ -148,11 +170,13 @@ class ReplyFacts(Struct, eq=False):
         return (self.usage.completion_tokens or 0) + self._tokens_since_report
 
     def output_so_far(self) -> int:
-        counts = (first_count(meta.completion_tokens) for meta in list(self._sequences.values()))
+        counts = (usage.completion_tokens for usage in list(self._sequences.values()))
         return sum(filter(None, counts)) or self.estimated_output()
 
     def note(self, event: Event, position: int = 0) -> None:
         kind = event.type if isinstance(event.type, str) else ""
+        if event.usage or (event.choices is not None and not self.has_output):
+            self.note_id(event.id or event.request_id)
         if event.choices is not None:
             for choice in event.choices:
                 self._note_choice(choice)
@@ -165,8 +189,11 @@ class ReplyFacts(Struct, eq=False):
             self._note_response(event)
         elif kind.startswith(("message_", "content_block_")):
             self._note_messages_event(kind, event)
+        elif kind == "message":
+            self.note_id(event.id)
+            self._count(_blocks_tokens(event.content))
         elif event.meta_info is not None:
-            self._note_sglang(event.meta_info, first_count(event.index, position))
+            self._note_sglang(event.meta_info, first_count(event.index, position), len(event.text))
         elif isinstance(event.done, bool) and (event.message or event.response is not None):
             self._note_ollama(event)
         self._note_usage(event.usage)
@@ -180,6 +207,10 @@ class ReplyFacts(Struct, eq=False):
     def note_text(self, tokens: int) -> None:
         self.recognised = True
         self._count(tokens)
+
+    def note_id(self, response_id: object) -> None:
+        if self.response_id is None and response_id and isinstance(response_id, str):
+            self.response_id = response_id[:_MAX_ID]
 
     def fail(self, error: object = None) -> None:
         self.failed = True
@@ -207,11 +238,16 @@ class ReplyFacts(Struct, eq=False):
             self._note_response(event.response)
 
     def _note_response(self, response: Event) -> None:
+        self.note_id(response.id)
+        items = response.output if isinstance(response.output, list) else ()
+        if not self.has_output:
+            for item in items:
+                if isinstance(item, Item):
+                    self._count(_blocks_tokens(item.content) + _text_tokens(item.arguments))
         self._note_usage(response.usage)
         if reason := _field(response.incomplete_details, "reason"):
             self._finish(reason)
         elif response.status == "completed":
-            items = response.output if isinstance(response.output, list) else ()
             calls = any(getattr(item, "type", None) == "function_call" for item in items)
             self._finish("tool_calls" if calls else "stop")
         elif response.status == "cancelled":
@@ -222,6 +258,7 @@ class ReplyFacts(Struct, eq=False):
     def _note_messages_event(self, kind: str, event: Event) -> None:
         self.recognised = True
         if kind == "message_start" and isinstance(event.message, Delta):
+            self.note_id(event.message.id)
             self._note_usage(event.message.usage)
             # Its count is a placeholder until `message_delta`.
             self.usage = replace(self.usage, completion_tokens=None)
@@ -231,22 +268,36 @@ class ReplyFacts(Struct, eq=False):
             self._count(_output_tokens(event.delta))
             self._finish(event.delta.stop_reason)
 
-    def _note_sglang(self, meta: Meta, index: int | None) -> None:
+    def _note_sglang(self, meta: Meta, index: int | None, text_bytes: int) -> None:
         self.recognised = True
-        self.has_output |= bool(meta.completion_tokens)
+        self.note_id(meta.id)
+        output = first_count(meta.completion_tokens)
+        before = self._sequences.get(index, _UNKNOWN)
+        if output:
+            self.has_output, self._tokens_since_report = True, 0
+        elif text_bytes > len('""') and text_bytes != len("null"):  # output that it did not count
+            output = None
+            self._count(max(0, -(-text_bytes // 4) - self._tokens_since_report))
+        elif before.completion_tokens:
+            output = before.completion_tokens
         if index in self._sequences or len(self._sequences) < _MAX_SEQUENCES:
-            self._sequences[index] = meta
+            self._sequences[index] = Usage(
+                _later(before.prompt_tokens, first_count(meta.prompt_tokens)),
+                output,
+                _later(before.reasoning_tokens, first_count(meta.reasoning_tokens)),
+                _later(before.cached_tokens, first_count(meta.cached_tokens)),
+            )
         self._finish(_field(meta.finish_reason, "type"))
         if (first_count(_field(meta.finish_reason, "status_code")) or 0) >= 400:
             self.fail(meta.finish_reason)
 
     def _sglang_usage(self) -> Usage:
-        metas = self._sequences.values()
+        each = self._sequences.values()
         return Usage(
-            total([first_count(meta.prompt_tokens) for meta in metas]),
-            total([first_count(meta.completion_tokens) for meta in metas]),
-            total([first_count(meta.reasoning_tokens) for meta in metas]),
-            total([first_count(meta.cached_tokens) for meta in metas]),
+            total([usage.prompt_tokens for usage in each]),
+            total([usage.completion_tokens for usage in each]),
+            total([usage.reasoning_tokens for usage in each]),
+            total([usage.cached_tokens for usage in each]),
         )
 
     def _note_ollama(self, event: Event) -> None:
@@ -267,10 +318,9 @@ class ReplyFacts(Struct, eq=False):
         if output is None and prompt is not None and usage.get("total_tokens") == prompt:
             output = 0  # embeddings
         cache_read = first_count(usage.get("cache_read_input_tokens"))
-        if prompt is not None and "prompt_tokens" not in usage:
-            # Anthropic counts what the cache read or wrote apart from the rest of the input.
+        if usage.get("prompt_tokens") is None:
             cache_written = first_count(usage.get("cache_creation_input_tokens"))
-            prompt += (cache_read or 0) + (cache_written or 0)
+            prompt = self._whole_input(prompt, cache_read, cache_written)
         reasoning = first_count(
             _field(usage.get("completion_tokens_details"), "reasoning_tokens"),
             _field(usage.get("output_tokens_details"), "reasoning_tokens"),
@@ -283,10 +333,30 @@ class ReplyFacts(Struct, eq=False):
         )
         self._report(Usage(prompt, output, reasoning, cached))
 
+    def _whole_input(self, fresh: int | None, read: int | None, written: int | None) -> int | None:
+        """Anthropic counts the cache apart from the rest, and may repeat only some of the three."""
+        known_fresh, known_read, known_written = self._input_parts
+        if fresh is None and self.usage.prompt_tokens is None:
+            return None
+        if fresh is None or not (fresh or read or written):
+            fresh = known_fresh
+        self._input_parts = fresh, read or known_read, written or known_written
+        return sum(self._input_parts)
+
     def _report(self, usage: Usage) -> None:
-        self.usage = usage.over(self.usage)
-        if usage.completion_tokens is not None:
+        known, output = self.usage, usage.completion_tokens
+        # A count that stands still beside new output, at zero or elsewhere, is a placeholder.
+        if self._tokens_since_report and (output or 0) <= (known.completion_tokens or 0):
+            output = None
+        if output is not None:
             self._tokens_since_report = 0
+        self.usage = Usage(
+            _later(known.prompt_tokens, usage.prompt_tokens),
+            _later(known.completion_tokens, output),
+            _later(known.reasoning_tokens, usage.reasoning_tokens),
+            _later(known.cached_tokens, usage.cached_tokens),
+            known.finish_reason,
+        )
 
     def _count(self, tokens: int) -> None:
         if tokens:
@@ -298,7 +368,13 @@ class ReplyFacts(Struct, eq=False):
             self.fail()
         # Of several choices, one that did not simply stop is the one worth knowing about.
         elif reported and self.usage.finish_reason in (None, "stop"):
-            self.usage = Usage(finish_reason=finish_reason(reported)).over(self.usage)
+            reason = finish_reason(reported) or self.usage.finish_reason
+            self.usage = replace(self.usage, finish_reason=reason)
+
+
+def _later(known: int | None, reported: int | None) -> int | None:
+    """Neither a null nor a zero takes back a count."""
+    return reported if known is None else reported or known
 
 
 def _field(value: object, name: str) -> Any:
@@ -309,8 +385,19 @@ def _text_tokens(text: object) -> int:
     return delta_tokens(text) if text and isinstance(text, str) else 0
 
 
+def _blocks_tokens(content: object) -> int:
+    """Of text, or of a list of blocks."""
+    if not isinstance(content, list):
+        return _text_tokens(content)
+    return sum(
+        _text_tokens(block.get("text") or block.get("thinking")) or block.get("type") == "tool_use"
+        for block in content
+        if isinstance(block, dict)
+    )
+
+
 def _output_tokens(delta: Delta) -> int:
-    tokens = _text_tokens(delta.content or delta.text or delta.partial_json or delta.refusal)
+    tokens = _blocks_tokens(delta.content or delta.text or delta.partial_json or delta.refusal)
     tokens += _text_tokens(delta.reasoning or delta.reasoning_content or delta.thinking)
     if isinstance(delta.tool_calls, list):
         for call in delta.tool_calls:

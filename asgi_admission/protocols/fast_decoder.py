@@ -12,6 +12,7 @@ from .prompt import UNREADABLE
 from .tokens import MAX_COUNT, Usage, deltas_tokens
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]  # a zero is checked against the output
 
 
 class _Plain(Struct, kw_only=True, gc=False):
@@ -62,8 +63,8 @@ class _Details(Struct, gc=False):
 
 
 class _Counts(Struct, gc=False):
-    prompt_tokens: _Count
-    completion_tokens: _Count
+    prompt_tokens: _Positive
+    completion_tokens: _Positive
     reasoning_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
@@ -75,6 +76,8 @@ class _Counts(Struct, gc=False):
 class _Reply(_Plain, gc=False):
     choices: tuple[_Finished]
     usage: _Counts
+    id: str | None = None
+    request_id: None = None
     object: Literal["chat.completion", "text_completion", None] = None
 
 
@@ -82,7 +85,8 @@ _decode_chunks = msgspec.json.Decoder(list[_Chunk]).decode
 _decode_reply = msgspec.json.Decoder(_Reply).decode
 
 
-def usage_of_reply(body: bytes) -> Usage | None:
+def usage_of_reply(body: bytes) -> tuple[Usage, str | None] | None:
+    """With the reply's id."""
     try:
         reply = _decode_reply(body)
     except UNREADABLE:
@@ -94,7 +98,8 @@ def usage_of_reply(body: bytes) -> Usage | None:
     if counts.prompt_tokens_details is not None:
         cached = counts.prompt_tokens_details.cached_tokens
     finish_reason = reply.choices[0].finish_reason
-    return Usage(counts.prompt_tokens, counts.completion_tokens, reasoning, cached, finish_reason)
+    usage = Usage(counts.prompt_tokens, counts.completion_tokens, reasoning, cached, finish_reason)
+    return usage, reply.id
 
 
 def tokens_of_chunks(events: bytes) -> int | None:

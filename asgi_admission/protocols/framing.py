@@ -1,5 +1,7 @@
 """Cuts a response into documents, in bounded memory and linear time."""
 
+import itertools
+import re
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
@@ -7,11 +9,15 @@ from typing import NamedTuple, Protocol
 MAX_DOCUMENT = 2 << 20
 _EDGE = 32 << 10
 _MAX_INFLATED = 64 << 20
+_MAX_FIGURES = 8192
+# Inside a JSON string the quote would be escaped, so generated text cannot match.
+_FIGURE = re.compile(rb'_(?:tokens|count|reason)" ?: ?(?:\d{1,15}|(?:\{"type": ?)?"\w{1,40}")')
+_LONGEST_FIGURE = 128
 
 
 class Document(NamedTuple):
     data: bytes
-    whole: bool  # else only its two ends are left
+    whole: bool  # else it is condensed
     event: bytes = b""  # the name that SSE gave it
 
 
@@ -21,8 +27,24 @@ class Framer(Protocol):
     def close(self) -> Iterator[Document]: ...
 
 
+def condense(data: bytes | bytearray) -> bytearray:
+    """Both ends of a JSON document, and the counts and finish reasons from between them."""
+    if len(data) <= 3 * _EDGE:
+        return bytearray(data)
+    # No figure holds a comma, so none is cut there.
+    start = max(_EDGE, data.find(b",", _EDGE, _EDGE + _LONGEST_FIGURE))
+    end = len(data) - _EDGE
+    end = max(end, data.find(b",", end, end + _LONGEST_FIGURE))
+    figures = [
+        data[data.rfind(b'"', found.start() - 40, found.start()) : found.end()]
+        for found in itertools.islice(_FIGURE.finditer(data, start, end), _MAX_FIGURES)
+        if b'"' in data[found.start() - 40 : found.start()]
+    ]
+    return bytearray(b",").join([data[:start], *figures, data[end:]])
+
+
 class _Clipped:
-    """Collects bytes. Past the limit it keeps both ends, which is where the counts are."""
+    """Collects bytes, and condenses them whenever they pass the limit."""
 
     def __init__(self) -> None:
         self._data = bytearray()
@@ -32,12 +54,9 @@ class _Clipped:
         return bool(self._data)
 
     def add(self, piece: bytes) -> None:
-        if len(self._data) + len(piece) <= MAX_DOCUMENT:
-            self._data += piece
-            return
-        self.whole = False
-        head = (self._data[:_EDGE] + piece[:_EDGE])[:_EDGE]
-        self._data = head + (self._data[-_EDGE:] + piece[-_EDGE:])[-_EDGE:]
+        self._data += piece
+        if len(self._data) > MAX_DOCUMENT:
+            self._data, self.whole = condense(self._data), False
 
     def take(self) -> Document:
         document = Document(bytes(self._data), self.whole)
@@ -48,10 +67,6 @@ class _Clipped:
 class WholeBody:
     def __init__(self) -> None:
         self._body = _Clipped()
-
-    @property
-    def is_clipped(self) -> bool:
-        return not self._body.whole
 
     def feed(self, chunk: bytes) -> Iterator[Document]:
         self._body.add(chunk)

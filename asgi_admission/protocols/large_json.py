@@ -1,59 +1,143 @@
-"""Decodes a large JSON value without its long strings.
+"""Makes a large JSON document small enough to decode, a block at a time.
 
-Decoding holds the interpreter's lock, so making a string of 50 MB would pause the event loop even
-from another thread. A scan that copies nothing is several times shorter.
+The decoder holds the interpreter's lock, so a large document would pause the event loop even from
+another thread. Here each long string is replaced by its start and a note of what is left out.
 """
 
-import contextlib
-import time
+import re
+from collections.abc import Iterable, Iterator
 
-import msgspec
 from msgspec import Raw
 
-LARGE = 1 << 20
-_SAMPLE = 1 << 16
-_LONGEST_ESCAPE = 12
-_MAX_DEPTH = 6
-_BREATH = 0.003  # between two scans, or the loop would sit out both
+from .tokens import MEDIA_BYTES, is_base64
 
-_decode_one_level = msgspec.json.Decoder(list[Raw] | dict[str, Raw]).decode
+Buffer = bytes | bytearray | memoryview
 
+BLOCK = 64 << 10
+MAX_ABRIDGED = 4 << 20
+MEDIA = b"data:;base64,"  # stands for a string of base64
+NOTE = "\x7f"  # then the characters left out, and the bytes that UTF-8 adds to them
 
-class Excerpt(str):
-    """The start of a text that is `scale` times as long."""
-
-    scale = 1.0
-
-
-def count(raw: Raw, *needles: bytes) -> int:
-    view = memoryview(raw)
-    blocks = (bytes(view[start : start + LARGE]) for start in range(0, len(view), LARGE))
-    return sum(block.count(needle) for block in blocks for needle in needles)
+_LONG = 1024
+_LONG_RUN = re.compile(rb'"(?=[^"]{%d})' % _LONG)
+_PLAIN_START = re.compile(rb"[^\\\x7f-\xff]{0,256}")
+_NOTES = re.compile(rb"\x7f(\d{1,12}) (\d{1,12})")
 
 
-def start_of(raw: Raw, length: int) -> bytes:
-    return bytes(memoryview(raw)[:length])
+def blocks(data: Buffer | Raw) -> Iterator[bytes]:
+    view = memoryview(data)
+    return (bytes(view[start : start + BLOCK]) for start in range(0, len(view), BLOCK))
 
 
-def decode_abridged(raw: Raw, depth: int = 0) -> object:
-    if len(raw) <= LARGE:
-        return msgspec.json.decode(raw)
-    if start_of(raw, 1) == b'"' or depth >= _MAX_DEPTH:
-        return _excerpt(raw)
-    time.sleep(_BREATH)
-    level: list[Raw] | dict[str, Raw] = _decode_one_level(raw)
-    if isinstance(level, list):
-        return [decode_abridged(item, depth + 1) for item in level]
-    return {key: decode_abridged(item, depth + 1) for key, item in level.items()}
+def count(data: Buffer | Raw, *needles: bytes) -> int:
+    return sum(block.count(needle) for block in blocks(data) for needle in needles)
 
 
-def _excerpt(raw: Raw) -> Excerpt:
-    sample = start_of(raw, _SAMPLE)
-    text = sample.decode(errors="ignore")
-    for cut in range(_SAMPLE, _SAMPLE - _LONGEST_ESCAPE, -1):
-        with contextlib.suppress(msgspec.DecodeError, ValueError):  # it is within a character
-            text = msgspec.json.decode(sample[:cut] + b'"', type=str)
-            break
-    excerpt = Excerpt(text)
-    excerpt.scale = len(raw) / _SAMPLE
-    return excerpt
+def measure(data: Buffer | Raw) -> tuple[int, int]:
+    """The characters of JSON text, and the bytes that UTF-8 adds, with what was left out."""
+    characters, added = left_out(data)
+    for block in blocks(data):
+        more, more_added = _measure(block)
+        characters, added = characters + more, added + more_added
+    return characters, added
+
+
+def left_out(data: Buffer | Raw) -> tuple[int, int]:
+    characters = added = 0
+    for note in _NOTES.finditer(memoryview(data)):
+        characters, added = characters + int(note[1]), added + int(note[2])
+    return characters, added
+
+
+def _measure(text: bytes) -> tuple[int, int]:
+    characters = len(text) if text.isascii() else len(text.decode(errors="ignore"))
+    added = len(text) - characters
+    if b"\\" in text:
+        escapes, pairs = text.count(b"\\u"), text.count(b"\\ud8")
+        characters -= text.count(b"\\") + 4 * escapes + pairs
+        added += 2 * (escapes - text.count(b"\\u00")) - pairs
+    return max(characters, 0), added
+
+
+class _LongString:
+    def __init__(self, opening: bytes) -> None:
+        start = _PLAIN_START.match(opening)
+        self._start = start[0] if start else b""
+        self._characters, self._added = -len(self._start), 0
+        self._in_media = self._has_media = False
+
+    def add(self, piece: bytes) -> None:
+        if len(piece) >= MEDIA_BYTES:  # a short last piece is of a kind with the one before
+            self._in_media = is_base64(piece.decode("latin-1"))
+            self._has_media |= self._in_media
+        if not self._in_media:
+            characters, added = _measure(piece)
+            self._characters += characters
+            self._added += added
+
+    def abridged(self) -> bytes:
+        if self._has_media and self._characters <= 0:
+            return MEDIA
+        return b"%b\x7f%d %d" % (self._start, max(self._characters, 0), self._added)
+
+
+class Abridged:
+    """It stops reading at `MAX_ABRIDGED` bytes of result, or after `max_strings` strings."""
+
+    def __init__(self, source: Iterable[bytes], max_strings: int) -> None:
+        self.json = bytearray()
+        self.bytes_read = 0
+        self._quotes = 0
+        self._open: _LongString | None = None
+        unfinished = b""
+        for block in source:
+            if len(self.json) > MAX_ABRIDGED or self._quotes > 2 * max_strings:
+                break
+            self.bytes_read += len(block)
+            unfinished = self._add(unfinished + block)
+        if self._open is not None:
+            self.json += self._open.abridged()
+        self.json += unfinished
+
+    def _add(self, block: bytes) -> bytes:
+        """Returns the end of it that cannot be judged without the next block."""
+        escape = b""
+        if b"\\" in block:  # spelt so that each quote that is left begins or ends a string
+            block = block.replace(b"\\\\", b"\\u005c").replace(b'\\"', b"\\u0022")
+            if block.endswith(b"\\"):
+                block, escape = block[:-1], b"\\"
+        at = 0
+        while True:
+            if self._open is not None:
+                end = block.find(b'"', at)
+                self._open.add(block[at:end] if end >= 0 else block[at:])
+                if end < 0:
+                    return escape
+                self.json += self._open.abridged() + b'"'
+                self._open, at = None, end + 1
+            start = _next_long_string(block, at)
+            is_unfinished = start >= 0 and block.find(b'"', start + 1) < 0
+            if start < 0:
+                self._keep(block[at:])
+                return escape
+            if is_unfinished and len(block) - start <= MEDIA_BYTES:
+                self._keep(block[at:start])
+                return block[start:] + escape
+            self._keep(block[at : start + 1])
+            at = start + 1
+            self._open = _LongString(block[at : at + _LONG])
+
+    def _keep(self, json: bytes) -> None:
+        self.json += json
+        self._quotes += json.count(b'"')
+
+
+def _next_long_string(block: bytes, at: int) -> int:
+    """The opening quote of a string that is long or has no end yet, from outside of any; or -1."""
+    quotes = 0
+    for run in _LONG_RUN.finditer(block, at):
+        quotes += block.count(b'"', at, run.end())
+        at = run.end()
+        if quotes % 2:
+            return run.start()
+    return block.rfind(b'"') if (quotes + block.count(b'"', at)) % 2 else -1

@@ -1,111 +1,227 @@
-"""What a request's body says about its size. Any bytes give an answer."""
+"""What a request's body says about its size. Any bytes give an answer, for bounded work."""
 
 import contextlib
 import re
-from typing import Any, TypedDict
+from collections.abc import Iterable
+from typing import Annotated, Any, TypedDict
 
 import msgspec
+from msgspec import Raw, Struct
 
 from ..scheduler.ticket import Size
-from . import large_json
+from . import compression, large_json, multipart
+from .prompt_parts import MAX_VALUES, MEDIA_FIELDS, Measurer, Part, as_text, is_media
 from .tokens import rough_tokens
 
+SMALL_BODY = 64 << 10  # up to here a body is quick to read, even if it inflates
+UNREADABLE = (msgspec.MsgspecError, RecursionError, ValueError)
+
 _MEDIA_TOKENS = 1000  # an image, a clip or a file, until replies tell better
-_MAX_VALUES = 50_000  # with more than this, a field is measured by its bytes
+_MAX_UNKNOWN_TOKENS = 32_768  # an upload is not text: its bytes must not count as millions
 _MAX_CAP = 10_000_000
 _MAX_CHOICES = 10_000
-_MAX_OPTION_BYTES = 65_536
-_MAX_MENDED_BYTES = 4 << 20
-_SURROGATE = re.compile(rb"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+_MAX_STRINGS = 100_000
+_MAX_OPTION_BYTES = 32 << 10
+_MIN_INFLATED, _MAX_INFLATED, _MAX_INFLATION = 1 << 20, 128 << 20, 16
 
 # Each of these holds one prompt, or a list of them.
-_BATCH_FIELDS = ("prompt", "input", "inputs", "text", "texts", "input_ids", "token_ids")
-_CONTEXT_FIELDS = (
-    *("messages", "system", "instructions", "suffix", "query", "documents", "text_1", "text_2"),
-    *("items", "images", "image_data", "audio_data", "video_data"),
+_BATCH_FIELDS = (
+    *("prompt", "input", "inputs", "text", "texts", "input_ids", "token_ids"),
+    *("prompt_embeds", "input_embeds"),
 )
+# In scoring, each of the second kind makes a prompt together with the first.
+_QUERY_FIELDS = ("query", "queries", "text_1", "data_1", "state")
+_CANDIDATE_FIELDS = ("documents", "items", "text_2", "data_2", "questions")
+_CONTEXT_FIELDS = (
+    *("messages", "instances", "system", "instructions", "instruction", "instruct", "suffix"),
+    *("context", "content_parts", "previous_input_messages", *sorted(MEDIA_FIELDS)),
+)
+_ATTACHMENT_FIELDS = ("image", "audio", "video")  # alone, these show no prompt
 _SCHEMA_FIELDS = ("tools", "functions")
 _CAP_FIELDS = (
     *("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"),
     *("num_predict", "n_predict"),
 )
 _NESTS = ("sampling_params", "options", "parameters")
-_SWITCHES = ("stream", "ignore_eos", "background")
-_OPTION_FIELDS = ("model", "n", "best_of", *_SWITCHES, *_CAP_FIELDS, *_NESTS)
-_MEDIA_FIELDS = frozenset(("images", "image_data", "audio_data", "video_data"))
-_MEDIA_TYPES = frozenset(
+_OPTION_FIELDS = frozenset(
     (
-        *("image", "image_url", "input_image", "image_embeds", "audio", "audio_url"),
-        *("input_audio", "video", "video_url", "file", "input_file", "base64", "url"),
+        *("model", "n", "stream", "ignore_eos", "background", "service_tier", "priority"),
+        *("truncate_prompt_tokens", *_CAP_FIELDS, *_NESTS),
     )
 )
+_PROMPT_FIELDS = (*_BATCH_FIELDS, *_QUERY_FIELDS, *_CANDIDATE_FIELDS, *_CONTEXT_FIELDS)
+_FIELDS = (*_PROMPT_FIELDS, *_ATTACHMENT_FIELDS, *_SCHEMA_FIELDS, *sorted(_OPTION_FIELDS))
+
+_STREAM_UNLESS_TOLD = ("/api/chat", "/api/generate")  # Ollama's
+_GENERATE_NOTHING = (
+    *("/embeddings", "/embed", "/encode", "/pooling", "/classify", "/score", "/rerank"),
+    *("/generative_scoring", "/v1/decisions", "/v1/systemone"),
+)
+_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}\{")
+_NAMES_A_PROMPT = re.compile(rf'"(?:{"|".join(_PROMPT_FIELDS)})"\s{{0,8}}:'.encode())
 
 # Fields stay undecoded until they are known to be of a harmless size.
-_FIELDS = (*_BATCH_FIELDS, *_CONTEXT_FIELDS, *_SCHEMA_FIELDS, *_OPTION_FIELDS)
 _decode_fields = msgspec.json.Decoder(
-    TypedDict("_Fields", dict.fromkeys(_FIELDS, msgspec.Raw), total=False)  # type: ignore[operator]
+    TypedDict("_Fields", dict.fromkeys(_FIELDS, Raw), total=False)  # type: ignore[operator]
 ).decode
-UNREADABLE = (msgspec.MsgspecError, RecursionError, ValueError)
 
 
-class Prompt(msgspec.Struct, frozen=True, gc=False):
+class Prompt(Struct, frozen=True, gc=False):
     size: Size
     model: str | None = None
     stream: bool | None = None
     in_background: bool = False
+    service_tier: str | None = None
+    priority: int | None = None  # the body's own, in the engine's direction
 
 
-_STREAM_UNLESS_TOLD = ("/api/chat", "/api/generate")  # Ollama's
+def read_prompt(body: large_json.Buffer, path: str, content_encoding: str = "") -> Prompt:
+    path = path.rstrip("/")
+    if not content_encoding and len(body) <= SMALL_BODY and path.endswith("/chat/completions"):
+        prompt = _read_usual_chat(body)
+        if prompt is not None:
+            return prompt
+    view = memoryview(body).cast("B")
+    max_strings = min(len(view) // 3, _MAX_STRINGS)
+    if (encoding := content_encoding.strip().lower()) in compression.ENCODINGS:
+        limit = _MIN_INFLATED
+        if len(view) > SMALL_BODY:
+            limit = min(_MAX_INFLATION * len(view), _MAX_INFLATED)
+        inflated = compression.Inflated(view, encoding, limit)
+        abridged = large_json.Abridged(inflated, max(MAX_VALUES, max_strings // 2))
+        # Else it is not what its header says, as when a middleware before us has inflated it.
+        if abridged.bytes_read:
+            return _read_json(abridged.json, abridged.bytes_read, inflated.likely_length, path)
+    if not _OBJECT.match(view):
+        return _read_upload(view, path)
+    if len(view) <= 2 * MAX_VALUES:
+        return _read_json(view, len(view), len(view), path)
+    abridged = large_json.Abridged(large_json.blocks(view), _MAX_STRINGS)
+    return _read_json(abridged.json, abridged.bytes_read, len(view), path)
 
 
-def read_prompt(body: bytes, path: str) -> Prompt:
-    body = body.removeprefix(b"\xef\xbb\xbf")
+def _read_upload(body: memoryview, path: str) -> Prompt:
+    if (form := multipart.read_form(body)) is None:
+        return _unknown(len(body) / 4, path)
+    fields, files = form
+    options: dict[str, Any] = {
+        **fields,
+        "stream": fields.get("stream", "").lower() in ("true", "1"),
+    }
+    return _prompt(Part(*rough_tokens(fields.get("prompt", "")), files), options, path)
+
+
+def _read_json(json: large_json.Buffer, bytes_read: int, length: int, path: str) -> Prompt:
+    """`json` is the first `bytes_read` of a body of that `length`, perhaps abridged."""
+    opening = _OBJECT.match(json)
+    if opening is None:
+        return _unknown(length / 4, path)
+    json = memoryview(json)[opening.end() - 1 :]
     with contextlib.suppress(*UNREADABLE):
-        return _read(_decode_fields(body), len(body), path)
-    if len(body) <= _MAX_MENDED_BYTES:
+        return _read_fields(json, length, path)
+    if bytes_read >= length and len(json) <= large_json.MAX_ABRIDGED // 4:
         with contextlib.suppress(*UNREADABLE):  # half an emoji, as JavaScript's `slice` leaves it
-            return _read(_decode_fields(_SURROGATE.sub(rb"\\ufffd", body)), len(body), path)
-    return Prompt(Size(text=_unread_tokens(len(body))))
+            mended = bytes(json).replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf")
+            return _read_fields(mended, length, path)
+    tokens = _tokens_by_length(json, length) + max(0, length - bytes_read) / 4
+    if _NAMES_A_PROMPT.search(json, 0, large_json.BLOCK):
+        return Prompt(Size(text=tokens, generates=_generates(path)))
+    return _unknown(tokens, path)
 
 
-def _unread_tokens(body_bytes: int) -> float:
-    # An upload is not text: its bytes must not count as millions of tokens.
-    return min(body_bytes / 4, 32_768)
+def _tokens_by_length(json: large_json.Buffer, length: int) -> float:
+    whole = as_text(json)
+    return min(whole.text + whole.media * _MEDIA_TOKENS, length / 4)
 
 
-def _read(fields: dict[str, msgspec.Raw], body_bytes: int, path: str) -> Prompt:
+def _unknown(tokens: float, path: str) -> Prompt:
+    return Prompt(Size(text=min(tokens, _MAX_UNKNOWN_TOKENS), generates=_generates(path)))
+
+
+def _generates(path: str, fields: Iterable[str] = ()) -> bool:
+    if path.endswith("/invocations"):  # vLLM tells the task from the fields
+        return {"input", *_QUERY_FIELDS}.isdisjoint(fields) or "messages" in fields
+    return not path.endswith(_GENERATE_NOTHING)
+
+
+def _read_fields(json: large_json.Buffer, length: int, path: str) -> Prompt:
+    fields: dict[str, Raw] = _decode_fields(json)
     options: dict[str, Any] = {}
-    tally, prompts = _Tally(), 0
+    parts: dict[str, Part] = {}
+    measurer = Measurer(len(json))
     for name, raw in fields.items():
         if name in _OPTION_FIELDS:
-            options[name] = msgspec.json.decode(raw) if len(raw) <= _MAX_OPTION_BYTES else None
+            limit = _MAX_OPTION_BYTES if name in _NESTS else 2048
+            options[name] = msgspec.json.decode(raw) if len(raw) <= limit else None
         elif name in _SCHEMA_FIELDS:
-            tally.text += len(raw) / 4  # a schema reaches the model as JSON
+            parts[name] = as_text(raw)
         else:
-            prompts = max(prompts, _batch_size(name, tally.add_field(name, raw)))
-
-    places = _places(options)
-    each = max(_numbers(places, ("n", "best_of")), default=1)
-    # Engines differ on which spelling wins, so a small one must not hide a large one.
-    cap = max(_numbers(places, _CAP_FIELDS), default=None)
-    size = Size(
-        text=tally.text if prompts else _unread_tokens(body_bytes),
-        non_ascii=tally.non_ascii,
-        media=tally.media * _MEDIA_TOKENS,
-        token_ids=tally.token_ids,
-        prompts=prompts,
-        choices=min(max(prompts, 1) * each, _MAX_CHOICES),
-        max_tokens=cap if cap and cap <= _MAX_CAP else None,
-        runs_to_cap=True in _values(places, ("ignore_eos",)),
+            parts[name] = measurer.measure(name, raw)
+    generates = _generates(path, fields)
+    whole = _together(parts, generates)
+    # A client's own text can look like a note of what was left out.
+    whole.text, whole.non_ascii = (
+        min(amount, length * max(whole.prompts, 1)) for amount in (whole.text, whole.non_ascii)
     )
-    model, stream = options.get("model"), options.get("stream")
+    if not whole.prompts:
+        whole = Part(min(_tokens_by_length(json, length), _MAX_UNKNOWN_TOKENS), prompts=0)
+    return _prompt(whole, options, path, generates)
+
+
+def _together(parts: dict[str, Part], generates: bool) -> Part:
+    whole = Part(prompts=0)
+    for name, part in parts.items():
+        whole.add(part)
+        if name == "instances" or (not generates and name in (*_CANDIDATE_FIELDS, "inputs")):
+            prompts = part.items
+        elif name in _BATCH_FIELDS or (name == "messages" and not part.is_of_strings):
+            prompts = part.prompts
+        else:
+            prompts = min(part.prompts, name in _PROMPT_FIELDS)
+        whole.prompts = max(whole.prompts, prompts)
+    if not generates and not parts.keys().isdisjoint(_CANDIDATE_FIELDS):
+        for name, part in parts.items():
+            if name not in _CANDIDATE_FIELDS and (part.prompts == 1 or name in MEDIA_FIELDS):
+                whole.add(part, max(whole.prompts - 1, 0))
+    return whole
+
+
+def _prompt(whole: Part, options: dict[str, Any], path: str, generates: bool = True) -> Prompt:
+    prompts, each, cap, runs_to_cap = whole.prompts, 1, 0, False
+    for place in _places(options) if generates else ():
+        for name, value in place.items():
+            if name == "n":
+                each = max(each, _integer(value) or 0)
+            elif name in _CAP_FIELDS:
+                # Engines differ on which spelling wins, so a small one must not hide a large one.
+                cap = max(cap, _integer(value) or 0)
+            elif name == "ignore_eos":
+                runs_to_cap |= value in (True, "true")
+    kept = prompts * (_integer(options.get("truncate_prompt_tokens")) or 0)
+    if 0 < kept < whole.text + whole.non_ascii + whole.token_ids:
+        whole = Part(token_ids=kept)
+    size = Size(
+        text=whole.text,
+        non_ascii=whole.non_ascii,
+        media=whole.media * _MEDIA_TOKENS,
+        token_ids=whole.token_ids,
+        prompts=prompts,
+        choices=min(max(prompts, 1) * each, _MAX_CHOICES) if generates else 1,
+        max_tokens=cap if 0 < cap <= _MAX_CAP else None,
+        runs_to_cap=runs_to_cap,
+        generates=generates,
+    )
+    model, stream, tier = options.get("model"), options.get("stream"), options.get("service_tier")
     if stream is None:
         stream = path.endswith(_STREAM_UNLESS_TOLD)
+    priority = _integer(options.get("priority"))
     return Prompt(
         size,
         model=model if isinstance(model, str) else None,
         stream=stream if isinstance(stream, bool) else None,
         in_background=options.get("background") is True and path.endswith("/responses"),
+        service_tier=tier if isinstance(tier, str) else None,
+        priority=priority if priority is not None and -(2**63) <= priority < 2**63 else None,
     )
 
 
@@ -117,80 +233,66 @@ def _places(options: dict[str, Any]) -> list[dict[str, Any]]:
     return [place for place in places if isinstance(place, dict)]
 
 
-def _values(places: list[dict[str, Any]], names: tuple[str, ...]) -> list[object]:
-    return [place[name] for place in places for name in names if name in place]
-
-
-def _numbers(places: list[dict[str, Any]], names: tuple[str, ...]) -> list[int]:
-    return [number for number in map(_positive, _values(places, names)) if number]
-
-
-def _positive(value: object) -> int | None:
+def _integer(value: object) -> int | None:
     """As the engines' validation reads it, which also takes `"16"` and `16.0`."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
+    if type(value) is int:
+        return value
+    if not isinstance(value, float | str):
         return None
     try:
-        number = int(float(value))
+        return int(float(value))
     except (ValueError, OverflowError):
         return None
-    return number if number > 0 else None
 
 
-def _batch_size(name: str, value: object) -> int:
-    if isinstance(value, list) and value:
-        if name in _BATCH_FIELDS and isinstance(value[0], str | list):
-            return len(value)
-        if name == "messages" and isinstance(value[0], list):
-            return len(value)
-    return 1 if isinstance(value, str | list | dict) else 0
+# Nearly every request is a chat of plain text. Its type forbids all else that the general reader
+# would act on, so that either gives the same answer.
 
 
-class _Tally:
-    def __init__(self) -> None:
-        self.text = self.non_ascii = 0.0
-        self.media = self.token_ids = 0
+class _Message(Struct, forbid_unknown_fields=True, gc=False):
+    role: str
+    content: str
 
-    def add_field(self, name: str, raw: msgspec.Raw) -> object:
-        opening = large_json.start_of(raw, 64)
-        is_few = len(raw) <= _MAX_VALUES or opening.startswith(b'"')
-        if is_few or large_json.count(raw, b",", b"[") <= _MAX_VALUES:
-            value = large_json.decode_abridged(raw)
-            self._walk({name: value})
-            return value
-        if large_json.count(raw, b'"'):
-            self.text += len(raw) / 4
-        else:
-            self.token_ids += large_json.count(raw, b",") + 1
-        # It stands for a batch as large as any that we count, or for one prompt.
-        return [""] * _MAX_CHOICES if opening[1:].lstrip().startswith(b'"') else []
 
-    def _walk(self, root: object) -> None:
-        pending = [root]
-        while pending:
-            value = pending.pop()
-            if isinstance(value, str):
-                self._add_text(value)
-            elif isinstance(value, list):
-                if value and type(value[0]) is int:
-                    self.token_ids += len(value)
-                else:
-                    pending.extend(value)
-            elif isinstance(value, dict):
-                kind = value.get("type")
-                if isinstance(kind, str) and kind in _MEDIA_TYPES:
-                    self.media += 1
-                    continue
-                for key, inner in value.items():
-                    if key in _MEDIA_FIELDS:
-                        self.media += len(inner) if isinstance(inner, list) else inner is not None
-                    elif key != "type":
-                        pending.append(inner)
+_Cap = Annotated[int, msgspec.Meta(ge=1, le=_MAX_CAP)]
+_USUAL_FIELDS: dict[str, tuple[Any, object]] = {
+    "messages": (list[_Message], None),
+    "model": (str | None, None),
+    "max_tokens": (_Cap | None, None),
+    "max_completion_tokens": (_Cap | None, None),
+    "stream": (bool, False),
+    "n": (Annotated[int, msgspec.Meta(ge=1, le=_MAX_CHOICES)], 1),
+    "ignore_eos": (bool, False),
+    "service_tier": (str | None, None),
+    "priority": (Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31)] | None, None),
+}
+_decode_chat = msgspec.json.Decoder(
+    msgspec.defstruct(
+        "_Chat",
+        [
+            *((name, *field) for name, field in _USUAL_FIELDS.items()),
+            *((name, None, None) for name in _FIELDS if name not in _USUAL_FIELDS),
+        ],
+        gc=False,
+    )
+).decode
 
-    def _add_text(self, text: str) -> None:
-        if text.startswith("data:") and ";base64," in text[:128]:
-            self.media += 1
-        else:
-            plain, non_ascii = rough_tokens(text)
-            scale = text.scale if isinstance(text, large_json.Excerpt) else 1
-            self.text += plain * scale
-            self.non_ascii += non_ascii * scale
+
+def _read_usual_chat(body: large_json.Buffer) -> Prompt | None:
+    try:
+        chat: Any = _decode_chat(body)
+    except UNREADABLE:
+        return None
+    if chat.messages is None:
+        return None
+    text = non_ascii = 0.0
+    for message in chat.messages:
+        if is_media(message.content):
+            return None
+        plain, other = rough_tokens(message.role + message.content)
+        text, non_ascii = text + plain, non_ascii + other
+    cap = max(chat.max_tokens or 0, chat.max_completion_tokens or 0) or None
+    size = Size(
+        text, non_ascii, prompts=1, choices=chat.n, max_tokens=cap, runs_to_cap=chat.ignore_eos
+    )
+    return Prompt(size, chat.model, chat.stream, False, chat.service_tier, chat.priority)

@@ -9,6 +9,7 @@ from .framing import MAX_DOCUMENT, Document, Framer, Inflater, Lines, ServerSent
 
 BATCH_BYTES = 32 << 10
 _PIECE_BYTES = 32 << 10
+_SEARCHED_BYTES = 16 << 20  # of one chunk of a huge body, for counts that are far from its ends
 _PATIENCE = 64  # documents
 _CLOSING_EVENTS = 3  # the finish reason, the usage and the end marker
 _NDJSON = ("ndjson", "jsonl", "json-lines", "stream+json")
@@ -44,11 +45,12 @@ class ReplyReader:
 
     def close(self, last_chunk: bytes = b"") -> None:
         is_whole = self._framing is WholeBody and not (self._framer or self._inflater)
-        usage = (
+        usual = (
             is_whole and len(last_chunk) <= MAX_DOCUMENT and fast_decoder.usage_of_reply(last_chunk)
         )
-        if usage:
-            self.facts.usage = usage
+        if usual:
+            self.facts.usage, response_id = usual
+            self.facts.note_id(response_id)
         elif self._framing is not None:
             self.feed(last_chunk)
             self.catch_up()
@@ -73,7 +75,7 @@ class ReplyReader:
             return 0
         end = len(events)
         if (tokens := fast_decoder.tokens_of_chunks(events)) is None:
-            end = len(events.rsplit(b"\n\n", _CLOSING_EVENTS + 1)[0]) + 2
+            end = _before_closing_events(events)
             if (tokens := fast_decoder.tokens_of_chunks(events[:end])) is None:
                 return 0
         self.facts.note_text(tokens)
@@ -84,7 +86,7 @@ class ReplyReader:
         for start in range(0, len(chunk), _PIECE_BYTES):
             foreign = self._documents > _PATIENCE and not self.facts.recognised
             # Of a bulk export or a huge body, only the end is worth the time.
-            skips = foreign or (isinstance(self._framer, WholeBody) and self._framer.is_clipped)
+            skips = foreign or (self._framing is WholeBody and start > _SEARCHED_BYTES)
             if skips and len(chunk) - start > 2 * _PIECE_BYTES and (foreign or not self._inflater):
                 continue
             piece = bytes(chunk[start : start + _PIECE_BYTES])
@@ -105,6 +107,13 @@ class ReplyReader:
             if document.event == b"error":
                 self.facts.fail()
             self.facts.ended &= self.is_stream
+
+
+def _before_closing_events(events: bytes) -> int:
+    end = len(events)
+    for _ in range(_CLOSING_EVENTS + 1):
+        end = max(0, events.rfind(b"\n\n", 0, end))
+    return end + 2
 
 
 @functools.lru_cache(64)

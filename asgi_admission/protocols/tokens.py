@@ -1,9 +1,13 @@
 """Token counts: reported ones, and rough ones for text that no tokenizer has seen."""
 
+import re
+
 from msgspec import Struct
 
 MAX_COUNT = 10**12
+MEDIA_BYTES = 8 << 10  # shorter base64 costs about as much whether it is text or media
 _LONGEST_LIKELY_TOKEN = 14  # bytes
+_BASE64 = re.compile(r"[\w+/=\\\r\n-]+", re.ASCII)  # of either alphabet, in lines or not
 
 _FINISH_REASONS = {
     **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
@@ -59,6 +63,14 @@ def rough_tokens(text: str) -> tuple[float, float]:
     if text.isascii():
         return len(text) / 4, 0
     return len(text) / 4, (len(text.encode(errors="replace")) - len(text)) / 3
+
+
+def is_base64(text: str) -> bool:
+    """Whether nearly all of a long text is."""
+    sample = text[len(text) // 2 :][:256]
+    if not _BASE64.fullmatch(sample) or sample == sample.lower():
+        return False
+    return " " not in text or text.count(" ") < len(text) / 500
 
 
 def delta_tokens(text: str) -> int:

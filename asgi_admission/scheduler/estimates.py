@@ -126,8 +126,10 @@ class CostModel:
             prompt = max(1, size.token_ids + self._prompts.predict(_features(size)))
         else:
             prompt = self._usual_prompt + size.text  # being unreadable must not pay
-        if size.runs_to_cap and size.max_tokens:
-            output: float = size.choices * size.max_tokens
+        if not size.generates:
+            output: float = 0
+        elif size.runs_to_cap and size.max_tokens:
+            output = size.choices * size.max_tokens
         else:
             output = size.choices * self._lengths.expected(size.max_tokens)
         if ticket.declared_tokens is None:

@@ -37,6 +37,7 @@ class Size(Struct, frozen=True):
     choices: int = 1  # sequences to generate, over all prompts
     max_tokens: int | None = None  # for each choice
     runs_to_cap: bool = False
+    generates: bool = True  # False for embeddings and scores, which count as one sequence
 
 
 class Cost(Struct, frozen=True):

@@ -1,16 +1,23 @@
+import base64
+import gzip
 import json
+import random
+import zlib
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from asgi_admission.protocols.prompt import read_prompt
+from asgi_admission.scheduler.estimates import CostModel
+from asgi_admission.scheduler.ticket import Ticket
 
 IMAGE = "A" * 2_000_000
 
 
-def size(**body):
-    return read_prompt(json.dumps(body).encode(), "/").size
+def size(path="/", /, **body):
+    return read_prompt(json.dumps(body).encode(), path).size
 
 
 def message(content):
@@ -120,3 +127,145 @@ def test_less_common_shapes():
     assert size(text="x", sampling_params={"ignore_eos": True}).runs_to_cap
     assert size(query="", items=["word" * 100]).text == 100
     assert size(prompt=["a"] * 60_000).choices == size(prompt=["a"] * 40_000).choices
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/generate"])
+@pytest.mark.parametrize(
+    ("given", "read"), [(-3, -3), (0, 0), ("5", 5), (5.0, 5), ("x", None), (2**70, None)]
+)
+def test_the_bodys_own_priority_and_tier(path, given, read):
+    body = json.dumps({"messages": message("a"), "priority": given, "service_tier": "flex"})
+    prompt = read_prompt(body.encode(), path)
+    assert (prompt.priority, prompt.service_tier) == (read, "flex")
+
+
+@pytest.mark.parametrize("length", [1, 1000])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_each_list_of_token_ids_is_a_prompt(length, indent):
+    body = json.dumps({"prompt": [[1234] * length] * 128, "n": 2, "max_tokens": 9}, indent=indent)
+    read = read_prompt(body.encode(), "/v1/completions").size
+    assert (read.token_ids, read.prompts, read.choices) == (128 * length, 128, 256)
+
+
+@pytest.mark.parametrize(
+    ("body", "choices"),
+    [
+        ({"prompt": ["a," * 51_000]}, 1),
+        ({"prompt": ['a","' * 200] * 100}, 100),
+        ({"prompt": "a", "best_of": 4}, 1),
+        ({"messages": [message("a")] * 3, "n": 2}, 6),
+        ({"messages": [message("a")] * 3000}, 3000),
+        ({"messages": message("a") * 9000, "n": 2}, 2),
+        ({"messages": message("a"), "documents": ["a", "b"]}, 1),
+        ({"instances": [{"text": "a"}] * 3, "parameters": {}}, 3),
+        ({"input_embeds": [[0.5, 1.5]] * 3}, 1),
+        ({"input_embeds": [[[0.5, 1.5]] * 3] * 2}, 2),
+    ],
+    ids=range(10),
+)
+def test_choices_are_the_sequences_generated(body, choices):
+    assert size(**body).choices == choices
+
+
+Q, D = "word" * 100, ["word" * 10] * 3
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "tokens"),
+    [
+        ("/v1/embeddings", {"input": D}, 30),
+        ("/v2/embed", {"texts": D, "max_tokens": 9}, 30),
+        ("/encode", {"text": D}, 30),
+        ("/invocations", {"input": D}, 30),
+        ("/v1/rerank/", {"query": Q, "documents": D}, 330),
+        ("/v2/rerank", {"query": Q, "documents": [{"text": text} for text in D]}, 330),
+        ("/score", {"text_1": Q, "text_2": D}, 330),
+        ("/score", {"data_1": [Q] * 3, "data_2": D}, 330),
+        ("/v1/score", {"queries": [Q], "items": D}, 330),
+        ("/generative_scoring", {"query": Q, "items": D}, 330),
+        ("/v1/decisions", {"input": Q, "questions": [{"question": text} for text in D]}, 330),
+        ("/v1/systemone", {"state": Q, "questions": dict(zip("abc", D, strict=True))}, 330),
+    ],
+    ids=range(12),
+)
+def test_embedding_and_scoring_generate_nothing(path, body, tokens):
+    read = size(path, **body)
+    assert (read.text, read.prompts, read.choices, read.generates) == (tokens, 3, 1, False)
+    ticket = Ticket(size=read)
+    ticket.cost = CostModel().estimate(ticket)
+    assert ticket.cost.output == ticket.longest_output == 0
+
+
+def test_a_prompt_that_the_engine_will_cut():
+    read = size(prompt=[Q, Q], truncate_prompt_tokens=20)
+    assert read.text + read.token_ids == 40
+
+
+@pytest.mark.parametrize("length", [9000, 1 << 20])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda data: {"messages": message([{"inline_data": {"data": data}}])},
+        lambda data: {"messages": message([{"image": {"source": {"bytes": data}}}])},
+        lambda data: {"prompt": "Describe", "image": data},
+        lambda data: {"inputs": f"![](data:image/png;base64,{data}) What is it?"},
+        lambda data: {"input": [{"image": data}]},
+        lambda data: {"instances": [{"b64": data}]},
+        lambda data: {"picture": data},
+    ],
+)
+def test_base64_in_any_shape_is_no_text(shape, length):
+    data = random.Random(1).randbytes(length)
+    for encode in (base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes):
+        body = json.dumps(shape(encode(data).decode())).replace("/", "\\/")
+        read = read_prompt(body.encode(), "/").size
+        assert 1000 <= read.text + read.media < 1100
+
+
+def test_text_around_base64_is_still_text():
+    data = base64.b64encode(random.Random(1).randbytes(3000)).decode()
+    assert size(prompt="word " * 4000 + data + " word" * 4000).text == pytest.approx(11_000, abs=9)
+
+
+WORDS = json.dumps({"messages": message("word " * 20_000), "max_tokens": 5}).encode()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "compress"),
+    [
+        ("gzip", gzip.compress),
+        (" X-GZIP", lambda body: gzip.compress(body[:99]) + gzip.compress(body[99:])),
+        ("deflate", zlib.compress),
+        ("zstd", lambda body: pytest.importorskip("zstandard").compress(body)),
+        ("gzip", bytes),
+        ("identity", bytes),
+    ],
+)
+def test_a_compressed_body_costs_what_the_plain_one_does(encoding, compress):
+    path = "/v1/chat/completions"
+    assert read_prompt(compress(WORDS), path, encoding) == read_prompt(WORDS, path)
+
+
+def test_past_the_limit_of_inflating_the_rest_is_inferred():
+    body = gzip.compress(json.dumps({"prompt": "word " * 4_000_000}).encode())
+    assert read_prompt(body, "/", "gzip").size.text == pytest.approx(5_000_000, rel=0.1)
+
+
+def test_an_upload_counts_its_files_and_fields():
+    fields = {"model": "whisper", "stream": "true", "prompt": Q, "max_completion_tokens": "7"}
+    body = httpx.Request("POST", "/", data=fields, files={"file": b"\xff\r\n--" * 50_000}).read()
+    prompt = read_prompt(body, "/v1/audio/transcriptions")
+    assert (prompt.model, prompt.stream) == ("whisper", True)
+    assert (prompt.size.text, prompt.size.media, prompt.size.max_tokens) == (100, 1000, 7)
+
+
+@pytest.mark.parametrize(
+    ("body", "encoding"),
+    [(b"", ""), (b'{"prompt": "a"}', ""), (WORDS, ""), (gzip.compress(WORDS), "gzip")],
+    ids=range(4),
+)
+def test_any_buffer_is_read_and_let_go(body, encoding):
+    buffer = bytearray(body)
+    for form in (buffer, memoryview(body)):
+        assert read_prompt(form, "/", encoding) == read_prompt(body, "/", encoding)
+    buffer.extend(b"it could not grow while a view of it was held")

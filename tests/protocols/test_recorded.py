@@ -172,3 +172,15 @@ def test_cut_short_at_any_byte_it_claims_no_more_than_it_has_seen(name):
             assert reported.prompt_tokens in (None, EXACT[name][0])
             assert (reported.completion_tokens or 0) <= EXACT[name][1]
         assert name in FAILED or not reader.facts.failed
+
+
+@pytest.mark.parametrize("name", sorted({*EXACT, *ESTIMATED}))
+def test_the_replys_own_id_is_read(name):
+    recording = load(name)
+    *chunks, last = (piece.encode() for piece in recording["chunks"])
+    reader = ReplyReader(dict(recording["headers"])["content-type"], "")
+    for piece in chunks:
+        reader.feed(piece)
+    reader.close(last)
+    first_id = re.search(r'"id": ?"([^"]+)"', "".join(recording["chunks"]))
+    assert reader.facts.response_id == (None if "ollama" in name else first_id[1])

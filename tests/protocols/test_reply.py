@@ -84,7 +84,7 @@ def test_plain_replies(body, usage):
     [
         ("text/plain", event(usage=USAGE)),
         (SSE, b"data: hello\n\n"),
-        (JSON, {"text": "hi", "error": None, "done": True}),
+        (JSON, {"id": "row-1", "text": "hi", "error": None, "done": True}),
         (JSON, [{"error": "an item's", "usage": USAGE}]),
         (JSON, b"[" * 100_000),
         (JSON, b'{"usage":{"a":' + b"[" * 100_000),
@@ -94,6 +94,7 @@ def test_plain_replies(body, usage):
 )
 def test_any_other_body_has_no_facts(content_type, body):
     facts = read(content_type, body)
+    assert facts.response_id is None
     assert (facts.reported(), facts.has_output, facts.failed) == (Usage(), False, False)
 
 
@@ -182,3 +183,89 @@ def test_of_a_bulk_export_only_the_ends_are_read():
     rows = event(row=1) * 50_000
     facts = read(SSE, rows + event(error="in the middle") + rows + b"data: [DONE]\n\n")
     assert (facts.failed, facts.ended) == (False, True)
+
+
+def messages_usage(fresh, read, written=None, **more):
+    cache = {"cache_read_input_tokens": read, "cache_creation_input_tokens": written}
+    return {"input_tokens": fresh, **cache, **more}
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        ((10, 990), (10, None)),
+        ((10, 990), (None, None)),
+        ((10, 990), (0, 0, 0)),
+        ((10, 990), (10, 990)),
+        ((10, None), (None, 990)),
+        ((1000, None), (10, 990)),
+        ((0, 0), (4, 990, 6)),
+    ],
+)
+def test_the_cache_is_counted_once_whichever_event_has_it(first, last):
+    facts = read(
+        SSE,
+        event(type="message_start", message={"usage": messages_usage(*first, output_tokens=1)}),
+        event(type="content_block_delta", delta={"text": "Hi"}),
+        event(type="message_delta", delta={}, usage=messages_usage(*last, output_tokens=5)),
+    )
+    assert facts.reported() == Usage(1000, 5, cached_tokens=990)
+
+
+FIFTY_WORDS = "one " * 50
+
+
+@pytest.mark.parametrize("count", [0, None])
+@pytest.mark.parametrize("api", ["chat", "stream", "messages", "responses", "sglang", "ollama"])
+def test_no_count_beside_real_output_is_not_exact(api, count):
+    chat = {"prompt_tokens": count, "completion_tokens": count, "total_tokens": count}
+    usage = {"input_tokens": count, "output_tokens": count}
+    blocks = [{"type": "text", "text": FIFTY_WORDS}]
+    message = {"content": FIFTY_WORDS}
+    body = {
+        "chat": {"choices": [{"message": message, "finish_reason": "stop"}], "usage": chat},
+        "stream": event(choices=[{"delta": {"content": "one"}}], usage=chat) * 50,
+        "messages": {"type": "message", "content": blocks, "usage": usage},
+        "responses": {"object": "response", "output": [{"content": blocks}], "usage": usage},
+        "sglang": {"text": FIFTY_WORDS, "meta_info": chat},
+        "ollama": {
+            "done": True,
+            "message": message,
+            "prompt_eval_count": count,
+            "eval_count": count,
+        },
+    }[api]
+    reader = ReplyReader(SSE if api == "stream" else JSON, "")
+    reader.close(body if api == "stream" else json.dumps(body).encode())
+    usage = reader.facts.reported()
+    assert (usage.prompt_tokens, usage.completion_tokens) == (None, None)
+    assert reader.facts.estimated_output() == pytest.approx(50, abs=1)
+
+
+def test_a_repeated_count():
+    zeros = dict.fromkeys(USAGE, 0)
+    for again in (USAGE, zeros, dict.fromkeys(USAGE)):
+        assert read(SSE, token(), event(usage=USAGE), event(usage=again)).reported() == Usage(7, 9)
+        sglang = read(SSE, event(meta_info=USAGE), event(meta_info=again))
+        assert sglang.reported() == Usage(7, 9)
+    stuck = event(choices=[{"delta": {"content": "one"}}], usage={**USAGE, "completion_tokens": 1})
+    facts = read(SSE, stuck * 50)
+    assert (facts.reported(), facts.estimated_output()) == (Usage(7, None), 50)
+
+
+@pytest.mark.parametrize(
+    "filler", [[float("nan")] * 20_000, ["x" * 99] * 25_000], ids=["NaN", "huge"]
+)
+def test_counts_far_from_both_ends(filler):
+    choice = {"logprobs": filler, "finish_reason": "length"}
+    ollama = {"done_reason": "length", "prompt_eval_count": 7, "eval_count": 9}
+    meta = {"id": "a", "finish_reason": {"type": "length"}, "before": filler, **USAGE, "z": filler}
+    for body, times in (
+        ({"id": "a", "choices": [choice], "usage": USAGE, "prompt_logprobs": filler}, 1),
+        ({"id": "a", "response": filler, **ollama, "context": filler}, 1),
+        ({"meta_info": meta}, 1),
+        ([{"meta_info": meta}] * 2, 2),
+    ):
+        facts = read(JSON, body)
+        assert facts.reported() == Usage(7 * times, 9 * times, finish_reason="length")
+        assert facts.response_id == "a"
