@@ -17,6 +17,7 @@ class Inflated:
     def __init__(self, body: memoryview, encoding: str, limit: int) -> None:
         self._body, self._encoding, self._limit = body, encoding, limit
         self._taken = self._given = 0
+        self._has_ended = False
 
     def __iter__(self) -> Iterator[bytes]:
         for block in self._from_zstd() if self._encoding == "zstd" else self._from_zlib():
@@ -24,10 +25,13 @@ class Inflated:
             yield block
             if self._given > self._limit:
                 return
+        self._has_ended = True
 
     @property
     def likely_length(self) -> int:
         """Of the whole, if the rest inflates as the part that was read did."""
+        if self._has_ended:
+            return self._given
         return self._given * len(self._body) // max(self._taken, 1)
 
     def read(self, size: int) -> bytes:

@@ -21,6 +21,7 @@ NOTE = "\x7f"  # then the characters left out, and the bytes that UTF-8 adds to 
 _LONG = 1024
 _LONG_RUN = re.compile(rb'"(?=[^"]{%d})' % _LONG)
 _PLAIN_START = re.compile(rb"[^\\\x7f-\xff]{0,256}")
+_UNMASK = bytes.maketrans(b"\1\2", b'\\"')
 _NOTES = re.compile(rb"\x7f(\d{1,12}) (\d{1,12})")
 
 
@@ -47,6 +48,15 @@ def left_out(data: Buffer | Raw) -> tuple[int, int]:
     for note in _NOTES.finditer(memoryview(data)):
         characters, added = characters + int(note[1]), added + int(note[2])
     return characters, added
+
+
+def without_surrogates(json: memoryview) -> memoryview:
+    """Each half of an emoji becomes some other character, in place if it can be written to."""
+    json = memoryview(bytearray(json)) if json.readonly else json
+    for start in range(0, len(json), BLOCK):
+        block = json[start : start + BLOCK + 2]
+        block[:] = bytes(block).replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf")
+    return json
 
 
 def _measure(text: bytes) -> tuple[int, int]:
@@ -82,28 +92,30 @@ class _LongString:
 
 
 class Abridged:
-    """It stops reading at `MAX_ABRIDGED` bytes of result, or after `max_strings` strings."""
+    """It stops reading at `max_bytes` of result, or after `max_strings` strings."""
 
-    def __init__(self, source: Iterable[bytes], max_strings: int) -> None:
+    def __init__(
+        self, source: Iterable[bytes], max_strings: int, max_bytes: int = MAX_ABRIDGED
+    ) -> None:
         self.json = bytearray()
         self.bytes_read = 0
         self._quotes = 0
         self._open: _LongString | None = None
         unfinished = b""
         for block in source:
-            if len(self.json) > MAX_ABRIDGED or self._quotes > 2 * max_strings:
+            if len(self.json) > max_bytes or self._quotes > 2 * max_strings:
                 break
             self.bytes_read += len(block)
             unfinished = self._add(unfinished + block)
         if self._open is not None:
             self.json += self._open.abridged()
-        self.json += unfinished
+        self._keep(unfinished)
 
     def _add(self, block: bytes) -> bytes:
         """Returns the end of it that cannot be judged without the next block."""
         escape = b""
-        if b"\\" in block:  # spelt so that each quote that is left begins or ends a string
-            block = block.replace(b"\\\\", b"\\u005c").replace(b'\\"', b"\\u0022")
+        if b"\\" in block:  # masked, so that each quote that is left begins or ends a string
+            block = block.replace(b"\\\\", b"\\\1").replace(b'\\"', b"\\\2")
             if block.endswith(b"\\"):
                 block, escape = block[:-1], b"\\"
         at = 0
@@ -128,7 +140,7 @@ class Abridged:
             self._open = _LongString(block[at : at + _LONG])
 
     def _keep(self, json: bytes) -> None:
-        self.json += json
+        self.json += json.translate(_UNMASK)
         self._quotes += json.count(b'"')
 
 

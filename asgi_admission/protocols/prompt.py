@@ -10,8 +10,8 @@ from msgspec import Raw, Struct
 
 from ..scheduler.ticket import Size
 from . import compression, large_json, multipart
-from .prompt_parts import MAX_VALUES, MEDIA_FIELDS, Measurer, Part, as_text, is_media
-from .tokens import rough_tokens
+from .prompt_parts import MEDIA_FIELDS, Measurer, Part, as_text, is_media
+from .tokens import MEDIA_BYTES, rough_tokens
 
 SMALL_BODY = 64 << 10  # up to here a body is quick to read, even if it inflates
 UNREADABLE = (msgspec.MsgspecError, RecursionError, ValueError)
@@ -22,7 +22,8 @@ _MAX_CAP = 10_000_000
 _MAX_CHOICES = 10_000
 _MAX_STRINGS = 100_000
 _MAX_OPTION_BYTES = 32 << 10
-_MIN_INFLATED, _MAX_INFLATED, _MAX_INFLATION = 1 << 20, 128 << 20, 16
+_MAX_INFLATED = 128 << 20
+_MAX_INFLATION = 8
 
 # Each of these holds one prompt, or a list of them.
 _BATCH_FIELDS = (
@@ -82,22 +83,30 @@ def read_prompt(body: large_json.Buffer, path: str, content_encoding: str = "") 
         if prompt is not None:
             return prompt
     view = memoryview(body).cast("B")
-    max_strings = min(len(view) // 3, _MAX_STRINGS)
-    if (encoding := content_encoding.strip().lower()) in compression.ENCODINGS:
-        limit = _MIN_INFLATED
-        if len(view) > SMALL_BODY:
-            limit = min(_MAX_INFLATION * len(view), _MAX_INFLATED)
-        inflated = compression.Inflated(view, encoding, limit)
-        abridged = large_json.Abridged(inflated, max(MAX_VALUES, max_strings // 2))
-        # Else it is not what its header says, as when a middleware before us has inflated it.
-        if abridged.bytes_read:
-            return _read_json(abridged.json, abridged.bytes_read, inflated.likely_length, path)
+    encoding = content_encoding.strip().lower()
+    if encoding in compression.ENCODINGS and (prompt := _read_compressed(view, encoding, path)):
+        return prompt
     if not _OBJECT.match(view):
         return _read_upload(view, path)
-    if len(view) <= 2 * MAX_VALUES:
-        return _read_json(view, len(view), len(view), path)
+    if len(view) < MEDIA_BYTES:
+        return _read_json(view.toreadonly(), len(view), len(view), path)
     abridged = large_json.Abridged(large_json.blocks(view), _MAX_STRINGS)
     return _read_json(abridged.json, abridged.bytes_read, len(view), path)
+
+
+def _read_compressed(body: memoryview, encoding: str, path: str) -> Prompt | None:
+    """None if it is not what its header says, as when a middleware before us has inflated it."""
+    # The work follows the bytes that were sent, not those that they inflate to.
+    length = max(len(body), SMALL_BODY)
+    inflated = compression.Inflated(body, encoding, min(_MAX_INFLATION * length, _MAX_INFLATED))
+    abridged = large_json.Abridged(
+        inflated,
+        max_strings=min(length // 6, _MAX_STRINGS),
+        max_bytes=min(length + 2 * SMALL_BODY, large_json.MAX_ABRIDGED),
+    )
+    if not abridged.bytes_read:
+        return None
+    return _read_json(abridged.json, abridged.bytes_read, inflated.likely_length, path)
 
 
 def _read_upload(body: memoryview, path: str) -> Prompt:
@@ -117,12 +126,11 @@ def _read_json(json: large_json.Buffer, bytes_read: int, length: int, path: str)
     if opening is None:
         return _unknown(length / 4, path)
     json = memoryview(json)[opening.end() - 1 :]
-    with contextlib.suppress(*UNREADABLE):
-        return _read_fields(json, length, path)
-    if bytes_read >= length and len(json) <= large_json.MAX_ABRIDGED // 4:
+    if bytes_read >= length:
+        with contextlib.suppress(*UNREADABLE):
+            return _read_fields(json, length, path)
         with contextlib.suppress(*UNREADABLE):  # half an emoji, as JavaScript's `slice` leaves it
-            mended = bytes(json).replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf")
-            return _read_fields(mended, length, path)
+            return _read_fields(large_json.without_surrogates(json), length, path)
     tokens = _tokens_by_length(json, length) + max(0, length - bytes_read) / 4
     if _NAMES_A_PROMPT.search(json, 0, large_json.BLOCK):
         return Prompt(Size(text=tokens, generates=_generates(path)))
@@ -285,12 +293,11 @@ def _read_usual_chat(body: large_json.Buffer) -> Prompt | None:
         return None
     if chat.messages is None:
         return None
-    text = non_ascii = 0.0
-    for message in chat.messages:
-        if is_media(message.content):
-            return None
-        plain, other = rough_tokens(message.role + message.content)
-        text, non_ascii = text + plain, non_ascii + other
+    texts = [text for message in chat.messages for text in (message.role, message.content)]
+    whole = "".join(texts)
+    if (len(whole) >= MEDIA_BYTES or ";base64," in whole) and any(map(is_media, texts)):
+        return None
+    text, non_ascii = rough_tokens(whole)
     cap = max(chat.max_tokens or 0, chat.max_completion_tokens or 0) or None
     size = Size(
         text, non_ascii, prompts=1, choices=chat.n, max_tokens=cap, runs_to_cap=chat.ignore_eos

@@ -11,6 +11,7 @@ from .tokens import MEDIA_BYTES, is_base64, rough_tokens
 MAX_VALUES = 10_000  # decoded of one body; a field past that is measured by its bytes
 MEDIA_FIELDS = frozenset(("images", "videos", "image_data", "audio_data", "video_data"))
 
+_MAX_DECODED_BYTES = 128 << 10  # of a field, without its long strings
 _MEDIA_TYPES = frozenset(
     (
         *("image", "image_url", "input_image", "image_embeds", "audio", "audio_url"),
@@ -59,7 +60,7 @@ class Measurer:
             return _numbers(raw, depth=numbers[1].count(b"["), are_ids=not numbers[2])
         if not self._is_small:
             values = large_json.count(raw, b",", b"[", b"{", b":")
-            if values > self._values_left:
+            if values > self._values_left or len(raw) > _MAX_DECODED_BYTES:
                 return _undecoded(raw)
             self._values_left -= values
         value = msgspec.json.decode(raw)
@@ -78,30 +79,31 @@ class Measurer:
 def _numbers(raw: Raw, depth: int, are_ids: bool) -> Part:
     """Token ids, or else tensors, whose rows are one level further down."""
     levels = depth - (1 if are_ids else 2)
-    prompts = _inner_lists(raw, b"],[" if are_ids else b"]],[[") if levels > 0 else 1
+    prompts = _separated(raw, b"],[" if are_ids else b"]],[[") if levels > 0 else 1
     ids, media = (large_json.count(raw, b",") + 1, 0) if are_ids else (0, prompts)
     return Part(token_ids=ids, media=media, prompts=prompts, items=prompts)
 
 
-def _inner_lists(raw: Raw, separator: bytes) -> int:
-    lists, rest = 1, b""
+def _separated(raw: Raw, separator: bytes) -> int:
+    """How many items a list has, by what stands between them."""
+    items, rest = 1, b""
     for block in large_json.blocks(raw):
         dense = rest + block.translate(None, _WHITESPACE)
-        lists += dense.count(separator)
+        items += dense.count(separator)
         rest = dense[1 - len(separator) :]
-    return lists
+    return items
 
 
 def _undecoded(raw: Raw) -> Part:
     part = as_text(raw)
     opening = _OPENING.match(memoryview(raw))
-    if opening and opening[1] == b'"':  # no quote is escaped once a body is abridged
-        part.prompts = part.items = large_json.count(raw, b'"') // 2
+    if opening and opening[1] == b'"':
+        part.prompts = part.items = _separated(raw, b'","')
         part.text, part.is_of_strings = max(0, part.text - part.prompts * 3 / 4), True
     elif opening and opening[1] == b"[":
-        part.prompts = part.items = _inner_lists(raw, b"],[")
+        part.prompts = part.items = _separated(raw, b"],[")
     elif opening:
-        part.items = _inner_lists(raw, b"},{")
+        part.items = _separated(raw, b"},{")
     return part
 
 

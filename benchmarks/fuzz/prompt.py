@@ -1,32 +1,76 @@
 """The request-cost reader gives any bytes a size that the gate can do sums with.
 
-An input is one byte for the path, and then the body.
+An input is one byte for the path, one for the body's form, and then the body.
 """
 
+import gzip
 import json
 import math
 
+import httpx
+
+from asgi_admission.protocols import large_json
 from asgi_admission.protocols.prompt import read_prompt
 
 from .recordings import RECORDINGS
 
-PATHS = sorted({recording["path"] for recording in RECORDINGS})
+REQUESTS = [(recording["path"], recording["request"]) for recording in RECORDINGS] + [
+    ("/v1/rerank", {"query": "a", "documents": ["b", {"text": "c"}]}),
+    ("/v1/embeddings", {"input": [[1, 2], [3]], "truncate_prompt_tokens": 1}),
+    ("/generate", {"text": ['a "long" \\ one, 語 ' * 80], "priority": -1, "service_tier": "flex"}),
+]
+PATHS = sorted({path for path, _ in REQUESTS})
+_PLAIN, _COMPRESSED, _SAID_TO_BE_COMPRESSED, _ACROSS_TWO_BLOCKS = range(4)
 
 
 def seeds():
-    for recording in RECORDINGS:
-        yield bytes([PATHS.index(recording["path"])]) + json.dumps(recording["request"]).encode()
+    for position, (path, request) in enumerate(REQUESTS):
+        yield bytes([PATHS.index(path), position % 4]) + json.dumps(request).encode()
+    yield bytes([0, _SAID_TO_BE_COMPRESSED]) + gzip.compress(b'{"prompt": "a"}', mtime=0)
+    form = {"content-type": "multipart/form-data; boundary=b"}
+    upload = httpx.Request("POST", "/", headers=form, data={"n": "2"}, files={"file": b"a"})
+    yield bytes([0, _PLAIN]) + upload.read()
 
 
 def check(data):
-    if not data:
+    if len(data) < 2:
         return
-    prompt = read_prompt(data[1:], PATHS[data[0] % len(PATHS)])
+    path, form, body = PATHS[data[0] % len(PATHS)], data[1] % 4, data[2:]
+    prompt = read_prompt(body, path)
+    _check_sums(prompt)
+    size = prompt.size
+    if size.generates:  # a query counts once for each of its documents
+        assert size.text <= len(data), size
+    if form == _SAID_TO_BE_COMPRESSED:
+        for encoding in ("gzip", "zstd"):
+            _check_sums(read_prompt(body, path, encoding))
+    elif form != _PLAIN and size.prompts and _is_json(body):
+        if form == _COMPRESSED:
+            other = read_prompt(gzip.compress(body, 1), path, "gzip")
+        else:
+            padding = b" " * (large_json.BLOCK - 1 - data[1] * len(body) // 256)
+            other = read_prompt(body.replace(b"{", b"{" + padding, 1), path)
+        _check_sums(other)
+        for name in ("prompts", "choices", "max_tokens", "generates"):
+            assert getattr(other.size, name) == getattr(size, name), (other, prompt)
+        assert (other.stream, other.priority) == (prompt.stream, prompt.priority), (other, prompt)
+
+
+def _is_json(body):
+    try:
+        json.loads(body)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _check_sums(prompt):
     size = prompt.size
     for amount in (size.text, size.non_ascii, size.media, size.token_ids, size.prompts):
         assert 0 <= amount < math.inf, size
-    assert size.text + size.token_ids <= len(data), size
     assert size.choices >= 1, size
+    assert size.generates or (size.choices, size.max_tokens) == (1, None), size
     assert size.max_tokens is None or size.max_tokens >= 1, size
     assert prompt.stream in (None, True, False), prompt
-    (prompt.model or "").encode()  # it goes into the log
+    assert prompt.priority is None or type(prompt.priority) is int, prompt
+    f"{prompt.model}{prompt.service_tier}".encode()  # they can go into the log

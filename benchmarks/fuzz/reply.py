@@ -38,6 +38,7 @@ def check(data):
     whole = facts_of([body], content_type)
     for count in whole["counts"]:
         assert count is None or (type(count) is int and count >= 0), whole
+    assert len(whole["response_id"] or "") <= 200, whole
     if packing == _SAID_TO_BE_COMPRESSED:  # how much is read before a fault depends on the cuts
         facts_of(_cut(body, rng), content_type, "gzip")
         return
@@ -57,7 +58,7 @@ def facts_of(chunks, content_type, encoding="", looks_after_each=False):
     reader.close()
     facts, usage = reader.facts, reader.facts.reported()
     counts = (usage.prompt_tokens, usage.completion_tokens, usage.reasoning_tokens)
-    flags = ("recognised", "has_output", "ended", "failed", "error_type")
+    flags = ("recognised", "has_output", "ended", "failed", "error_type", "response_id")
     return {
         "counts": (*counts, usage.cached_tokens, facts.estimated_output()),
         "finish_reason": usage.finish_reason,

@@ -34,6 +34,17 @@ def build(shape, length):
     return b"".join((opening, unit * (length // len(unit)), closing))
 
 
+def build_in(buffer, shape):
+    """In place, since fresh memory of this size is slow to come by."""
+    opening, unit, closing = SHAPES[shape]
+    piece = unit * (100_000 // len(unit))
+    end = 0
+    for part in (opening, *[piece] * 1000, closing):
+        buffer[end : end + len(part)] = part
+        end += len(part)
+    return buffer[:end]
+
+
 def under_a_cap():
     """Prints the most that the decoder was given at once, which is what pauses the loop."""
     import resource
@@ -45,9 +56,10 @@ def under_a_cap():
         return decode(document)
 
     prompt._decode_fields = watched
+    buffer = memoryview(bytearray(100_001_000))
     limits = resource.getrlimit(resource.RLIMIT_AS)
     for shape in SHAPES:
-        body = build(shape, 100_000_000)
+        body = build_in(buffer, shape)
         with open("/proc/self/statm") as statm:
             used = int(statm.read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + len(body) // 2, limits[1]))
@@ -61,7 +73,7 @@ def test_100_mb_of_any_shape_is_read_in_50_more():
     code = f"from {__name__} import under_a_cap; under_a_cap()"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr
-    assert 0 < max(json.loads(run.stdout).values()) < large_json.MAX_ABRIDGED + (1 << 20)
+    assert 0 < max(json.loads(run.stdout).values()) <= large_json.MAX_ABRIDGED + large_json.BLOCK
 
 
 def peak_of(body, encoding=""):
