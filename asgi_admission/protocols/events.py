@@ -360,7 +360,7 @@ class ReplyFacts(Struct, eq=False):
 
     def _count(self, tokens: int) -> None:
         if tokens:
-            self.has_output, self.ended = True, False
+            self.recognised, self.has_output, self.ended = True, True, False
             self._tokens_since_report += tokens
 
     def _finish(self, reported: object) -> None:

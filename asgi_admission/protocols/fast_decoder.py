@@ -1,4 +1,4 @@
-"""Quick readers for what nearly every reply is: OpenAI's chat, with nothing else in it.
+"""Quick readers for what nearly every reply is: OpenAI's text, with nothing else in it.
 
 Each type forbids all that the general reader would act on, so either gives the same facts.
 """
@@ -41,7 +41,8 @@ class _Delta(Struct, gc=False):
 
 
 class _Going(Struct, gc=False):
-    delta: _Delta
+    delta: _Delta | None = None
+    text: str | None = None
     finish_reason: None = None
     token_ids: None = None
     message: None = None
@@ -49,7 +50,7 @@ class _Going(Struct, gc=False):
 
 class _Chunk(_Plain, gc=False):
     choices: tuple[_Going]
-    object: Literal["chat.completion.chunk", None] = None
+    object: Literal["chat.completion.chunk", "text_completion", None] = None
     usage: None = None
 
 
@@ -110,11 +111,17 @@ def tokens_of_chunks(events: bytes) -> int | None:
     if b"\n" in array or b"\r" in array:
         return None
     try:
-        deltas = [chunk.choices[0].delta for chunk in _decode_chunks(array)]
+        choices = [chunk.choices[0] for chunk in _decode_chunks(array)]
     except UNREADABLE:
         return None
-    if len(events) - len(array) != 7 * len(deltas) - 1:  # an event held two values, or half of one
+    if len(events) - len(array) != 7 * len(choices) - 1:  # an event held two values, or half of one
         return None
-    texts = [delta.content for delta in deltas]
-    texts += [delta.reasoning or delta.reasoning_content for delta in deltas]
+    texts = []
+    for choice in choices:
+        if (delta := choice.delta) is None:
+            texts.append(choice.text)
+        else:
+            texts.append(delta.content)
+            if reasoning := delta.reasoning or delta.reasoning_content:
+                texts.append(reasoning)
     return deltas_tokens(list(filter(None, texts)))

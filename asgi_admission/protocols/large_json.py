@@ -5,7 +5,7 @@ another thread. Here each long string is replaced by its start and a note of wha
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec import Raw
 
@@ -25,13 +25,18 @@ _UNMASK = bytes.maketrans(b"\1\2", b'\\"')
 _NOTES = re.compile(rb"\x7f(\d{1,12}) (\d{1,12})")
 
 
-def blocks(data: Buffer | Raw) -> Iterator[bytes]:
+def blocks(data: Buffer | Raw) -> Iterable[bytes]:
+    if len(data) <= BLOCK:
+        return (bytes(memoryview(data)),)
     view = memoryview(data)
     return (bytes(view[start : start + BLOCK]) for start in range(0, len(view), BLOCK))
 
 
 def count(data: Buffer | Raw, *needles: bytes) -> int:
-    return sum(block.count(needle) for block in blocks(data) for needle in needles)
+    found = 0
+    for block in blocks(data):
+        found += sum(map(block.count, needles))
+    return found
 
 
 def measure(data: Buffer | Raw) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 from ..scheduler.ticket import Size
 from . import compression, large_json, multipart
-from .prompt_parts import MEDIA_FIELDS, Measurer, Part, as_text, is_media
+from .prompt_parts import MEDIA_FIELDS, Measurer, Part, as_text, has_media
 from .tokens import MEDIA_BYTES, rough_tokens
 
 SMALL_BODY = 64 << 10  # up to here a body is quick to read, even if it inflates
@@ -21,7 +21,7 @@ _MAX_UNKNOWN_TOKENS = 32_768  # an upload is not text: its bytes must not count 
 _MAX_CAP = 10_000_000
 _MAX_CHOICES = 10_000
 _MAX_STRINGS = 100_000
-_MAX_OPTION_BYTES = 32 << 10
+_MAX_OPTION_BYTES, _MAX_NEST_BYTES = 2 << 10, 64 << 10
 _MAX_INFLATED = 128 << 20
 _MAX_INFLATION = 8
 
@@ -159,7 +159,7 @@ def _read_fields(json: large_json.Buffer, length: int, path: str) -> Prompt:
     measurer = Measurer(len(json))
     for name, raw in fields.items():
         if name in _OPTION_FIELDS:
-            limit = _MAX_OPTION_BYTES if name in _NESTS else 2048
+            limit = _MAX_NEST_BYTES if name in _NESTS else _MAX_OPTION_BYTES
             options[name] = msgspec.json.decode(raw) if len(raw) <= limit else None
         elif name in _SCHEMA_FIELDS:
             parts[name] = as_text(raw)
@@ -168,9 +168,8 @@ def _read_fields(json: large_json.Buffer, length: int, path: str) -> Prompt:
     generates = _generates(path, fields)
     whole = _together(parts, generates)
     # A client's own text can look like a note of what was left out.
-    whole.text, whole.non_ascii = (
-        min(amount, length * max(whole.prompts, 1)) for amount in (whole.text, whole.non_ascii)
-    )
+    most = length * whole.prompts
+    whole.text, whole.non_ascii = min(whole.text, most), min(whole.non_ascii, most)
     if not whole.prompts:
         whole = Part(min(_tokens_by_length(json, length), _MAX_UNKNOWN_TOKENS), prompts=0)
     return _prompt(whole, options, path, generates)
@@ -235,17 +234,18 @@ def _prompt(whole: Part, options: dict[str, Any], path: str, generates: bool = T
 
 def _places(options: dict[str, Any]) -> list[dict[str, Any]]:
     """Where options can be: at the top, or nested."""
-    places: list[object] = [options]
+    places = [options]
     for nest in filter(None, map(options.get, _NESTS)):
-        places.extend(nest if isinstance(nest, list) else [nest])  # SGLang: a list for a batch
-    return [place for place in places if isinstance(place, dict)]
+        batch = nest if isinstance(nest, list) else [nest]  # SGLang: a list for a batch
+        places += [place for place in batch if isinstance(place, dict)]
+    return places
 
 
 def _integer(value: object) -> int | None:
     """As the engines' validation reads it, which also takes `"16"` and `16.0`."""
     if type(value) is int:
         return value
-    if not isinstance(value, float | str):
+    if not isinstance(value, (float, str)):
         return None
     try:
         return int(float(value))
@@ -265,6 +265,7 @@ class _Message(Struct, forbid_unknown_fields=True, gc=False):
 _Cap = Annotated[int, msgspec.Meta(ge=1, le=_MAX_CAP)]
 _USUAL_FIELDS: dict[str, tuple[Any, object]] = {
     "messages": (list[_Message], None),
+    "tools": (Raw, Raw()),
     "model": (str | None, None),
     "max_tokens": (_Cap | None, None),
     "max_completion_tokens": (_Cap | None, None),
@@ -295,9 +296,14 @@ def _read_usual_chat(body: large_json.Buffer) -> Prompt | None:
         return None
     texts = [text for message in chat.messages for text in (message.role, message.content)]
     whole = "".join(texts)
-    if (len(whole) >= MEDIA_BYTES or ";base64," in whole) and any(map(is_media, texts)):
+    if has_media(texts, whole):
         return None
     text, non_ascii = rough_tokens(whole)
+    if chat.tools:
+        tools = as_text(chat.tools)
+        if tools.media or large_json.NOTE.encode() in bytes(chat.tools):
+            return None
+        text, non_ascii = text + tools.text, non_ascii + tools.non_ascii
     cap = max(chat.max_tokens or 0, chat.max_completion_tokens or 0) or None
     size = Size(
         text, non_ascii, prompts=1, choices=chat.n, max_tokens=cap, runs_to_cap=chat.ignore_eos

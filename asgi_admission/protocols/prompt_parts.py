@@ -65,11 +65,11 @@ class Measurer:
             self._values_left -= values
         value = msgspec.json.decode(raw)
         part = _walk({name: value})
-        if not isinstance(value, str | list | dict):
+        if not isinstance(value, (str, list, dict)):
             part.prompts = part.items = 0
         elif value and not isinstance(value, str):
             part.items = len(value)
-            if isinstance(value, list) and isinstance(value[0], str | list):
+            if isinstance(value, list) and isinstance(value[0], (str, list)):
                 part.prompts, part.is_of_strings = len(value), isinstance(value[0], str)
             elif isinstance(value, dict) and name != "questions":
                 part.items = 1
@@ -108,11 +108,11 @@ def _undecoded(raw: Raw) -> Part:
 
 
 def _walk(root: object) -> Part:
-    part, pending = Part(), [root]
+    part, pending, texts = Part(), [root], []
     while pending:
         value = pending.pop()
         if isinstance(value, str):
-            _add_text(part, value)
+            texts.append(value)
         elif isinstance(value, list):
             if value and type(value[0]) is int:
                 part.token_ids += len(value)
@@ -128,6 +128,12 @@ def _walk(root: object) -> Part:
                     part.media += _media_count(inner)
                 elif key not in _NOT_FOR_THE_MODEL:
                     pending.append(inner)
+    whole = "".join(texts)
+    if large_json.NOTE in whole or has_media(texts, whole):
+        for text in texts:
+            _add_text(part, text)
+    else:
+        part.text, part.non_ascii = rough_tokens(whole)
     return part
 
 
@@ -137,14 +143,18 @@ def _media_count(value: object) -> int:
     return sum(len(item) if isinstance(item, list) else item is not None for item in value)
 
 
-def is_media(text: str) -> bool:
+def has_media(texts: list[str], joined: str) -> bool:
+    return (len(joined) >= MEDIA_BYTES or ";base64," in joined) and any(map(_is_media, texts))
+
+
+def _is_media(text: str) -> bool:
     if text.startswith("data:") and ";base64," in text[:128]:
         return True
     return len(text) >= MEDIA_BYTES and is_base64(text)
 
 
 def _add_text(part: Part, text: str) -> None:
-    if is_media(text):
+    if _is_media(text):
         part.media += 1
         return
     if large_json.NOTE in text:

@@ -37,8 +37,10 @@ class ReplyReader:
 
     def feed(self, chunk: bytes) -> None:
         # Once the first token is timed, events are read in batches, which is cheaper.
-        if self.facts.has_output and len(self.pending) + len(chunk) < BATCH_BYTES:
+        if self.facts.has_output and len(chunk) < BATCH_BYTES:
             self.pending += chunk
+            if len(self.pending) >= BATCH_BYTES:
+                self.catch_up()
         elif self._framing is not None:
             self.catch_up()
             self._read(chunk)
@@ -73,8 +75,10 @@ class ReplyReader:
             isinstance(framer, ServerSentEvents) and framer.is_between_events
         ):
             return 0
+        # The closing events are not usual ones, and the end marker saves finding that out.
+        tokens = None if events.endswith(b"[DONE]\n\n") else fast_decoder.tokens_of_chunks(events)
         end = len(events)
-        if (tokens := fast_decoder.tokens_of_chunks(events)) is None:
+        if tokens is None:
             end = _before_closing_events(events)
             if (tokens := fast_decoder.tokens_of_chunks(events[:end])) is None:
                 return 0

@@ -22,6 +22,8 @@ ODD_EVENTS = [
     event(choices=[{"delta": {"content": "a"}}], error="down"),
     b"event: error\n" + token(),
     token()[:-2] + b"," + token()[6:],
+    event(object="text_completion", choices=[{"text": " two words"}]),
+    event(choices=[{"text": "a", "delta": {}}]),
     b": ping\n\n",
     DONE,
 ]
@@ -102,7 +104,16 @@ def test_abridging_keeps_short_strings_and_the_length_of_long_ones(strings, bloc
 
 
 OPTIONS = dict.fromkeys(
-    ("model", "n", "max_tokens", "max_completion_tokens", "stream", "ignore_eos", "priority"),
+    (
+        "model",
+        "n",
+        "max_tokens",
+        "max_completion_tokens",
+        "stream",
+        "ignore_eos",
+        "priority",
+        "tools",
+    ),
     st.sampled_from([None, True, False, 0, 1, 3, -2, 10**8, "3", 2.0]),
 )
 
