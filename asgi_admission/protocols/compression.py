@@ -34,7 +34,7 @@ class Inflated:
             return self._given
         return self._given * len(self._body) // max(self._taken, 1)
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = _STEP) -> bytes:
         """More of the compressed body."""
         piece = bytes(self._body[self._taken : self._taken + size])
         self._taken += len(piece)
@@ -44,7 +44,7 @@ class Inflated:
         for _ in range(_MAX_MEMBERS):  # gzip allows one after another
             member = zlib.decompressobj(zlib.MAX_WBITS | 32)
             while not member.eof:
-                piece = self.read(_STEP)
+                piece = self.read()
                 try:
                     block = member.decompress(piece, BLOCK)
                 except zlib.error:

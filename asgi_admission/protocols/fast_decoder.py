@@ -16,7 +16,10 @@ _Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]  # a zero is checke
 
 
 class _Plain(Struct, kw_only=True, gc=False):
+    id: str | None = None
+    request_id: None = None
     type: None = None
+    content: None = None
     error: None = None
     stop_reason: None = None
     response: None = None
@@ -77,8 +80,6 @@ class _Counts(Struct, gc=False):
 class _Reply(_Plain, gc=False):
     choices: tuple[_Finished]
     usage: _Counts
-    id: str | None = None
-    request_id: None = None
     object: Literal["chat.completion", "text_completion", None] = None
 
 

@@ -24,6 +24,7 @@ ODD_EVENTS = [
     token()[:-2] + b"," + token()[6:],
     event(object="text_completion", choices=[{"text": " two words"}]),
     event(choices=[{"text": "a", "delta": {}}]),
+    token().replace(b"{", b'{"id": "\x8d", ', 1),
     b": ping\n\n",
     DONE,
 ]
