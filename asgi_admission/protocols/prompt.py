@@ -21,7 +21,8 @@ _MAX_UNKNOWN_TOKENS = 32_768  # an upload is not text: its bytes must not count 
 _MAX_CAP = 10_000_000
 _MAX_CHOICES = 10_000
 _MAX_STRINGS = 100_000
-_MAX_OPTION_BYTES, _MAX_NEST_BYTES = 2 << 10, 64 << 10
+_MAX_OPTION_BYTES = MEDIA_BYTES  # a longer string has been abridged
+_MAX_NEST_BYTES = 64 << 10
 _MAX_INFLATED = 128 << 20
 _MAX_INFLATION = 8
 
