@@ -1,4 +1,4 @@
-"""Quick readers for what nearly every reply is: OpenAI's chat, with nothing else in it.
+"""Quick readers for what nearly every reply is: OpenAI's text, with nothing else in it.
 
 Each type forbids all that the general reader would act on, so either gives the same facts.
 """
@@ -12,10 +12,14 @@ from .prompt import UNREADABLE
 from .tokens import MAX_COUNT, Usage, deltas_tokens
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]  # a zero is checked against the output
 
 
 class _Plain(Struct, kw_only=True, gc=False):
+    id: str | None = None
+    request_id: None = None
     type: None = None
+    content: None = None
     error: None = None
     stop_reason: None = None
     response: None = None
@@ -40,7 +44,8 @@ class _Delta(Struct, gc=False):
 
 
 class _Going(Struct, gc=False):
-    delta: _Delta
+    delta: _Delta | None = None
+    text: str | None = None
     finish_reason: None = None
     token_ids: None = None
     message: None = None
@@ -48,7 +53,7 @@ class _Going(Struct, gc=False):
 
 class _Chunk(_Plain, gc=False):
     choices: tuple[_Going]
-    object: Literal["chat.completion.chunk", None] = None
+    object: Literal["chat.completion.chunk", "text_completion", None] = None
     usage: None = None
 
 
@@ -62,8 +67,8 @@ class _Details(Struct, gc=False):
 
 
 class _Counts(Struct, gc=False):
-    prompt_tokens: _Count
-    completion_tokens: _Count
+    prompt_tokens: _Positive
+    completion_tokens: _Positive
     reasoning_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
@@ -82,7 +87,8 @@ _decode_chunks = msgspec.json.Decoder(list[_Chunk]).decode
 _decode_reply = msgspec.json.Decoder(_Reply).decode
 
 
-def usage_of_reply(body: bytes) -> Usage | None:
+def usage_of_reply(body: bytes) -> tuple[Usage, str | None] | None:
+    """With the reply's id."""
     try:
         reply = _decode_reply(body)
     except UNREADABLE:
@@ -94,7 +100,8 @@ def usage_of_reply(body: bytes) -> Usage | None:
     if counts.prompt_tokens_details is not None:
         cached = counts.prompt_tokens_details.cached_tokens
     finish_reason = reply.choices[0].finish_reason
-    return Usage(counts.prompt_tokens, counts.completion_tokens, reasoning, cached, finish_reason)
+    usage = Usage(counts.prompt_tokens, counts.completion_tokens, reasoning, cached, finish_reason)
+    return usage, reply.id
 
 
 def tokens_of_chunks(events: bytes) -> int | None:
@@ -105,11 +112,17 @@ def tokens_of_chunks(events: bytes) -> int | None:
     if b"\n" in array or b"\r" in array:
         return None
     try:
-        deltas = [chunk.choices[0].delta for chunk in _decode_chunks(array)]
+        choices = [chunk.choices[0] for chunk in _decode_chunks(array)]
     except UNREADABLE:
         return None
-    if len(events) - len(array) != 7 * len(deltas) - 1:  # an event held two values, or half of one
+    if len(events) - len(array) != 7 * len(choices) - 1:  # an event held two values, or half of one
         return None
-    texts = [delta.content for delta in deltas]
-    texts += [delta.reasoning or delta.reasoning_content for delta in deltas]
+    texts = []
+    for choice in choices:
+        if (delta := choice.delta) is None:
+            texts.append(choice.text)
+        else:
+            texts.append(delta.content)
+            if reasoning := delta.reasoning or delta.reasoning_content:
+                texts.append(reasoning)
     return deltas_tokens(list(filter(None, texts)))

@@ -9,6 +9,7 @@ from .framing import MAX_DOCUMENT, Document, Framer, Inflater, Lines, ServerSent
 
 BATCH_BYTES = 32 << 10
 _PIECE_BYTES = 32 << 10
+_SEARCHED_BYTES = 16 << 20  # of one chunk of a huge body, for counts that are far from its ends
 _PATIENCE = 64  # documents
 _CLOSING_EVENTS = 3  # the finish reason, the usage and the end marker
 _NDJSON = ("ndjson", "jsonl", "json-lines", "stream+json")
@@ -36,19 +37,22 @@ class ReplyReader:
 
     def feed(self, chunk: bytes) -> None:
         # Once the first token is timed, events are read in batches, which is cheaper.
-        if self.facts.has_output and len(self.pending) + len(chunk) < BATCH_BYTES:
+        if self.facts.has_output and len(chunk) < BATCH_BYTES:
             self.pending += chunk
+            if len(self.pending) >= BATCH_BYTES:
+                self.catch_up()
         elif self._framing is not None:
             self.catch_up()
             self._read(chunk)
 
     def close(self, last_chunk: bytes = b"") -> None:
         is_whole = self._framing is WholeBody and not (self._framer or self._inflater)
-        usage = (
+        usual = (
             is_whole and len(last_chunk) <= MAX_DOCUMENT and fast_decoder.usage_of_reply(last_chunk)
         )
-        if usage:
-            self.facts.usage = usage
+        if usual:
+            self.facts.usage, response_id = usual
+            self.facts.note_id(response_id)
         elif self._framing is not None:
             self.feed(last_chunk)
             self.catch_up()
@@ -71,9 +75,11 @@ class ReplyReader:
             isinstance(framer, ServerSentEvents) and framer.is_between_events
         ):
             return 0
+        # The closing events are not usual ones, and the end marker saves finding that out.
+        tokens = None if events.endswith(b"[DONE]\n\n") else fast_decoder.tokens_of_chunks(events)
         end = len(events)
-        if (tokens := fast_decoder.tokens_of_chunks(events)) is None:
-            end = len(events.rsplit(b"\n\n", _CLOSING_EVENTS + 1)[0]) + 2
+        if tokens is None:
+            end = _before_closing_events(events)
             if (tokens := fast_decoder.tokens_of_chunks(events[:end])) is None:
                 return 0
         self.facts.note_text(tokens)
@@ -84,7 +90,7 @@ class ReplyReader:
         for start in range(0, len(chunk), _PIECE_BYTES):
             foreign = self._documents > _PATIENCE and not self.facts.recognised
             # Of a bulk export or a huge body, only the end is worth the time.
-            skips = foreign or (isinstance(self._framer, WholeBody) and self._framer.is_clipped)
+            skips = foreign or (self._framing is WholeBody and start > _SEARCHED_BYTES)
             if skips and len(chunk) - start > 2 * _PIECE_BYTES and (foreign or not self._inflater):
                 continue
             piece = bytes(chunk[start : start + _PIECE_BYTES])
@@ -105,6 +111,13 @@ class ReplyReader:
             if document.event == b"error":
                 self.facts.fail()
             self.facts.ended &= self.is_stream
+
+
+def _before_closing_events(events: bytes) -> int:
+    end = len(events)
+    for _ in range(_CLOSING_EVENTS + 1):
+        end = max(0, events.rfind(b"\n\n", 0, end))
+    return end + 2
 
 
 @functools.lru_cache(64)
