@@ -6,7 +6,7 @@ import random
 import pytest
 
 from asgi_admission import AdmissionMiddleware
-from asgi_admission.cli.report import tallies, timeline
+from asgi_admission.cli.report import counters
 from tests.harness import Call, HeldApp, turns
 
 from .logs import abandoned, event, gave_up, refused, request, started
@@ -93,17 +93,17 @@ def test_load_is_placed_by_arrival(report):
 
 @pytest.mark.parametrize("span", [3000, 86400 * 400])
 def test_any_span_makes_a_short_chart_in_any_order(report, monkeypatch, span):
-    monkeypatch.setattr(timeline, "_MAX_HELD", 100)
+    monkeypatch.setattr(counters, "_MAX_HELD", 100)
     rng = random.Random(2)
     log = [request(rng.uniform(0, span), queue_depth=n) for n in range(300)]
     load = report.json(log)["load"]
-    assert 20 < len(load["periods"]) <= timeline.MAX_PERIODS
+    assert 20 < len(load["periods"]) <= counters.MAX_PERIODS
     assert sum(period["requests"] for period in load["periods"]) == 300
     assert report.json(sorted(log, key=lambda entry: entry["time"]))["load"] == load
 
 
 def test_a_late_heavy_tenant_is_found_among_too_many(report, monkeypatch):
-    monkeypatch.setattr(tallies, "KEPT_NAMES", 10)
+    monkeypatch.setattr(counters, "KEPT_NAMES", 10)
     log = [request(tenant=f"early-{n % 10}") for n in range(50)]
     log += [request(tenant="heavy" if n % 4 == 0 else f"once-{n}") for n in range(400)]
     figures = report.json(log)

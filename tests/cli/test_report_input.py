@@ -11,7 +11,7 @@ import tracemalloc
 import pytest
 
 from asgi_admission.cli import main
-from asgi_admission.cli.report.lines import MAX_LINE
+from asgi_admission.cli.report.reader import MAX_LINE
 
 from .logs import abandoned, as_log, event, refused, request, started
 from .terminal import Terminal

@@ -12,9 +12,8 @@ from rich.console import Console
 from asgi_admission import AdmissionMiddleware
 from asgi_admission.cli import main
 from asgi_admission.cli.top import client
-from asgi_admission.cli.top.status import Status
+from asgi_admission.cli.top.client import Status, Watch
 from asgi_admission.cli.top.view import View
-from asgi_admission.cli.top.watch import Watch
 from tests.harness import Call, HeldApp, turns
 
 from .terminal import Terminal
@@ -219,15 +218,15 @@ def test_a_servers_text_stays_text(server):
     assert shown.replace("\n", "").isprintable()
 
 
-def test_the_pace_is_recent_and_survives_a_restart():
+def test_the_rate_is_recent_and_survives_a_restart():
     looks = [(0, 0), (5, 5000), (10, 6000), (15, 7000), (20, 10), (25, 510)]
     seen = SimpleNamespace()
     source = SimpleNamespace(fetch=lambda: Status(0, 0, 1, completion_tokens=seen.tokens))
-    watch, paces = Watch(source, clock=lambda: seen.at), []
+    watch, rates = Watch(source, clock=lambda: seen.at), []
     for seen.at, seen.tokens in looks:
         watch.look()
-        paces.append(watch.paces[-1].tokens_per_second if watch.paces else None)
-    assert paces == [None, 1000, 600, 200, None, 100]
+        rates.append(watch.rates[-1].tokens_per_second if watch.rates else None)
+    assert rates == [None, 1000, 600, 200, None, 100]
 
 
 def test_it_outlives_the_server_and_restores_the_terminal(server):

@@ -8,10 +8,10 @@ import msgspec
 
 from ..errors import CommandError
 from ..wording import counted
-from .figures import Report
+from .advice import advise
 from .reader import LogReader
 from .story import Story, find_story
-from .summary import summarise
+from .summary import Report, summarise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,9 @@ def run(options: argparse.Namespace) -> int:
     reader = LogReader(options.files)
     with reader.entries() as entries:
         if options.request is None:
-            result: Report | Story = summarise(entries, reader.account)
+            report = summarise(entries, reader.account)
+            report.advice = list(advise(report))
+            result: Report | Story = report
         else:
             result = find_story(entries, options.request, reader.account)
     show(result)

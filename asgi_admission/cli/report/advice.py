@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from ..wording import counted, duration, share
-from .figures import Advice, Report
+from .summary import LONG_OVERRUN_MS, Advice, Report
 
-LONG_OVERRUN_MS = 5000
 _ENOUGH_REQUESTS = 20
 _ENOUGH_CASES = 5
 

@@ -1,7 +1,14 @@
-"""One entry of the log, of any event. A field that is missing or unusable is None."""
+"""One entry of the log, and how it is read from a line in either `LOG_FORMAT`, behind any prefix.
 
+An entry has to reach the end of its line. One that an engine quotes in a logged prompt does not.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
 from datetime import datetime, timezone
-from typing import Annotated, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta
@@ -102,3 +109,84 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
 def utc(seconds: float) -> datetime:
     return datetime.fromtimestamp(round(seconds, 3), timezone.utc)
+
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_JSON_START = re.compile(r'\{\s*"time"')
+_TEXT_START = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]{8,18}Z) ([a-z]+)(?= [a-z_]+=)")
+_PAIR = re.compile(r' (\w+)=(?:([^\s"\[{]\S*)|(?=["\[{]))')
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Entry)}
+
+_decode_entry = msgspec.json.Decoder(Entry).decode
+_decode_value = json.JSONDecoder().raw_decode
+
+
+def parse_line(line: str) -> Entry | None:
+    if "\x1b" in line:
+        line = _COLOUR.sub("", line)
+    line = line.rstrip()
+    for entry in _readings(line):
+        if entry is not None and entry.is_ours:
+            return entry
+    return None
+
+
+def _readings(line: str) -> Iterator[Entry | None]:
+    # The last start counts too: a line that a crash cut short runs into the next one.
+    if line.endswith("}") and '"event"' in line:
+        yield _from_json(line[line.find("{") :])
+        if start := _last(_JSON_START, line):
+            yield _from_json(line[start.start() :])
+    if first := _TEXT_START.search(line):
+        yield _from_text(first)
+        yield _from_text(_last(_TEXT_START, line) or first)
+
+
+def _last(pattern: re.Pattern[str], line: str) -> re.Match[str] | None:
+    return max(pattern.finditer(line), key=re.Match.start, default=None)
+
+
+def _from_json(text: str) -> Entry | None:
+    try:
+        return _decode_entry(text)
+    except _UNREADABLE:
+        pass
+    try:
+        fields = json.loads(text)  # it takes more: NaN, half a surrogate pair
+    except _UNREADABLE:
+        return None
+    return _from_fields(fields) if isinstance(fields, dict) else None
+
+
+def _from_text(start: re.Match[str]) -> Entry | None:
+    fields: dict[str, Any] = {"time": start[1], "event": start[2]}
+    line, position = start.string, start.end()
+    while position < len(line):
+        pair = _PAIR.match(line, position)
+        if pair is None or pair[1] in fields:
+            return None
+        if pair[2] is not None:
+            fields[pair[1]], position = pair[2], pair.end()
+            continue
+        try:
+            fields[pair[1]], position = _decode_value(line, pair.end())
+        except _UNREADABLE:
+            return None
+    # Text has no closing brace to show that it is whole, but a request always gets this far.
+    if fields["event"] == "request" and "bytes_sent" not in fields:
+        return None
+    return _from_fields(fields)
+
+
+def _from_fields(fields: dict[str, Any]) -> Entry:
+    with contextlib.suppress(*_UNREADABLE):
+        return msgspec.convert(fields, Entry, strict=False)
+    entry = Entry()
+    for name in fields.keys() & _FIELD_TYPES.keys():
+        value = fields[name][:MAX_TEXT] if isinstance(fields[name], str) else fields[name]
+        try:
+            setattr(entry, name, msgspec.convert(value, _FIELD_TYPES[name], strict=False))
+        except _UNREADABLE:
+            entry.has_bad_fields = True
+    return entry

@@ -1,20 +1,31 @@
-"""From the files named on the command line to entries, with a count of what was left out."""
+"""From the files named on the command line to entries, holding little of a file at a time."""
 
 import contextlib
+import gzip
+import importlib.util
+import io
+import json
 import os
+import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec import Struct, field
 
 from ..errors import CommandError
-from .entry import Entry
-from .figures import InputAccount
-from .lines import DamagedFile, read_lines
-from .parsing import parse_line
-from .progress import progress_bar
-from .wrappers import Unwrapper
+from .entry import Entry, parse_line
 
 _LINES_BETWEEN_UPDATES = 4096
+
+
+class InputAccount(Struct):
+    lines: int = 0
+    skipped_lines: int = 0
+    lines_with_bad_fields: int = 0
+    damaged_files: list[str] = field(default_factory=list)
 
 
 class LogReader:
@@ -77,3 +88,141 @@ def _naming_the_file(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise CommandError(f"cannot read {name}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def progress_bar(total_bytes: int | None) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with the bytes and the lines read so far."""
+    if not sys.stderr.isatty() or importlib.util.find_spec("rich") is None:
+        yield lambda _bytes, _lines: None
+        return
+
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+    from ..drawing import open_console
+
+    columns = (BarColumn(), TaskProgressColumn(), "{task.fields[lines]:,} lines")
+    with Progress(
+        *("Reading", *columns, TimeRemainingColumn()),
+        console=open_console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+    ) as progress:
+        task = progress.add_task("", total=total_bytes, lines=0)
+        yield lambda done, lines: progress.update(task, completed=done, lines=lines)
+
+
+MAX_LINE = 1 << 20  # far more than an entry takes
+_GZIP = b"\x1f\x8b"
+_OTHER_PACKINGS = {
+    b"BZh9": "bzcat",
+    b"\xfd7zX": "xzcat",
+    b"\x28\xb5\x2f\xfd": "zstdcat",
+    b"PK\x03\x04": "unzip -p",
+    b"LPKS": "journalctl --file",
+}
+
+
+class DamagedFile(Exception):
+    """A gzip file that is cut short or corrupt. The lines before that were good."""
+
+
+def read_lines(file: BinaryIO) -> Iterator[str]:
+    """Blank lines are left out, and one over `MAX_LINE` is given as an empty string."""
+    stream: Any = file
+    try:
+        if stream.peek(2).startswith(_GZIP):
+            stream = gzip.GzipFile(fileobj=stream)
+        head = stream.peek(4)[:4]
+        if unpacker := _OTHER_PACKINGS.get(head):
+            raise OSError(
+                f"it is neither text nor gzip. Pipe it in: {unpacker} FILE | ... report -"
+            )
+        # Rotation by truncating can leave zeros at the start, which are no sign of UTF-32.
+        encoding = json.detect_encoding(head) if any(head) else "utf-8"
+        with io.TextIOWrapper(stream, encoding, errors="replace") as text:
+            yield from _bounded_lines(text)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DamagedFile from error
+
+
+def _bounded_lines(text: io.TextIOWrapper) -> Iterator[str]:
+    while line := text.readline(MAX_LINE):
+        if len(line) == MAX_LINE and not line.endswith("\n"):
+            while (rest := text.readline(MAX_LINE)) and not rest.endswith("\n"):
+                pass
+            yield ""
+        elif line := line.lstrip("\0\ufeff \t\n"):
+            yield line.removesuffix("\n")  # a space stays: the line may be part of a longer one
+
+
+_CRI = re.compile(r"\d{4}-\d\d-\d\dT\S{8,40} (stdout|stderr) ([PF])(?: |$)")
+_OUR_START = re.compile(r'\{"time":"[^"]*","event":')
+_MESSAGE_KEYS = ("log", "MESSAGE", "message", "msg", "textPayload")
+_DOCKER_KEYS = {"log", "stream", "time", "attrs"}
+_MAX_LAYERS = 3
+
+
+class Unwrapper:
+    """For one file. Container runtimes split a long line, and its parts are joined here."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, list[str]] = {}
+        self._lengths: dict[str, int] = {}
+
+    def unwrap(self, line: str) -> str | None:
+        """None while the rest of the line is still to come."""
+        if _OUR_START.match(line):
+            return line
+        whole: str | None = line
+        if cri := _CRI.match(line):
+            whole = self._join(cri[1], line[cri.end() :], is_last=cri[2] == "F")
+        for _ in range(_MAX_LAYERS):
+            if whole is None or (message := _message(wrapper := _as_object(whole))) is None:
+                break
+            stream = wrapper.get("stream")
+            # Log shippers use Docker's key too, but add their own and drop the newline.
+            if stream in ("stdout", "stderr") and wrapper.keys() <= _DOCKER_KEYS:
+                whole = self._join(f"docker {stream}", message, is_last=message.endswith("\n"))
+            else:
+                whole = message
+        return whole
+
+    def unfinished(self) -> list[str]:
+        return ["".join(parts) for parts in self._parts.values()]
+
+    def _join(self, stream: str, part: str, *, is_last: bool) -> str | None:
+        parts = self._parts.setdefault(stream, [])
+        length = self._lengths[stream] = self._lengths.get(stream, 0) + len(part)
+        if length > MAX_LINE:
+            parts.clear()
+        elif part:
+            parts.append(part)
+        if not is_last:
+            return None
+        del self._parts[stream], self._lengths[stream]
+        return "".join(parts)
+
+
+def _as_object(line: str) -> dict[str, Any]:
+    if not line.startswith("{") or _OUR_START.match(line):
+        return {}
+    try:
+        return msgspec.json.decode(line, type=dict)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return {}
+
+
+def _message(wrapper: dict[str, Any]) -> str | None:
+    if "event" in wrapper and "time" in wrapper:  # ours: a warning has a `message` of its own
+        return None
+    for key in _MESSAGE_KEYS:
+        message = wrapper.get(key)
+        if isinstance(message, str):
+            return message
+        if isinstance(message, list):  # journald's form for a line with colours in it
+            try:
+                return bytes(message).decode(errors="replace")
+            except (TypeError, ValueError):
+                return None
+    return None

@@ -9,7 +9,7 @@ import msgspec
 from ..errors import CommandError
 from ..wording import counted, duration, number, share
 from .entry import Entry, utc
-from .figures import InputAccount
+from .reader import InputAccount
 
 _MAX_ENTRIES = 100  # a client can send the same id for ever
 

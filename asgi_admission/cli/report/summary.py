@@ -1,18 +1,91 @@
-"""Adds entries up into the report's figures, in one pass."""
+"""Adds entries up, in one pass. The structs' fields are the keys of `--json`."""
 
 import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable
+from datetime import datetime
 
-from .advice import LONG_OVERRUN_MS, advise
+from msgspec import Struct, field
+
+from .counters import Distribution, Frequent, Labels, Load, Spread, Timeline, higher, plus
 from .entry import OUTCOMES, Entry, SettingsInForce, utc
-from .figures import Abandoned, InputAccount, Report, SlowRequest, Tenant, Tokens
-from .tallies import Distribution, Frequent, Labels, higher, plus
-from .timeline import Timeline
+from .reader import InputAccount
 
+LONG_OVERRUN_MS = 5000
 _LISTED_TENANTS = 10
 _LISTED_REQUESTS = 5
+
+
+class Tokens(Struct):
+    prompt: int | None = None
+    completion: int | None = None
+    reasoning: int | None = None
+    cached: int | None = None
+    estimated_requests: int = 0
+    unknown_requests: int = 0
+
+
+class Abandoned(Struct):
+    before_running: int = 0
+    while_running: int = 0
+    tokens: Tokens = field(default_factory=Tokens)
+    generation_ms: float | None = None
+    overrun_ms: float | None = None
+    long_overruns: int = 0
+
+
+class Tenant(Struct):
+    tenant: str | None
+    requests: int = 0
+    rejected: int = 0
+    disconnected: int = 0
+    completion_tokens: int | None = None
+    generation_ms: float | None = None
+    max_queue_ms: float | None = None
+
+
+class SlowRequest(Struct):
+    request_id: str | None
+    outcome: str | None
+    total_ms: float | None
+    queue_ms: float | None
+    generation_ms: float | None
+    completion_tokens: int | None
+
+
+class Advice(Struct):
+    code: str
+    text: str
+
+
+class Report(Struct):
+    requests: int
+    first_arrival: datetime | None
+    last_end: datetime | None
+    outcomes: dict[str, int]
+    reasons: dict[str, dict[str, int]]
+    finish_reasons: dict[str, int]
+    error_types: dict[str, int]
+    waited_for: dict[str, int]
+    queue_ms: Spread
+    ttft_ms: Spread
+    generation_ms: Spread
+    total_ms: Spread
+    tokens: Tokens
+    abandoned: Abandoned
+    load: Load
+    tenant_count: int | None
+    tenants: list[Tenant]
+    slowest: list[SlowRequest]
+    events: dict[str, int]
+    warnings: dict[str, int]
+    evictions: dict[str, int]
+    dropped_lines: int
+    policy: str | None
+    max_concurrent: int | None
+    advice: list[Advice]
+    input: InputAccount
 
 
 def summarise(entries: Iterable[Entry], account: InputAccount) -> Report:
@@ -22,9 +95,7 @@ def summarise(entries: Iterable[Entry], account: InputAccount) -> Report:
             summary.add_request(entry)
         else:
             summary.add_event(entry)
-    report = summary.report(account)
-    report.advice = list(advise(report))
-    return report
+    return summary.report(account)
 
 
 class _Summary:

@@ -1,17 +1,17 @@
 """The report and the story, for a terminal."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..drawing import OUTCOME_STYLES, foreign, open_console
+from ..drawing import OUTCOME_STYLES, bars, foreign, open_console
 from ..wording import counted, duration, number, printable, share
-from .chart import load_chart
-from .figures import InputAccount, Report, Tokens
+from .counters import KEPT_NAMES, Load
+from .reader import InputAccount
 from .story import Story
-from .tallies import KEPT_NAMES
+from .summary import Report, Tokens
 
 _LISTED_LABELS = 8
 _LABEL_LENGTH = 60
@@ -35,7 +35,7 @@ def _report(console: Console, report: Report) -> Iterator[RenderableType]:
     if report.total_ms.count:
         yield _times(report)
     if report.load.periods:
-        yield load_chart(console, report.load)
+        yield _load_chart(console, report.load)
     if facts := list(_facts(report)):
         yield _labelled(facts, label_style="bold")
     if any(tenant.tenant for tenant in report.tenants):
@@ -221,3 +221,53 @@ def _named_rows(headings: Sequence[str], rows: Sequence[Sequence[str | None]], w
     for name, *cells in rows:
         table.add_row(Text("  ") + foreign(name, width=max(8, width - taken - 2)), *cells)
     return table
+
+
+_LABELS_WIDTH = 26
+_WIDEST_BAR = 4
+
+
+def _load_chart(console: Console, load: Load) -> Table:
+    periods = load.periods
+    bar_width = max(1, min(_WIDEST_BAR, (console.width - _LABELS_WIDTH) // len(periods)))
+    chart = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="dim")
+    chart.add_column(Text("Load", "not dim bold"), no_wrap=True, min_width=14)
+    chart.add_column("peak", justify="right", no_wrap=True)
+    chart.add_column(f"by arrival, {_length(load.period_seconds)} to a bar", overflow="crop")
+
+    def add(
+        label: str,
+        known: Sequence[float | None],
+        style: str,
+        worded: Callable[[float], str] = number,
+        height: int = 1,
+    ) -> None:
+        values = [value or 0 for value in known for _ in range(bar_width)]
+        if any(values):
+            rows = Text("\n".join(bars(console, values, height)), style, no_wrap=True)
+            chart.add_row(f"  {label}", worded(max(values)), rows)
+
+    add("requests", [p.requests for p in periods], "cyan", height=3)
+    add("in flight", [p.peak_in_flight for p in periods], "green")
+    add("queued", [p.peak_queue_depth for p in periods], "blue")
+    add("longest wait", [p.max_queue_ms for p in periods], "cyan", duration)
+    for outcome in ("rejected", "disconnected", "failed"):
+        add(outcome, [getattr(p, outcome) for p in periods], OUTCOME_STYLES[outcome])
+    chart.add_row("", "", Text(_axis(load, len(periods) * bar_width), "dim", no_wrap=True))
+    return chart
+
+
+def _length(seconds: int) -> str:
+    units = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+    return next(f"{seconds // length} {unit}" for unit, length in units if seconds % length == 0)
+
+
+def _axis(load: Load, width: int) -> str:
+    first, last = load.periods[0].start, load.periods[-1].start
+    clock = "%H:%M:%S" if load.period_seconds < 60 else "%H:%M"
+    if load.period_seconds >= 86400:
+        clock = "%Y-%m-%d"
+    elif first.date() != last.date():
+        clock = f"%b %d {clock}"
+    left, right = first.strftime(clock), last.strftime(clock)
+    return left + right.rjust(width - len(left)) if width > len(left + right) else left

@@ -2,12 +2,19 @@
 
 import argparse
 import contextlib
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
 
 from ...config import units
 from ...config.settings import Settings
 from ..errors import CommandError
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
+_REDRAW_SECONDS = 1.0  # however long the interval, a resized terminal is soon right again
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from rich.live import Live
+
     from ..drawing import open_console
-    from .client import StatusClient, status_url
-    from .screen import watch_live
+    from .client import StatusClient, Watch, status_url
     from .view import View
-    from .watch import Watch
 
     settings = Settings(admin_token=options.token)
     token = settings.admin_token and settings.admin_token.get_secret_value()
@@ -43,13 +50,63 @@ def run(options: argparse.Namespace) -> int:
     with contextlib.closing(StatusClient(url, token or None)) as client:
         watch = Watch(client)
         if not options.once and console.file.isatty() and not console.is_dumb_terminal:
-            watch_live(console, watch, options.interval)
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the terminal is restored
+            view = View(watch, fills_screen=True)
+            with (
+                contextlib.suppress(KeyboardInterrupt),
+                _keyboard() as read_keys,
+                Live(view, console=console, screen=True, auto_refresh=False) as live,
+            ):
+                _until_q(read_keys, watch.look, live.refresh, options.interval)
             return 0
         watch.look()
     if watch.problem is not None:
         raise CommandError(f"no status from {client.address}: {watch.problem}", exit_status=1)
     console.print(View(watch))
     return 0
+
+
+def _until_q(
+    read_keys: Callable[[float], bytes],
+    look: Callable[[], None],
+    redraw: Callable[[], None],
+    interval: float,
+) -> None:
+    due = 0.0
+    while b"q" not in read_keys(min(max(due - time.monotonic(), 0), _REDRAW_SECONDS)).lower():
+        if time.monotonic() >= due:
+            due = time.monotonic() + interval
+            look()
+        redraw()
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[Callable[[float], bytes]]:
+    """Gives a function that waits so many seconds for keys, which are not echoed."""
+    if sys.platform == "win32" or not sys.stdin.isatty():
+        yield _no_keys
+        return
+
+    import termios
+    import tty
+
+    def read_keys(seconds: float) -> bytes:
+        if not select.select([sys.stdin], [], [], seconds)[0]:
+            return b""
+        return os.read(sys.stdin.fileno(), 1024) or b"q"  # nothing to read: the terminal is gone
+
+    before = termios.tcgetattr(sys.stdin)
+    try:
+        tty.setcbreak(sys.stdin)
+        yield read_keys
+    finally:
+        with contextlib.suppress(termios.error):
+            termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, before)
+
+
+def _no_keys(seconds: float) -> bytes:
+    time.sleep(seconds)
+    return b""
 
 
 def _token(text: str) -> str | None:

@@ -1,13 +1,94 @@
-"""Asks a server for its status."""
+"""Asks a server for its status, and remembers enough to give its recent rate.
+
+Only the status's first fields are required, so that the two versions can differ.
+"""
 
 import time
+from collections import deque
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
 
 import httpx
 import msgspec
+from msgspec import Meta, Struct, field
 
 from ...protocols.prompt import UNREADABLE
 from ..errors import CommandError
-from .status import Status
+
+Count = Annotated[int, Meta(ge=-(2**62), le=2**62)]
+
+
+class Request(Struct):
+    request_id: str
+    phase: str
+    method: str | None = None
+    path: str | None = None
+    model: str | None = None
+    tenant: str | None = None
+    priority: Count | None = None
+    age_ms: float | None = None
+    queue_ms: float | None = None
+    completion_tokens: Count | None = None
+    silent_ms: float | None = None
+    waiting_for: str | None = None
+    disconnected: bool = False
+    stalled: bool = False
+    worker: str | None = None
+
+
+class Store(Struct):
+    store: str
+    pool: str
+    available: bool
+
+
+class Memory(Struct):
+    source: str
+    total_bytes: Count | None = None
+    free_bytes: Count | None = None
+    promised_bytes: Count | None = None
+    leased_bytes: Count | None = None
+    headroom_bytes: Count | None = None
+
+
+class Consumer(Struct):
+    kind: str | None = None
+    resident_bytes: Count | None = None
+    reason: str | None = None
+    busy: bool | None = None
+    idle_ms: float | None = None
+
+
+class Lease(Struct):
+    name: str | None = None
+    memory_bytes: Count | None = None
+    expires_in_ms: float | None = None
+
+
+class Status(Struct):
+    in_flight: Count
+    queued: Count
+    max_concurrent: Count
+    max_queue: Count | None = None
+    tokens_in_flight: Count | None = None
+    token_budget: Count | None = None
+    policy: str | None = None
+    draining: bool = False
+    oldest_wait_ms: float | None = None
+    stalled: Count = 0
+    engine: str | None = None
+    workers: Count = 1
+    shared: Store | None = None
+    outcomes: dict[str, Count] = field(default_factory=dict)
+    completion_tokens: Count | None = None
+    memory: Memory | None = None
+    # With the token only.
+    requests: list[Request] | None = None
+    requests_omitted: Count = 0
+    consumers: dict[str, Consumer] = field(default_factory=dict)
+    not_reclaimable_bytes: Count | None = None
+    leases: list[Lease] = field(default_factory=list)
+
 
 TIMEOUT_SECONDS = 3.0
 MAX_ANSWER_BYTES = 16 << 20
@@ -91,3 +172,62 @@ def _refusal(status: int) -> str:
     elif 300 <= status < 400:
         hint = ". Redirects are not followed: give the final URL."
     return f"it answers {status} {httpx.codes.get_reason_phrase(status)}".rstrip() + hint
+
+
+# Totals move in steps, as requests end, so a rate is taken over more than one look.
+_RATE_SECONDS = 10
+_REMEMBERED_LOOKS = 200
+
+
+class _Totals(NamedTuple):
+    at: float
+    requests: int
+    tokens: int
+
+
+class Rate(NamedTuple):
+    requests_per_second: float
+    tokens_per_second: float
+
+
+class Watch:
+    def __init__(self, client: StatusClient, clock: Callable[[], float] = time.monotonic) -> None:
+        self.client = client
+        self.status: Status | None = None
+        self.problem: str | None = None
+        self.rates: deque[Rate] = deque(maxlen=_REMEMBERED_LOOKS)
+        self._clock = clock
+        self._answered_at = 0.0
+        self._totals: deque[_Totals] = deque()
+
+    @property
+    def status_age_ms(self) -> float:
+        return (self._clock() - self._answered_at) * 1000
+
+    def look(self) -> None:
+        try:
+            self.status, self.problem = self.client.fetch(), None
+        except NoStatus as error:
+            self.problem = str(error)
+            self._start_afresh()
+        else:
+            self._answered_at = self._clock()
+            self._note_rate(self.status)
+
+    def _note_rate(self, status: Status) -> None:
+        totals = self._totals
+        now = _Totals(
+            self._answered_at, sum(status.outcomes.values()), status.completion_tokens or 0
+        )
+        if totals and (now.requests < totals[-1].requests or now.tokens < totals[-1].tokens):
+            self._start_afresh()  # it has restarted
+        while len(totals) > 1 and now.at - totals[1].at >= _RATE_SECONDS:
+            totals.popleft()
+        if totals and (seconds := now.at - totals[0].at) > 0:
+            requests, tokens = now.requests - totals[0].requests, now.tokens - totals[0].tokens
+            self.rates.append(Rate(requests / seconds, tokens / seconds))
+        totals.append(now)
+
+    def _start_afresh(self) -> None:
+        self._totals.clear()
+        self.rates.clear()

@@ -1,17 +1,17 @@
 """The whole view: a headline, the gauges, and as many requests as there is room for."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.segment import Segment
+from rich.table import Table
 from rich.text import Text
 
-from ..drawing import foreign
-from ..wording import counted, duration, printable
-from .gauges import gauges
-from .requests import request_table
-from .status import Status
-from .watch import Watch
+from ..drawing import OUTCOME_STYLES, bars, foreign
+from ..wording import counted, duration, number, printable, size
+from .client import Consumer, Memory, Rate, Request, Status, Watch
 
 
 class View:
@@ -45,7 +45,7 @@ class View:
             yield Text("Still trying; q quits." + (stale if status else ""), "red")
         if status is not None:
             yield Text()
-            yield gauges(console, status, watch.paces)
+            yield _gauges(console, status, watch.rates)
 
     def _requests(self, status: Status, width: int, room: int | None) -> RenderableType:
         if status.requests is None and self._watch.client.has_token:
@@ -58,7 +58,7 @@ class View:
             )
         if not status.requests:
             return Text("No live requests.", "dim")
-        return request_table(status, width, room)
+        return _request_table(status, width, room)
 
 
 def _state(status: Status | None) -> tuple[str, str]:
@@ -80,3 +80,211 @@ def _description(status: Status) -> str:
         status.workers > 1 and counted(status.workers, "worker"),
     )
     return ", ".join(part for part in parts if part)
+
+
+_LISTED_NEIGHBOURS = 4
+
+_Row = tuple[str, Text]
+
+
+def _gauges(console: Console, status: Status, rates: Sequence[Rate]) -> Table:
+    table = Table.grid(padding=(0, 2, 0, 0))
+    table.add_column(style="bold", no_wrap=True, min_width=7)
+    table.add_column(no_wrap=True, overflow="ellipsis", max_width=max(1, console.width - 9))
+    for row in (*_load(console, status, rates), *_gpu(console, status)):
+        table.add_row(*row)
+    return table
+
+
+def _load(console: Console, status: Status, rates: Sequence[Rate]) -> Iterator[_Row]:
+    permits = f"{status.in_flight:,} of {status.max_concurrent:,}"
+    yield "Permits", _gauge(console, status.in_flight, status.max_concurrent, "green") + permits
+    queue = f"{status.queued:,} of {number(status.max_queue)}"
+    if status.oldest_wait_ms is not None:
+        queue += f", the oldest for {duration(status.oldest_wait_ms)}"
+    yield "Queue", _gauge(console, status.queued, status.max_queue, "yellow") + queue
+    if status.token_budget:
+        tokens = f"{number(status.tokens_in_flight)} of {status.token_budget:,} tokens"
+        yield (
+            "Budget",
+            _gauge(console, status.tokens_in_flight, status.token_budget, "blue") + tokens,
+        )
+    if rates:
+        yield "Pace", _rate(console, rates)
+    if status.outcomes:
+        counts = (
+            foreign(f"{count:,} {outcome}", OUTCOME_STYLES.get(outcome, "") if count else "dim")
+            for outcome, count in status.outcomes.items()
+        )
+        yield "Ended", Text("  ").join(counts)
+    if (shared := status.shared) is not None:
+        pool = foreign(f"pool {shared.pool}, through {shared.store}")
+        yield "Shared", pool if shared.available else Text.assemble(("unavailable: ", "red"), pool)
+
+
+def _gauge_width(console: Console) -> int:
+    return max(8, min(40, console.width // 3))
+
+
+def _gauge(console: Console, used: int | None, limit: int | None, style: str) -> Text:
+    width = _gauge_width(console)
+    filled = 0
+    if used and limit and used > 0:  # it looks empty or full only when it is
+        filled = width if used >= limit else max(1, used * width // limit)
+    full, empty = "#." if console.options.ascii_only else "■·"
+    return Text.assemble((full * filled, style), (empty * (width - filled), "dim"), "  ")
+
+
+def _rate(console: Console, rates: Sequence[Rate]) -> Text:
+    width, now = _gauge_width(console), rates[-1]
+    recent = list(rates)[-width:]
+    history = [rate.tokens_per_second for rate in recent]
+    text = f"{now.requests_per_second:,.1f} requests/s"
+    if any(history):
+        text = f"{number(now.tokens_per_second)} tokens/s, {text}"
+    else:  # an app whose replies have no tokens
+        history = [rate.requests_per_second for rate in recent]
+    return Text.assemble((bars(console, history)[0].rjust(width), "cyan"), "  ", text)
+
+
+def _gpu(console: Console, status: Status) -> Iterator[_Row]:
+    if status.memory is not None:
+        yield from _memory(console, status.memory, status.not_reclaimable_bytes)
+    consumers = [_consumer(name, consumer) for name, consumer in status.consumers.items()]
+    leases = [
+        f"{lease.name or 'unnamed'}: {size(lease.memory_bytes)}, "
+        f"expires in {duration(lease.expires_in_ms)}"
+        for lease in status.leases
+    ]
+    for label, lines in (("Beside", consumers), ("Leases", leases)):
+        if (hidden := len(lines) - _LISTED_NEIGHBOURS) > 1:
+            lines[_LISTED_NEIGHBOURS:] = [f"and {hidden} more"]
+        for index, line in enumerate(lines):
+            yield "" if index else label, foreign(line)
+
+
+def _memory(console: Console, memory: Memory, not_reclaimable: int | None) -> Iterator[_Row]:
+    total, free = memory.total_bytes, memory.free_bytes
+    if total is None or free is None:
+        yield "Memory", foreign(f"no reading from {memory.source}", "yellow")
+    else:
+        gauge = _gauge(console, total - free, total, "magenta")
+        yield "Memory", gauge + f"{size(total - free)} of {size(total)}, {size(free)} free"
+    claims = {
+        "promised": memory.promised_bytes,
+        "leased": memory.leased_bytes,
+        "headroom": memory.headroom_bytes,
+        "not reclaimable": not_reclaimable,
+    }
+    if known := [f"{size(claim)} {name}" for name, claim in claims.items() if claim]:
+        yield "", Text("\n".join(_packed(known, console.width - 9)), "dim")
+
+
+def _packed(items: list[str], width: int) -> list[str]:
+    whole = ", ".join(items)
+    return [whole] if len(whole) <= width else [", ".join(items[:-1]), items[-1]]
+
+
+def _consumer(name: str, consumer: Consumer) -> str:
+    held = "size unknown" if consumer.resident_bytes is None else size(consumer.resident_bytes)
+    idle = consumer.idle_ms is not None and f"idle for {duration(consumer.idle_ms)}"
+    facts = (held, "busy" if consumer.busy else idle, consumer.reason)
+    kind = f" ({consumer.kind})" if consumer.kind not in (None, name) else ""
+    return f"{name}{kind}: " + ", ".join(fact for fact in facts if fact)
+
+
+_GAP = 2
+_PHASE_STYLES = {"receiving": "dim", "queued": "yellow", "running": "cyan", "streaming": "green"}
+_WAITING_PHASES = ("queued", "receiving")
+
+
+class _Column(NamedTuple):
+    heading: str
+    cell: Callable[[Request], Text]
+    justify: Literal["left", "right"] = "left"
+    least_width: int = 20  # what is longer may be cut to this
+
+
+def _request_state(request: Request) -> Text:
+    if request.stalled:
+        return Text("stalled, left" if request.disconnected else "stalled", "bold red")
+    if request.disconnected:
+        return Text("client left", "red")
+    waiting_for = f": {request.waiting_for}" if request.waiting_for else ""
+    return foreign(request.phase + waiting_for, _PHASE_STYLES.get(request.phase, ""))
+
+
+# A narrow terminal loses them from the end.
+_COLUMNS = (
+    _Column("REQUEST", lambda request: foreign(request.request_id), least_width=9),
+    _Column("STATE", _request_state),
+    _Column("AGE", lambda request: Text(duration(request.age_ms)), "right"),
+    _Column("WAITED", lambda request: Text(duration(request.queue_ms)), "right"),
+    _Column("TOKENS", lambda request: Text(number(request.completion_tokens)), "right"),
+    _Column("SILENT", lambda request: Text(duration(request.silent_ms)), "right"),
+    _Column("TENANT", lambda request: foreign(request.tenant), least_width=10),
+)
+_PRIORITY = _Column("PRIORITY", lambda request: Text(number(request.priority)), "right")
+_MODEL = _Column("MODEL", lambda request: foreign(request.model), least_width=16)
+_PATH = _Column("PATH", lambda request: foreign(request.path))
+_WORKER = _Column("WORKER", lambda request: foreign(request.worker), least_width=16)
+
+
+def _request_table(status: Status, width: int, height: int | None) -> Group:
+    requests = sorted(status.requests or (), key=_urgency)
+    shown = requests
+    if height is not None and len(requests) + bool(status.requests_omitted) >= height:
+        shown = _choose(requests, max(0, height - 2))
+    columns = [
+        *_COLUMNS,
+        *([_PRIORITY] if any(request.priority for request in requests) else []),
+        *([_MODEL] if any(request.model for request in requests) else []),
+        _PATH,
+        *([_WORKER] if status.workers > 1 else []),
+    ]
+    cells = [[column.cell(request) for request in shown] for column in columns]
+    table = Table(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold dim")
+    widths = _widths(columns, cells, width)
+    for column, fitted in zip(columns, widths, strict=False):
+        table.add_column(column.heading, justify=column.justify, max_width=fitted, no_wrap=True)
+    for row in zip(*cells[: len(widths)], strict=True):
+        table.add_row(*row)
+    hidden = Counter(r.phase for r in requests) - Counter(r.phase for r in shown)
+    hidden += Counter({"not listed by the server": status.requests_omitted})
+    rest = ", ".join(f"{count:,} {phase}" for phase, count in hidden.items())
+    return Group(table, foreign(f"Also {rest}", "dim")) if hidden else Group(table)
+
+
+def _urgency(request: Request) -> tuple[bool, bool, bool, float]:
+    is_waiting = request.phase in _WAITING_PHASES
+    return not request.stalled, not request.disconnected, is_waiting, -(request.age_ms or 0)
+
+
+def _choose(requests: list[Request], rows: int) -> list[Request]:
+    """A large batch leaves a third of the rows to the queue, unless it is in trouble."""
+    waiters = [request for request in requests if request.phase in _WAITING_PHASES]
+    running = [request for request in requests if request.phase not in _WAITING_PHASES]
+    troubled = sum(request.stalled or request.disconnected for request in running)
+    running = running[: max(troubled, rows - min(len(waiters), rows // 3))]
+    return (running + waiters)[:rows]
+
+
+def _widths(columns: list[_Column], cells: list[list[Text]], width: int) -> list[int]:
+    """For the columns that fit at their least. What is left over goes to those that were cut."""
+    wanted = [
+        max([len(column.heading), *(cell.cell_len for cell in column_cells)])
+        for column, column_cells in zip(columns, cells, strict=True)
+    ]
+    widths: list[int] = []
+    spare = width + _GAP
+    for column, whole in zip(columns, wanted, strict=True):
+        least = min(whole, column.least_width)
+        if widths and least + _GAP > spare:
+            break
+        widths.append(least)
+        spare -= least + _GAP
+    for index in sorted(range(len(widths)), key=lambda index: wanted[index] - widths[index]):
+        more = max(0, min(spare, wanted[index] - widths[index]))
+        widths[index] += more
+        spare -= more
+    return widths
