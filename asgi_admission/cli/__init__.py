@@ -9,6 +9,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
 from ..config.settings import SettingsError
 from ..telemetry.log import tell_operator
@@ -63,10 +64,18 @@ def _dispatch(arguments: list[str]) -> int:
     return exit_status
 
 
+def _version() -> str:
+    try:
+        return metadata.version("asgi-admission")
+    except metadata.PackageNotFoundError:
+        return "(not installed, so its version is unknown)"
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="asgi-admission", description="Admission control for inference servers."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(required=True, dest="command")
     for name, (module, purpose) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose)
