@@ -205,16 +205,66 @@ def test_memory_and_neighbours_are_shown(server):
     assert "no reading from nvml" in screen(server, {"memory": memory | {"free_bytes": None}})
 
 
+@pytest.mark.parametrize(
+    ("permits", "reason", "words"),
+    [
+        (320, "max_concurrent", "320, which is MAX_CONCURRENT"),
+        (40, "overload", "40 of at most 320, so that replies end before clients give up"),
+        (40, "target", "40 of at most 320, to keep a latency target"),
+        (40, "newer", "40 of at most 320, because of newer"),
+    ],
+)
+def test_the_present_limit_is_shown_with_its_reason(server, permits, reason, words):
+    shown = screen(server, {"max_concurrent": 320, "limit": {"permits": permits, "reason": reason}})
+    assert (words in shown, f"2 of {permits}" in shown) == (True, True)
+
+
+def load(running=0, waiting=0, **fields):
+    return {"running": running, "waiting": waiting, "paused": False, **fields}
+
+
+def test_classes_and_named_tenants_are_shown(server):
+    status = {
+        "classes": {
+            "batch": load(0, 90, priority=10, paused=True, within_target=None),
+            "default": load(2, 1, priority=0, within_target=0.97),
+        },
+        "tenants": {"search": load(2, 1, tokens_left=-1500), "ads": load(tokens_left=None)},
+        "requests": [live("nightly", "queued", waiting_for="class", **{"class": "batch"})],
+    }
+    shown = " ".join(screen(server, status).split())
+    assert "default 2 1 0 97% batch paused 0 90 10 -" in shown
+    assert "ads 0 0 - search 2 1 -1,500" in shown
+    assert shown.endswith(" batch")
+    assert "CLASS" not in screen(server, {"classes": {"default": load(within_target=None)}})
+    assert "CLASS" in screen(server, {"classes": {"default": load(within_target=0.0)}})
+
+
+def test_many_classes_and_tenants_leave_room_for_requests(server, top):
+    status = {
+        "classes": {f"class-{n}": load(n) for n in range(50)},
+        "tenants": {f"{n}-" + "t" * 99: load(waiting=n, paused=n == 7) for n in range(100)},
+        "requests": [live(f"run-{n}") for n in range(40)],
+    }
+    shown = screen(server, status)
+    assert (len(shown.splitlines()), max(map(len, shown.splitlines())) <= 80) == (24, True)
+    assert all(fact in shown for fact in ("class-49", "paused", "--once lists", "run-3"))
+    assert top(server.address)[1].count("-ttt") == 100
+
+
 def test_a_servers_text_stays_text(server):
     text = "[b]\x1b[2J\u202e\n"
     status = {
         "policy": text,
         "outcomes": {text: 1},
+        "limit": {"permits": 1, "reason": text},
+        "classes": {text: {}},
+        "tenants": {text: {}},
         "consumers": {text: {"reason": text}},
-        "requests": [live(text, text, tenant=text, model=text, path=text)],
+        "requests": [live(text, text, tenant=text, model=text, path=text, **{"class": text})],
     }
     shown = screen(server, status, width=200)
-    assert shown.count(r"[b]\x1b[2J\u202e\n") == 9
+    assert shown.count(r"[b]\x1b[2J\u202e\n") == 13
     assert shown.replace("\n", "").isprintable()
 
 

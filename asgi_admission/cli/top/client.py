@@ -25,6 +25,7 @@ class Request(Struct):
     path: str | None = None
     model: str | None = None
     tenant: str | None = None
+    request_class: str | None = field(default=None, name="class")
     priority: Count | None = None
     age_ms: float | None = None
     queue_ms: float | None = None
@@ -65,6 +66,26 @@ class Lease(Struct):
     expires_in_ms: float | None = None
 
 
+class Limit(Struct):
+    permits: Count
+    reason: str
+
+
+class RequestClass(Struct):
+    running: Count = 0
+    waiting: Count = 0
+    priority: Count = 0
+    paused: bool = False
+    within_target: Annotated[float, Meta(ge=0, le=1)] | None = None
+
+
+class Tenant(Struct):
+    running: Count = 0
+    waiting: Count = 0
+    paused: bool = False
+    tokens_left: Count | None = None
+
+
 class Status(Struct):
     in_flight: Count
     queued: Count
@@ -82,7 +103,10 @@ class Status(Struct):
     outcomes: dict[str, Count] = field(default_factory=dict)
     completion_tokens: Count | None = None
     memory: Memory | None = None
+    limit: Limit | None = None
+    classes: dict[str, RequestClass] = field(default_factory=dict)
     # With the token only.
+    tenants: dict[str, Tenant] = field(default_factory=dict)
     requests: list[Request] | None = None
     requests_omitted: Count = 0
     consumers: dict[str, Consumer] = field(default_factory=dict)

@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ..drawing import OUTCOME_STYLES, bars, foreign
-from ..wording import counted, duration, number, printable, size
-from .client import Consumer, Memory, Rate, Request, Status, Watch
+from ..wording import counted, duration, number, printable, share, size
+from .client import Consumer, Limit, Memory, Rate, Request, RequestClass, Status, Tenant, Watch
 
 
 class View:
@@ -23,6 +23,10 @@ class View:
         watch, unbounded = self._watch, options.reset_height()
         lines = console.render_lines(Group(*self._head(console)), unbounded, pad=False)
         if watch.status is not None:
+            # The requests keep at least half of what the gauges leave.
+            spare = (console.height - len(lines)) // 2 if self._fills_screen else None
+            for table in _class_and_tenant_tables(watch.status, console.width, spare):
+                lines += [[], *console.render_lines(table, unbounded, pad=False)]
             room = console.height - len(lines) - 1 if self._fills_screen else None
             requests = self._requests(watch.status, console.width, room)
             lines += [[], *console.render_lines(requests, unbounded, pad=False)]
@@ -83,6 +87,10 @@ def _description(status: Status) -> str:
 
 
 _LISTED_NEIGHBOURS = 4
+_LIMIT_REASONS = {
+    "overload": "so that replies end before clients give up",
+    "target": "to keep a latency target",
+}
 
 _Row = tuple[str, Text]
 
@@ -97,8 +105,11 @@ def _gauges(console: Console, status: Status, rates: Sequence[Rate]) -> Table:
 
 
 def _load(console: Console, status: Status, rates: Sequence[Rate]) -> Iterator[_Row]:
-    permits = f"{status.in_flight:,} of {status.max_concurrent:,}"
-    yield "Permits", _gauge(console, status.in_flight, status.max_concurrent, "green") + permits
+    allowed = status.limit.permits if status.limit else status.max_concurrent
+    permits = f"{status.in_flight:,} of {allowed:,}"
+    yield "Permits", _gauge(console, status.in_flight, allowed, "green") + permits
+    if status.limit is not None:
+        yield "Limit", _limit(status.limit, status.max_concurrent)
     queue = f"{status.queued:,} of {number(status.max_queue)}"
     if status.oldest_wait_ms is not None:
         queue += f", the oldest for {duration(status.oldest_wait_ms)}"
@@ -110,7 +121,7 @@ def _load(console: Console, status: Status, rates: Sequence[Rate]) -> Iterator[_
             _gauge(console, status.tokens_in_flight, status.token_budget, "blue") + tokens,
         )
     if rates:
-        yield "Pace", _rate(console, rates)
+        yield "Rate", _rate(console, rates)
     if status.outcomes:
         counts = (
             foreign(f"{count:,} {outcome}", OUTCOME_STYLES.get(outcome, "") if count else "dim")
@@ -120,6 +131,13 @@ def _load(console: Console, status: Status, rates: Sequence[Rate]) -> Iterator[_
     if (shared := status.shared) is not None:
         pool = foreign(f"pool {shared.pool}, through {shared.store}")
         yield "Shared", pool if shared.available else Text.assemble(("unavailable: ", "red"), pool)
+
+
+def _limit(limit: Limit, ceiling: int) -> Text:
+    if limit.reason == "max_concurrent":
+        return Text(f"{limit.permits:,}, which is MAX_CONCURRENT", "dim")
+    why = _LIMIT_REASONS.get(limit.reason, f"because of {limit.reason}")
+    return foreign(f"{limit.permits:,} of at most {ceiling:,}, {why}", "yellow")
 
 
 def _gauge_width(console: Console) -> int:
@@ -193,6 +211,50 @@ def _consumer(name: str, consumer: Consumer) -> str:
     return f"{name}{kind}: " + ", ".join(fact for fact in facts if fact)
 
 
+def _class_and_tenant_tables(status: Status, width: int, height: int | None) -> Iterator[Group]:
+    classes = sorted(status.classes.items(), key=lambda item: (item[1].priority, item[0]))
+    if all(n == "default" and c.within_target is None and not c.paused for n, c in classes):
+        classes = []
+    class_rows = [(name, c, [number(c.priority), share(c.within_target, 1)]) for name, c in classes]
+    tenant_rows = [(name, t, [number(t.tokens_left)]) for name, t in sorted(status.tenants.items())]
+    class_room = tenant_room = None
+    if height is not None:  # each takes a blank line and its headings too
+        rows = height - 2 * (bool(class_rows) + bool(tenant_rows))
+        class_room = max(2, rows - min(len(tenant_rows), rows // 2))
+        tenant_room = max(2, rows - min(len(class_rows), class_room))
+    if class_rows:
+        yield _shares_table("CLASS", ("PRIORITY", "ON TARGET"), class_rows, width, class_room)
+    if tenant_rows:
+        yield _shares_table("TENANT", ("TOKENS LEFT",), tenant_rows, width, tenant_room)
+
+
+def _shares_table(
+    kind: str,
+    headings: Sequence[str],
+    rows: Sequence[tuple[str, RequestClass | Tenant, list[str]]],
+    width: int,
+    room: int | None,
+) -> Group:
+    """Where not all fit, it keeps the paused and the busiest."""
+    shown = rows
+    if room is not None and len(rows) > room:
+        ranked = sorted(rows, key=lambda row: (not row[1].paused, -row[1].running - row[1].waiting))
+        kept = {name for name, *_ in ranked[: room - 1]}
+        shown = [row for row in rows if row[0] in kept]
+    table = Table(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold dim")
+    table.add_column(kind, no_wrap=True, min_width=min(16, width // 8))
+    for heading in ("RUNNING", "WAITING", *headings):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for name, load, cells in shown:
+        label = foreign(name, width=max(6, width - 50))
+        if load.paused:
+            label.append(" paused", "magenta")
+        table.add_row(label, number(load.running), number(load.waiting), *cells)
+    hidden = len(rows) - len(shown)
+    more = Text(f"and {hidden:,} more; --once lists them all", "dim", no_wrap=True)
+    return Group(table, more) if hidden else Group(table)
+
+
 _GAP = 2
 _PHASE_STYLES = {"receiving": "dim", "queued": "yellow", "running": "cyan", "streaming": "green"}
 _WAITING_PHASES = ("queued", "receiving")
@@ -224,6 +286,7 @@ _COLUMNS = (
     _Column("SILENT", lambda request: Text(duration(request.silent_ms)), "right"),
     _Column("TENANT", lambda request: foreign(request.tenant), least_width=10),
 )
+_CLASS = _Column("CLASS", lambda request: foreign(request.request_class), least_width=7)
 _PRIORITY = _Column("PRIORITY", lambda request: Text(number(request.priority)), "right")
 _MODEL = _Column("MODEL", lambda request: foreign(request.model), least_width=16)
 _PATH = _Column("PATH", lambda request: foreign(request.path))
@@ -237,6 +300,7 @@ def _request_table(status: Status, width: int, height: int | None) -> Group:
         shown = _choose(requests, max(0, height - 2))
     columns = [
         *_COLUMNS,
+        *([_CLASS] if {r.request_class for r in requests} - {None, "default"} else []),
         *([_PRIORITY] if any(request.priority for request in requests) else []),
         *([_MODEL] if any(request.model for request in requests) else []),
         _PATH,
