@@ -12,6 +12,16 @@ def number(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.0f}"
 
 
+def short_number(value: float | None) -> str:
+    """For a narrow column: 12,345, then 123k, 1.2M and so on."""
+    if value is None or value < 100_000:
+        return number(value)
+    for unit in "kMBT":
+        if (value := value / 1000) < 999.5 or unit == "T":
+            break
+    return f"{value:.{1 if value < 9.95 else 0}f}{unit}"
+
+
 def counted(value: int, noun: str) -> str:
     return f"{value:,} {noun}{'' if value == 1 else 's'}"
 

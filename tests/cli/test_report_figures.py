@@ -9,7 +9,7 @@ from asgi_admission import AdmissionMiddleware
 from asgi_admission.cli.report import counters
 from tests.harness import Call, HeldApp, turns
 
-from .logs import abandoned, event, gave_up, refused, request, started
+from .logs import abandoned, as_log, event, gave_up, refused, request, started
 
 HOSTILE = "[bold]:x:\x1b[2J\x9b\u202e\n"
 HOSTILE_AS_SHOWN = r"[bold]:x:\x1b"
@@ -132,7 +132,22 @@ def waiter(**fields):
         ([refused("queue_full")] * 4, [], ""),
         ([refused("queue_full")] * 5 + [request()] * 500, [], ""),
         ([refused("shared_unavailable")] * 5, ["shared_unavailable"], "100%"),
-        ([started(), *[gave_up()] * 5], ["giving_up"], "POLICY=adaptive"),
+        ([started(), *[gave_up()] * 5], ["giving_up"], "Newer versions"),
+        ([started(overload="off"), *[gave_up()] * 5], ["giving_up"], "retry. OVERLOAD=auto"),
+        ([waiter(waited_for="pace")] * 20, ["waiting"], "loosen the target"),
+        ([waiter(waited_for="class")] * 20, ["waiting"], "class's max_concurrent"),
+        ([refused("quota")] * 5, ["quota"], "tokens_per_minute"),
+        ([refused("engine_unavailable")] * 5, ["engine_unavailable"], "had died"),
+        ([request(outcome="failed", reason="run_timeout")] * 5, ["run_timeout"], "RUN_TIMEOUT"),
+        ([request(within_target=False)] * 5, ["missed_targets"], "default, 100%"),
+        ([request(within_target=False)] * 5 + [request(within_target=True)] * 100, [], ""),
+        ([request(ttft_ms=900.0)] * 20, [], ""),
+        ([request(ttft_ms=9000.0, total_ms=10_000.0)] * 20, ["engine_queue"], "90%"),
+        (
+            [waiter(queue_ms=6000.0, ttft_ms=3000.0, total_ms=10_000.0)] * 20,
+            ["waiting", "engine_queue"],
+            "more permits would not help",
+        ),
         ([gave_up(phase="receiving", queue_ms=None, queue_depth=None)] * 5, [], ""),
         ([started(), waiter(tenant="b"), *[waiter()] * 19], ["waiting", "one_tenant"], "team"),
         ([started(policy="fair"), waiter(tenant="b"), *[waiter()] * 19], ["waiting"], ""),
@@ -165,8 +180,9 @@ def test_long_names_and_large_figures_fit_80_columns(report):
 
 def test_logged_text_stays_text(report):
     fields = ("request_id", "tenant", "model", "path", "reason", "error_type", "finish_reason")
+    fields += ("class", "client", "response_id")
     log = [
-        started(policy=HOSTILE),
+        started(policy=HOSTILE, tenants={HOSTILE + "idle": {}}),
         request(**dict.fromkeys(fields, HOSTILE), waited_for=HOSTILE),
         event("warning", code=HOSTILE, message=HOSTILE, request_id=HOSTILE),
         event("evicted", consumer=HOSTILE, result=HOSTILE),
@@ -176,3 +192,119 @@ def test_logged_text_stays_text(report):
         assert HOSTILE_AS_SHOWN in text
         assert text.replace("\n", "").isprintable()
         assert report.text(log, options=["--json", *options]).replace("\n", "").isascii()
+
+
+def test_a_server_that_handles_overload_is_not_told_to(report):
+    (advice,) = report.json([started(overload="auto"), *[gave_up()] * 5])["advice"]
+    assert advice["text"].endswith("when to retry.")
+
+
+def test_time_in_the_engines_queue_is_not_called_generating(report):
+    stream = request(queue_ms=100.0, ttft_ms=8000.0, total_ms=9100.0)
+    figures = report.json([stream])
+    assert (figures["generation_ms"]["sum"], figures["after_first_token_ms"]["sum"]) == (9000, 1000)
+    assert "generating after it 1.0 s" in " ".join(report.text([stream]).split())
+    assert "generating" not in report.text([request(ttft_ms=None), abandoned(ttft_ms=None)])
+
+
+def steady(seconds, tenants=12):
+    return [request(n, tenant=f"team-{n % tenants}") for n in range(seconds)]
+
+
+def spell(at, tenant="hog"):
+    """Four requests take every permit for 40 s, and others wait behind them."""
+    hogs = [request(at + 40, tenant=tenant, total_ms=40_000.0)] * 4
+    waits = {"queue_ms": 30_000.0, "total_ms": 31_000.0}
+    return [*hogs, *(waiter(at=at + 41, tenant=f"team-{n}", **waits) for n in range(6))]
+
+
+def test_the_tenant_behind_a_slow_spell_is_named_however_small_its_totals(report):
+    log = [*steady(3600), *spell(1000)]
+    figures = report.json(log)
+    (found,) = figures["slow_spells"]
+    assert (found["start"], found["end"]) == ("2030-01-01T12:16:50Z", "2030-01-01T12:17:22Z")
+    assert (found["tenant"], found["max_delay_ms"]) == ("hog", 30_050)
+    assert found["share"] == pytest.approx(120 / 158, abs=0.001)
+    assert figures["tenants"][-1]["tenant"] == "hog"
+    random.Random(3).shuffle(log)
+    assert report.json(log)["slow_spells"] == [found]
+    assert "hog 76%" in report.text(log, options=["--tenant", "team-1"])
+
+
+def test_each_spell_has_its_own_cause_and_a_steady_wait_is_none(report):
+    log = [*steady(400), *spell(50, "first"), *spell(300, "second")]
+    assert [found["tenant"] for found in report.json(log)["slow_spells"]] == ["first", "second"]
+    always = [waiter(at=n, queue_ms=5000.0, total_ms=6000.0) for n in range(100)]
+    assert report.json(always)["slow_spells"] == []
+
+
+@pytest.mark.parametrize(
+    "heavy",
+    [
+        request(tenant="heavy", total_ms=9e6),
+        request(tenant="heavy", prompt_tokens=10**6),
+        request(tenant="heavy", completion_tokens=10**6),
+        refused("quota", tenant="heavy"),
+    ],
+)
+def test_a_heavy_tenant_with_one_request_is_never_forgotten(report, monkeypatch, heavy):
+    monkeypatch.setattr(counters, "KEPT_NAMES", 10)
+    figures = report.json([heavy, *steady(200, tenants=100)])
+    assert figures["tenant_count"] is None
+    assert [t["requests"] for t in figures["tenants"] if t["tenant"] == "heavy"] == [1]
+
+
+def test_named_tenants_are_listed_beside_the_busiest(report, monkeypatch):
+    monkeypatch.setattr(counters, "KEPT_NAMES", 10)
+    start = started(tenants={"search": {"weight": 4}, "unused": {}, "default": {}})
+    log = [start, request(tenant="search"), *steady(200, tenants=100)]
+    listed = {tenant["tenant"]: tenant["requests"] for tenant in report.json(log)["tenants"]}
+    assert (listed["search"], listed["unused"], "default" in listed) == (1, 0, False)
+    assert "No request from unused." in report.text(log)
+
+
+@pytest.mark.parametrize("log_format", ["json", "text"])
+def test_each_class_has_its_figures(report, log_format):
+    chat, batch = {"class": "chat"}, {"class": "batch"}
+    log = [request(within_target=n > 0, **chat) for n in range(4)]
+    log += [waiter(preemptions=2, **batch), refused("quota", **batch)]
+    log = as_log([*log, event("reloaded", changed=["classes"])], log_format)
+    figures = report.json(log)
+    assert [(c["class"], c["within_target"], c["with_target"]) for c in figures["classes"]] == [
+        ("chat", 3, 4),
+        ("batch", 0, 0),
+    ]
+    assert figures["events"] == {"reloaded": 1}
+    text = " ".join(report.text(log).split())
+    assert "chat 4 0 0 ms 0 ms 75% 0 batch 2 1 900 ms 900 ms - 2" in text
+    assert "Classes" not in report.text([request()])
+
+
+def test_time_per_token_is_shown_by_requests_in_flight(report):
+    log = [
+        request(peak_in_flight=1, completion_tokens=96),  # 950 ms for 95 tokens
+        request(peak_in_flight=9, tpot_ms=30.0),
+        request(peak_in_flight=12, tpot_ms=40.0),
+        request(peak_in_flight=13, tpot_ms=80.0),
+        # Of these it cannot be worked out.
+        request(ttft_ms=None),
+        request(completion_tokens=1),
+        request(sequences=8),
+        abandoned(),
+    ]
+    bands = [
+        (
+            band["min_in_flight"],
+            band["max_in_flight"],
+            band["tpot_ms"]["count"],
+            band["tpot_ms"]["max"],
+        )
+        for band in report.json(log)["time_per_token"]
+    ]
+    assert bands == [(1, 1, 1, 10), (9, 12, 2, 40), (13, 16, 1, 80)]
+    assert "9-12 in flight 2 30 ms 40 ms" in " ".join(report.text(log).split())
+
+
+def test_a_long_websocket_is_not_among_the_slowest(report):
+    log = [request(method="WS", total_ms=9e6), request(request_id="job", method="CALL")]
+    assert [slow["request_id"] for slow in report.json(log)["slowest"]] == ["job"]

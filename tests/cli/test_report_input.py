@@ -38,6 +38,15 @@ def in_parts(line):
     return [line[start : start + 7] for start in range(0, len(line), 7)]
 
 
+def google(line):
+    """It takes the time out of a JSON line, and sorts the rest, whose numbers become floats."""
+    if not line.startswith("{"):
+        return json.dumps({"textPayload": line, "timestamp": STAMP})
+    payload = json.loads(line, parse_int=float)
+    timestamp = payload.pop("time").replace("Z", "000000Z")
+    return json.dumps({"jsonPayload": payload, "timestamp": timestamp}, sort_keys=True)
+
+
 WRAPPERS = {
     "bare": lambda line: line,
     "vllm": lambda line: VLLM + line,
@@ -51,6 +60,13 @@ WRAPPERS = {
     "docker": lambda line: docker(VLLM + line + "\n"),
     "docker parts": lambda line: "\n".join(map(docker, in_parts(line + "\n"))),
     "shipper": lambda line: json.dumps({"log": line, "stream": "stderr", "kubernetes": {}}),
+    "loki": lambda line: json.dumps({"labels": {}, "line": line, "timestamp": STAMP}),
+    "loki of cri": lambda line: json.dumps({"line": f"{STAMP} stderr F {line}"}),
+    "logcli": lambda line: f'{STAMP} {{app="llm"}} {line}',
+    "google": google,
+    "google of logging": lambda line: json.dumps({"jsonPayload": {"message": line}}),
+    "elasticsearch": lambda line: json.dumps({"_source": {"event": {}, "message": line}}),
+    "splunk": lambda line: json.dumps({"preview": False, "result": {"_raw": line}}),
     "cri": lambda line: f"{STAMP} stderr F {line}",
     "cri parts": lambda line: (
         "".join(f"{STAMP} stderr P {part}\n" for part in in_parts(line)) + f"{STAMP} stderr F"
@@ -85,6 +101,32 @@ def test_no_encoding_changes_the_figures(report):
         assert report.json(encode(as_log(ENTRIES))) == plain, name
     rewritten = (json.dumps(entry, sort_keys=True, ensure_ascii=False) for entry in ENTRIES)
     assert report.json("\n".join(rewritten).encode("utf-16")) == plain
+
+
+@pytest.mark.parametrize("log_format", ["json", "text"])
+def test_an_export_as_indented_json_is_read(report, log_format):
+    plain = report.json(ENTRIES)
+    export = [json.loads(google(line)) for line in as_log(ENTRIES, log_format).splitlines()]
+    array = json.dumps(export, indent=2)
+    assert report.json(array) == report.json(array.replace("\n", "\r\n")) == plain
+    assert report.json("\n".join(json.dumps(entry, indent="\t") for entry in export)) == plain
+    cut = report.json(array[:-30])
+    assert (cut["requests"], cut["input"]["skipped_lines"]) == (3, 1)
+
+
+def test_a_stray_brace_costs_no_entry(report):
+    figures = report.json("{\n  'a': 1\n" + as_log(ENTRIES))
+    assert (figures["requests"], figures["input"]["skipped_lines"]) == (3, 1)
+
+
+@pytest.mark.parametrize("log_format", ["json", "text"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_large_document_gets_the_jq_line_that_splits_it(report, log_format, indent):
+    values = [["1", line] for line in as_log(ENTRIES[:4], log_format).splitlines()]
+    status, _, err = report.run(
+        json.dumps({"data": {"result": [{"values": values}]}}, indent=indent)
+    )
+    assert (status, "jq -r '.data.result[].values[][1]'" in err) == (1, True)
 
 
 def test_the_parts_of_two_streams_do_not_mix(report):

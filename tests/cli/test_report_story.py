@@ -12,7 +12,19 @@ def told(report, log, wanted="a"):
 @pytest.mark.parametrize(
     ("entry", "phrases"),
     [
-        (request(), ["a permit at once", "finished by itself", "100% went on generating"]),
+        (request(), ["a permit at once", "finished by itself", "95% went on generating"]),
+        (request(ttft_ms=900.0), ["90% went on the engine's own queue and the prompt"]),
+        (request(ttft_ms=None), ["100% went on running, which includes any wait"]),
+        (
+            request(queue_ms=5.0, waited_for="class", **{"class": "batch"}),
+            ["class batch", "its class"],
+        ),
+        (request(preemptions=2, within_target=False), ["2 times", "missed its latency target"]),
+        (
+            request(tpot_ms=31.0, response_id="cmpl-1", client="::1"),
+            ["31 ms", "cmpl-1", "client ::1"],
+        ),
+        (request(outcome="failed", reason="run_timeout"), ["longer than RUN_TIMEOUT"]),
         (request(finish_reason="length"), ["hit its length cap", "10 prompt, 20 completion"]),
         (request(queue_ms=800.0, waited_for="memory"), ["for GPU memory", "80% went on waiting"]),
         (refused("queue_timeout", queue_ms=9000.0), ["refused with queue_timeout", "9.0 s"]),

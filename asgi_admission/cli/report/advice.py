@@ -7,6 +7,7 @@ from .summary import LONG_OVERRUN_MS, Advice, Report
 
 _ENOUGH_REQUESTS = 20
 _ENOUGH_CASES = 5
+_SLOW_FIRST_TOKEN_MS = 1000
 
 _FOR_WAITING = {
     "permit": "If the engine has room for a larger batch, raise MAX_CONCURRENT; else add capacity.",
@@ -14,6 +15,10 @@ _FOR_WAITING = {
     "memory": "Free some GPU memory, or check HEADROOM and what each request is taken to need.",
     "tenant": "If permits stood idle meanwhile, raise TENANT_MAX_CONCURRENT.",
     "engine": "The engine itself was full, so more permits would not help: add capacity.",
+    "pace": "Starting them sooner would have missed a latency target, or outlasted clients' "
+    "patience: add capacity, or loosen the target.",
+    "class": "If permits stood idle meanwhile, raise that class's max_concurrent, or lower what "
+    "other classes have reserved.",
 }
 _FOR_REFUSALS = {
     "queue_full": "For bursts, raise MAX_QUEUE (or MAX_BUFFERED, if bodies are large). "
@@ -27,12 +32,16 @@ _FOR_REFUSALS = {
     "body_too_large": "If such bodies are expected, raise MAX_BODY.",
     "body_timeout": "Uploads went silent: look at the network, or raise BODY_TIMEOUT.",
     "shared_unavailable": "Check the shared store. SHARED_FALLBACK=local serves without it.",
+    "quota": "Slow those tenants down, or raise their tokens_per_minute.",
+    "engine_unavailable": "The engine had died: its own log says why. A liveness probe on "
+    "/admission/live has it restarted.",
     "draining": "Take a server out of the load balancer before it drains.",
 }
 
 
 def advise(report: Report) -> Iterator[Advice]:
-    for rule in (_waiting, _refusals, _giving_up, _one_tenant, _overruns, _caps, _faults):
+    slowness = (_waiting, _engine_queue, _missed_targets)
+    for rule in (*slowness, _refusals, _giving_up, _one_tenant, _overruns, _caps, _faults):
         yield from rule(report)
 
 
@@ -45,14 +54,46 @@ def _waits_dominate(report: Report) -> bool:
     return report.generation_ms.count >= _ENOUGH_REQUESTS and waited > generated
 
 
+def _first_tokens_dominate(report: Report) -> bool:
+    before, after = report.ttft_ms, report.after_first_token_ms
+    is_slow = (before.p90 or 0) >= _SLOW_FIRST_TOKEN_MS
+    return after.count >= _ENOUGH_REQUESTS and is_slow and (before.sum or 0) > (after.sum or 0)
+
+
 def _waiting(report: Report) -> Iterator[Advice]:
     if not _waits_dominate(report):
         return
     waited, generated = report.queue_ms.sum or 0, report.generation_ms.sum or 0
     text = f"Requests that ran spent {share(waited, waited + generated)} of their time waiting"
     cause = next(iter(report.waited_for), "")
-    remedy = f", most often for `{cause}`. {_FOR_WAITING[cause]}" if cause in _FOR_WAITING else "."
-    yield Advice("waiting", text + remedy)
+    # More permits are no remedy while those that have one still wait, inside the engine.
+    remedy = _FOR_WAITING.get(
+        "engine" if cause == "permit" and _first_tokens_dominate(report) else cause
+    )
+    yield Advice("waiting", text + (f", most often for `{cause}`. {remedy}" if remedy else "."))
+
+
+def _engine_queue(report: Report) -> Iterator[Advice]:
+    if _first_tokens_dominate(report):
+        before, after = report.ttft_ms.sum or 0, report.after_first_token_ms.sum or 0
+        yield Advice(
+            "engine_queue",
+            f"Streams spent {share(before, before + after)} of their running time before the first "
+            "token. Unless their prompts are long, they waited in the engine's own queue: lower "
+            "MAX_CONCURRENT towards its batch size, so that they wait here, where POLICY applies.",
+        )
+
+
+def _missed_targets(report: Report) -> Iterator[Advice]:
+    for figures in report.classes:
+        missed = figures.with_target - figures.within_target
+        if _is_common(missed, figures.with_target, 0.05):
+            yield Advice(
+                "missed_targets",
+                f"In the class {figures.name}, {share(missed, figures.with_target)} of requests "
+                "missed their latency target. Add capacity, reserve permits for the class, or "
+                "loosen the target.",
+            )
 
 
 def _refusals(report: Report) -> Iterator[Advice]:
@@ -71,8 +112,10 @@ def _giving_up(report: Report) -> Iterator[Advice]:
             f"{share(count, report.requests)} of clients left before their turn. "
             "A QUEUE_TIMEOUT below their patience would tell them when to retry."
         )
-        if report.policy == "fifo":
-            text += " POLICY=adaptive serves those who are still likely to stay."
+        if report.overload == "off":
+            text += " OVERLOAD=auto serves those who are still likely to stay."
+        elif report.overload is None and report.policy == "fifo":
+            text += " Newer versions serve those who are still likely to stay (OVERLOAD=auto)."
         yield Advice("giving_up", text)
 
 
@@ -84,7 +127,7 @@ def _one_tenant(report: Report) -> Iterator[Advice]:
     if heaviest.tenant and used > generated * 2 / 3:
         yield Advice(
             "one_tenant",
-            f"The tenant {heaviest.tenant} took {share(used, generated)} of the generation time. "
+            f"The tenant {heaviest.tenant} took {share(used, generated)} of the running time. "
             "POLICY=fair would keep the others from waiting behind it.",
         )
 
@@ -118,6 +161,12 @@ def _faults(report: Report) -> Iterator[Advice]:
             "failures",
             f"{share(broken, report.requests)} of requests broke off in the app. "
             "Its own log has the errors' messages.",
+        )
+    if _is_common(timed_out := failed.get("run_timeout", 0), report.requests, 0.01):
+        yield Advice(
+            "run_timeout",
+            f"{share(timed_out, report.requests)} of requests were stopped at RUN_TIMEOUT. If they "
+            "were making progress, raise it, or have clients lower max_tokens.",
         )
     if stalls := report.events.get("stalled"):
         yield Advice(

@@ -1,11 +1,10 @@
 """Ways to count whose memory does not grow with the log."""
 
 import bisect
-import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from datetime import datetime
 from typing import Generic, TypeVar
 
@@ -14,6 +13,7 @@ from msgspec import Struct
 from .entry import Entry, utc
 
 KEPT_NAMES = 1000
+MAX_KINDS = 100
 
 _Row = TypeVar("_Row")
 _Number = TypeVar("_Number", int, float)
@@ -67,15 +67,17 @@ class Distribution:
 class Frequent(Generic[_Row]):
     """A row for each of the most frequent names, by the Space-Saving algorithm.
 
-    When there are too many, the rarer half is forgotten. A newcomer is credited with as many
-    sightings as a forgotten name may have had, so one that is frequent only late still gets in.
+    When there are too many, the rarer half is forgotten, but for those that `notable` names. A
+    newcomer is credited with as many sightings as a forgotten name may have had, so one that is
+    frequent only late still gets in.
     """
 
-    def __init__(self, new_row: Callable[[str], _Row]) -> None:
+    def __init__(self, new_row: Callable[[str], _Row], notable: Callable[[], Set[str]]) -> None:
         self.rows: dict[str, _Row] = {}
-        self._new_row = new_row
+        self._new_row, self._notable = new_row, notable
         self._scores: dict[str, int] = {}
         self._credit = 0
+        self._room = 2 * KEPT_NAMES
 
     @property
     def is_complete(self) -> bool:
@@ -83,29 +85,30 @@ class Frequent(Generic[_Row]):
 
     def see(self, name: str) -> _Row:
         if name not in self.rows:
-            if len(self.rows) == 2 * KEPT_NAMES:
+            if len(self.rows) >= self._room:
                 self._forget_the_rarer_half()
             self.rows[name], self._scores[name] = self._new_row(name), self._credit
         self._scores[name] += 1
         return self.rows[name]
 
     def _forget_the_rarer_half(self) -> None:
-        for name in heapq.nsmallest(KEPT_NAMES, self._scores, key=self._scores.__getitem__):
+        notable = self._notable()
+        others = [name for name in self._scores if name not in notable]
+        for name in sorted(others, key=self._scores.__getitem__)[:-KEPT_NAMES]:
             self._credit = max(self._credit, self._scores.pop(name))
             del self.rows[name]
+        self._room = len(self.rows) + KEPT_NAMES
 
 
 class Labels:
     """Counts words of a small vocabulary. A log that has more gets them as `other`."""
-
-    _MAX_KINDS = 100
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
 
     def add(self, label: str | None) -> None:
         if label is not None:
-            has_room = label in self._counts or len(self._counts) < self._MAX_KINDS
+            has_room = label in self._counts or len(self._counts) < MAX_KINDS
             self._counts[label if has_room else "other"] += 1
 
     def counts(self) -> dict[str, int]:

@@ -24,6 +24,7 @@ _MARKS: dict[str | None, str] = {
     "evicted": "consumer",
     "lease": "outcome",
     "warning": "code",
+    "reloaded": "changed",
 }
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)] | None
@@ -34,6 +35,8 @@ Milliseconds = Annotated[float, Meta(ge=0, le=1e11)] | None
 class SettingsInForce(msgspec.Struct):
     policy: Text = None
     max_concurrent: Count = None
+    overload: Text = None
+    tenants: dict[str, Any] | None = None
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -46,7 +49,12 @@ class Entry(msgspec.Struct, omit_defaults=True):
     model: Text = None
     stream: bool | None = None
     tenant: Text = None
+    request_class: Text = msgspec.field(default=None, name="class")
     priority: int | None = None
+    client: Text = None
+    response_id: Text = None
+    max_tokens: Count = None
+    sequences: Count = None
     status: Count = None
     outcome: Text = None
     reason: Text = None
@@ -59,6 +67,9 @@ class Entry(msgspec.Struct, omit_defaults=True):
     tokens_exact: bool | None = None
     queue_ms: Milliseconds = None
     ttft_ms: Milliseconds = None
+    tpot_ms: Milliseconds = None
+    within_target: bool | None = None
+    preemptions: Count = None
     total_ms: Milliseconds = None
     overrun_ms: Milliseconds = None
     queue_depth: Count = None
@@ -68,6 +79,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     error_type: Text = None
     # started
     settings: SettingsInForce | None = None
+    # reloaded
+    changed: list[str] | None = None
     # stalled
     silent_ms: Milliseconds = None
     disconnected: bool | None = None
@@ -95,16 +108,43 @@ class Entry(msgspec.Struct, omit_defaults=True):
         return self.outcome != "rejected" and self.phase not in ("receiving", "queued")
 
     @property
-    def generation_ms(self) -> float | None:
-        """All of its time but the wait, and so with the upload, which the log does not time."""
+    def class_name(self) -> str:
+        """Logs from before there were classes have none."""
+        return self.request_class or "default"
+
+    @property
+    def running_ms(self) -> float | None:
+        """All of its time but the wait here: the upload and the engine's own queue are in it."""
         if not self.ran or self.total_ms is None or self.queue_ms is None:
             return None
         return max(0.0, self.total_ms - self.queue_ms)
 
     @property
+    def after_first_token_ms(self) -> float | None:
+        """The only time that is known to have gone on generating."""
+        if self.ttft_ms is None or (running_ms := self.running_ms) is None:
+            return None
+        return max(0.0, running_ms - self.ttft_ms)
+
+    @property
+    def ms_per_token(self) -> float | None:
+        """As logged, else worked out for a whole stream of one sequence."""
+        if self.tpot_ms is not None:
+            return self.tpot_ms
+        later_tokens, ms = (self.completion_tokens or 0) - 1, self.after_first_token_ms
+        is_whole = self.outcome == "completed" and (self.sequences or 1) == 1
+        return ms / later_tokens if ms and is_whole and later_tokens > 0 else None
+
+    @property
     def logged_at(self) -> float | None:
         """In seconds since the epoch, if the time is believable."""
         return self.time.timestamp() if self.time and 1980 < self.time.year < 3000 else None
+
+    @property
+    def happened_at(self) -> float | None:
+        """A request's arrival, or another event's own time."""
+        logged_at = self.logged_at
+        return None if logged_at is None else logged_at - (self.total_ms or 0) / 1000
 
 
 def utc(seconds: float) -> datetime:
@@ -114,9 +154,9 @@ def utc(seconds: float) -> datetime:
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _JSON_START = re.compile(r'\{\s*"time"')
 _TEXT_START = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]{8,18}Z) ([a-z]+)(?= [a-z_]+=)")
-_PAIR = re.compile(r' (\w+)=(?:([^\s"\[{]\S*)|(?=["\[{]))')
+_PAIR = re.compile(r' (\w+)=(?:([^\s"\[{][^\s"]*)|(?=["\[{]))')
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
-_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(Entry)}
+_FIELDS = {field.encode_name: field for field in msgspec.structs.fields(Entry)}
 
 _decode_entry = msgspec.json.Decoder(Entry).decode
 _decode_value = json.JSONDecoder().raw_decode
@@ -183,10 +223,11 @@ def _from_fields(fields: dict[str, Any]) -> Entry:
     with contextlib.suppress(*_UNREADABLE):
         return msgspec.convert(fields, Entry, strict=False)
     entry = Entry()
-    for name in fields.keys() & _FIELD_TYPES.keys():
+    for name in fields.keys() & _FIELDS.keys():
         value = fields[name][:MAX_TEXT] if isinstance(fields[name], str) else fields[name]
         try:
-            setattr(entry, name, msgspec.convert(value, _FIELD_TYPES[name], strict=False))
+            field = _FIELDS[name]
+            setattr(entry, field.name, msgspec.convert(value, field.type, strict=False))
         except _UNREADABLE:
             entry.has_bad_fields = True
     return entry

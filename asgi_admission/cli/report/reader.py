@@ -141,7 +141,7 @@ def read_lines(file: BinaryIO) -> Iterator[str]:
         # Rotation by truncating can leave zeros at the start, which are no sign of UTF-32.
         encoding = json.detect_encoding(head) if any(head) else "utf-8"
         with io.TextIOWrapper(stream, encoding, errors="replace") as text:
-            yield from _bounded_lines(text)
+            yield from _one_to_a_line(_bounded_lines(text))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DamagedFile from error
 
@@ -152,19 +152,60 @@ def _bounded_lines(text: io.TextIOWrapper) -> Iterator[str]:
             while (rest := text.readline(MAX_LINE)) and not rest.endswith("\n"):
                 pass
             yield ""
-        elif line := line.lstrip("\0\ufeff \t\n"):
+        elif not (line := line.lstrip("\0\ufeff")).isspace() and line:
             yield line.removesuffix("\n")  # a space stays: the line may be part of a longer one
+
+
+def _one_to_a_line(lines: Iterator[str]) -> Iterator[str]:
+    """Joins each object of indented JSON, as `gcloud`, Grafana and `jq` write it, into one line.
+
+    They may be in an array. One that is cut short, or over `MAX_LINE`, gives an empty string.
+    """
+    parts: list[str] = []
+    margin = length = 0
+    for line in lines:
+        text = line.lstrip(" \t")
+        indent = len(line) - len(text)
+        if parts and indent > margin:
+            if (length := length + len(text)) <= MAX_LINE:
+                parts.append(text)
+            continue
+        if parts:
+            is_closed = text.rstrip() in ("}", "},")
+            yield "".join(parts) + "}" if is_closed and length <= MAX_LINE else ""
+            parts = []
+            if is_closed:
+                continue
+        if text.rstrip() == "{":
+            parts, margin, length = ["{"], indent, 0
+        elif text.rstrip() not in ("[", "]"):
+            yield text
+    if parts:
+        yield ""
 
 
 _CRI = re.compile(r"\d{4}-\d\d-\d\dT\S{8,40} (stdout|stderr) ([PF])(?: |$)")
 _OUR_START = re.compile(r'\{"time":"[^"]*","event":')
-_MESSAGE_KEYS = ("log", "MESSAGE", "message", "msg", "textPayload")
+# Where runtimes, shippers and log services put a line, as text or parsed. Other keys are not
+# searched, since a logged prompt may quote an entry.
+_PAYLOAD_KEYS = (
+    *("jsonPayload", "textPayload"),  # Google Cloud Logging
+    "line",  # Loki
+    *("_source", "result", "_raw", "_msg"),  # Elasticsearch, Splunk, VictoriaLogs
+    *("@message", "LogMessage", "body"),  # CloudWatch, Azure Monitor, OpenTelemetry
+    *("log", "MESSAGE", "message", "msg"),
+    "attributes",  # Datadog
+)
 _DOCKER_KEYS = {"log", "stream", "time", "attrs"}
-_MAX_LAYERS = 3
+_MAX_LAYERS = 4
 
 
 class Unwrapper:
-    """For one file. Container runtimes split a long line, and its parts are joined here."""
+    """Takes one file's lines out of what a runtime, a shipper or a log service put around them.
+
+    Container runtimes split a long line, and its parts are joined here. A plain prefix, such as
+    vLLM's or syslog's, stays on: the parser looks past it.
+    """
 
     def __init__(self) -> None:
         self._parts: dict[str, list[str]] = {}
@@ -172,20 +213,21 @@ class Unwrapper:
 
     def unwrap(self, line: str) -> str | None:
         """None while the rest of the line is still to come."""
-        if _OUR_START.match(line):
-            return line
         whole: str | None = line
-        if cri := _CRI.match(line):
-            whole = self._join(cri[1], line[cri.end() :], is_last=cri[2] == "F")
         for _ in range(_MAX_LAYERS):
-            if whole is None or (message := _message(wrapper := _as_object(whole))) is None:
+            if whole is None or _OUR_START.match(whole):
+                break
+            if cri := _CRI.match(whole):
+                whole = self._join(cri[1], whole[cri.end() :], is_last=cri[2] == "F")
+                continue
+            if (payload := _payload(wrapper := _as_object(whole))) is None:
                 break
             stream = wrapper.get("stream")
             # Log shippers use Docker's key too, but add their own and drop the newline.
             if stream in ("stdout", "stderr") and wrapper.keys() <= _DOCKER_KEYS:
-                whole = self._join(f"docker {stream}", message, is_last=message.endswith("\n"))
+                whole = self._join(f"docker {stream}", payload, is_last=payload.endswith("\n"))
             else:
-                whole = message
+                whole = payload
         return whole
 
     def unfinished(self) -> list[str]:
@@ -205,7 +247,7 @@ class Unwrapper:
 
 
 def _as_object(line: str) -> dict[str, Any]:
-    if not line.startswith("{") or _OUR_START.match(line):
+    if not line.startswith("{"):
         return {}
     try:
         return msgspec.json.decode(line, type=dict)
@@ -213,16 +255,23 @@ def _as_object(line: str) -> dict[str, Any]:
         return {}
 
 
-def _message(wrapper: dict[str, Any]) -> str | None:
-    if "event" in wrapper and "time" in wrapper:  # ours: a warning has a `message` of its own
+def _payload(wrapper: dict[str, Any]) -> str | None:
+    if isinstance(wrapper.get("event"), str) and "time" in wrapper:
+        return None  # ours: a warning has a `message` of its own
+    parsed = None
+    for key in _PAYLOAD_KEYS:
+        payload = wrapper.get(key)
+        if isinstance(payload, str):
+            return payload
+        if isinstance(payload, list):  # journald's form for a line with colours in it
+            with contextlib.suppress(TypeError, ValueError):
+                return bytes(payload).decode(errors="replace")
+        elif isinstance(payload, dict) and (parsed is None or "event" in payload):
+            parsed = payload
+            if "event" in payload:
+                break
+    if parsed is None:
         return None
-    for key in _MESSAGE_KEYS:
-        message = wrapper.get(key)
-        if isinstance(message, str):
-            return message
-        if isinstance(message, list):  # journald's form for a line with colours in it
-            try:
-                return bytes(message).decode(errors="replace")
-            except (TypeError, ValueError):
-                return None
-    return None
+    # Google Cloud Logging moves an entry's `time` out, to its own `timestamp`.
+    time = {"time": wrapper["timestamp"]} if "timestamp" in wrapper else {}
+    return msgspec.json.encode(time | parsed).decode()

@@ -10,6 +10,7 @@ from ..errors import CommandError
 from ..wording import counted, duration, number, share
 from .entry import Entry, utc
 from .reader import InputAccount
+from .selection import Selection
 
 _MAX_ENTRIES = 100  # a client can send the same id for ever
 
@@ -19,6 +20,8 @@ _WAITED_FOR = {
     "memory": "GPU memory",
     "tenant": "room under its tenant's cap",
     "engine": "room in the engine",
+    "pace": "the engine to be quick enough for more",
+    "class": "room for its class",
 }
 _FINISHES = {
     "stop": "It finished by itself.",
@@ -32,7 +35,8 @@ _FAILURES = {
     "stream_error": "its stream carried an error",
     "exception": "the app raised an exception",
     "truncated": "the app returned without ending its response",
-    "cancelled": "the server cancelled it",
+    "cancelled": "the server or an operator cancelled it",
+    "run_timeout": "it kept its permit for longer than RUN_TIMEOUT",
 }
 
 
@@ -50,8 +54,10 @@ class Story(msgspec.Struct):
     input: InputAccount
 
 
-def find_story(entries: Iterable[Entry], wanted: str, account: InputAccount) -> Story:
-    found, requests, omitted = _find(entries, wanted.strip(), account)
+def find_story(
+    entries: Iterable[Entry], wanted: str, selection: Selection, account: InputAccount
+) -> Story:
+    found, requests, omitted = _find(entries, wanted.strip(), selection, account)
     found.sort(key=lambda entry: entry.logged_at or 0)
     steps = [step for entry in found for step in _steps(entry)]
     steps.sort(key=lambda step: step.time.timestamp() if step.time else 0)
@@ -62,13 +68,13 @@ def find_story(entries: Iterable[Entry], wanted: str, account: InputAccount) -> 
 
 
 def _find(
-    entries: Iterable[Entry], wanted: str, account: InputAccount
+    entries: Iterable[Entry], wanted: str, selection: Selection, account: InputAccount
 ) -> tuple[list[Entry], int, int]:
     """The id itself, else the only one that begins so. Also its requests, and entries left out."""
     chosen = rival = None
     found: list[Entry] = []
     requests = seen = 0
-    for entry in entries:
+    for entry in filter(selection.takes, entries):
         if not entry.request_id or not entry.request_id.startswith(wanted):
             continue
         if chosen is None or entry.request_id == wanted != chosen:
@@ -81,8 +87,9 @@ def _find(
         if len(found) < _MAX_ENTRIES:
             found.append(entry)
     if chosen is None:
+        which = f"{wanted!r} {selection.in_words()}".rstrip()
         raise CommandError(
-            f"no request {wanted!r} in {counted(account.lines, 'line')} "
+            f"no request {which} in {counted(account.lines, 'line')} "
             f"({number(account.skipped_lines)} skipped). A request is logged when it ends.",
             exit_status=1,
         )
@@ -100,14 +107,14 @@ def _steps(entry: Entry) -> Iterator[Step]:
         yield step(0, _event(entry))
         return
     yield step(entry.total_ms or 0, _arrival(entry))
-    if (generation_ms := entry.generation_ms) is not None:
-        yield step(generation_ms, _admission(entry))
+    if (running_ms := entry.running_ms) is not None:
+        yield step(running_ms, _admission(entry))
         if entry.ttft_ms is not None:
             text = f"Its first token came {duration(entry.ttft_ms)} after it started."
-            yield step(max(0, generation_ms - entry.ttft_ms), text)
+            yield step(max(0, running_ms - entry.ttft_ms), text)
     if entry.outcome == "disconnected" and entry.overrun_ms is not None:
         yield step(entry.overrun_ms, _departure(entry))
-    yield step(0, " ".join(filter(None, (_ending(entry), _tokens(entry), _verdict(entry)))))
+    yield step(0, " ".join(filter(None, (_ending(entry), *_measures(entry), _verdict(entry)))))
 
 
 def _event(entry: Entry) -> str:
@@ -118,7 +125,15 @@ def _event(entry: Entry) -> str:
 
 
 def _arrival(request: Entry) -> str:
-    details = {"model": request.model, "tenant": request.tenant, "priority": request.priority}
+    details = {
+        "model": request.model,
+        "tenant": request.tenant,
+        "class": request.class_name != "default" and request.class_name,
+        "priority": request.priority,
+        "max_tokens": request.max_tokens,
+        "sequences": request.sequences != 1 and request.sequences,
+        "client": request.client,
+    }
     known = [f"{name} {value}" for name, value in details.items() if value]
     route = " ".join(filter(None, (request.method, request.path)))
     described = ", ".join(filter(None, (route, *known)))
@@ -167,7 +182,9 @@ def _ending(request: Entry) -> str:
     return f"Its work stopped {duration(request.overrun_ms)} later."
 
 
-def _tokens(request: Entry) -> str | None:
+def _measures(request: Entry) -> Iterator[str]:
+    if request.preemptions:
+        yield f"It gave way to more urgent requests {counted(request.preemptions, 'time')}."
     counts = {
         "prompt": request.prompt_tokens,
         "cached": request.cached_tokens,
@@ -175,12 +192,25 @@ def _tokens(request: Entry) -> str | None:
         "reasoning": request.reasoning_tokens,
     }
     known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
-    return f"Tokens{'' if request.tokens_exact else ' (estimated)'}: {known}." if known else None
+    if known:
+        yield f"Tokens{'' if request.tokens_exact else ' (estimated)'}: {known}."
+    if (ms := request.ms_per_token) is not None:
+        yield f"Each after the first took {duration(ms)}."
+    if request.within_target is not None:
+        yield f"It {'met' if request.within_target else 'missed'} its latency target."
+    if request.response_id:
+        yield f"The response's id is {request.response_id}."
 
 
 def _verdict(request: Entry) -> str | None:
-    generation_ms, queue_ms, total_ms = request.generation_ms, request.queue_ms, request.total_ms
-    if generation_ms is None or queue_ms is None or not total_ms:
+    running_ms, queue_ms, total_ms = request.running_ms, request.queue_ms, request.total_ms
+    if running_ms is None or queue_ms is None or not total_ms:
         return None
-    part, activity = max((queue_ms, "waiting"), (generation_ms, "generating"))
+    parts = [(queue_ms, "waiting")]
+    if (generating_ms := request.after_first_token_ms) is None:
+        parts.append((running_ms, "running, which includes any wait in the engine's own queue"))
+    else:
+        parts.append((running_ms - generating_ms, "the engine's own queue and the prompt"))
+        parts.append((generating_ms, "generating"))
+    part, activity = max(parts)
     return f"Of its {duration(total_ms)}, {share(part, total_ms)} went on {activity}."

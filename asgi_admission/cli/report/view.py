@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from ..drawing import OUTCOME_STYLES, bars, foreign, open_console
-from ..wording import counted, duration, number, printable, share
+from ..wording import counted, duration, number, printable, share, short_number
 from .counters import KEPT_NAMES, Load
 from .reader import InputAccount
 from .story import Story
@@ -29,15 +30,24 @@ def show(result: Report | Story) -> None:
 
 
 def _report(console: Console, report: Report) -> Iterator[RenderableType]:
-    yield Group(_headline(report), _input(report.input))
+    selected = report.selection.in_words()
+    left_out = f"Only those {selected}; {report.selection.requests_left_out:,} left out."
+    note = [Text(printable(left_out), "yellow")] if selected else []
+    yield Group(_headline(report), *note, _input(report.input))
     if report.requests:
         yield _outcomes(report)
     if report.total_ms.count:
         yield _times(report)
     if report.load.periods:
         yield _load_chart(console, report.load)
+    if report.slow_spells:
+        yield _slow_spells(report, console.width)
+    if report.time_per_token:
+        yield _time_per_token(console, report)
     if facts := list(_facts(report)):
         yield _labelled(facts, label_style="bold")
+    if any(figures.name != "default" or figures.with_target for figures in report.classes):
+        yield _classes(report, console.width)
     if any(tenant.tenant for tenant in report.tenants):
         yield _tenants(report, console.width)
     if report.slowest:
@@ -116,20 +126,71 @@ def _outcomes(report: Report) -> Table:
     return table
 
 
-def _times(report: Report) -> Table:
+def _times(report: Report) -> Group:
     table = _table(f"Time of the {report.total_ms.count:,} that ran", "p50", "p90", "p99", "max")
     table.add_column("share", justify="right")
     whole = (report.queue_ms.sum or 0) + (report.generation_ms.sum or 0)
     for label, spread, is_part in (
         ("waiting", report.queue_ms, True),
-        ("generating", report.generation_ms, True),
+        ("running", report.generation_ms, True),
         ("  to first token", report.ttft_ms, False),
+        ("  generating after it", report.after_first_token_ms, False),
         ("total", report.total_ms, False),
     ):
         if spread.count:
             figures = map(duration, (spread.p50, spread.p90, spread.p99, spread.max))
             table.add_row(f"  {label}", *figures, share(spread.sum, whole) if is_part else "")
+    before = "Time to the first token" if report.ttft_ms.count else "Running"
+    return Group(table, _note(f"{before} includes any wait in the engine's own queue."))
+
+
+def _note(text: str) -> Padding:
+    return Padding(Text(printable(text), "dim"), (0, 0, 0, 2), expand=False)
+
+
+def _slow_spells(report: Report, width: int) -> Table:
+    table = _table("Slow spells", "for", "longest delay")
+    table.add_column("who ran the most", no_wrap=True)
+    days = {time.date() for time in (report.first_arrival, report.last_end) if time}
+    for spell in report.slow_spells:
+        start = f"{spell.start:%H:%M:%S}" if len(days) == 1 else f"{spell.start:%b %d %H:%M:%S}"
+        length = duration((spell.end - spell.start).total_seconds() * 1000)
+        who = foreign(spell.tenant, width=max(8, width - 54))
+        if spell.tenant:
+            who.append(f" {share(spell.share, 1)}")
+        table.add_row(f"  {start}", length, duration(spell.max_delay_ms), who)
     return table
+
+
+def _time_per_token(console: Console, report: Report) -> Group:
+    table = _table("Time per token", "requests", "p50", "p90", "p99")
+    table.add_column(no_wrap=True, style="cyan", overflow="crop")
+    longest = max(band.tpot_ms.p50 or 0 for band in report.time_per_token) or 1
+    block, room = "#" if console.options.ascii_only else "■", max(0, min(30, console.width - 60))
+    for band in report.time_per_token:
+        least, most, spread = band.min_in_flight, band.max_in_flight, band.tpot_ms
+        in_flight = f"{least:,}" if least == most else f"{least:,}-{most:,}"
+        times = map(duration, (spread.p50, spread.p90, spread.p99))
+        bar = block * round((spread.p50 or 0) / longest * room)
+        table.add_row(f"  {in_flight} in flight", number(spread.count), *times, bar)
+    return Group(
+        table, _note("A TPOT_TARGET below a row's p50 cannot be kept with that many in flight.")
+    )
+
+
+def _classes(report: Report, width: int) -> Table:
+    rows = [
+        (
+            figures.name,
+            *map(number, (figures.requests, figures.rejected)),
+            *map(duration, (figures.queue_ms.p50, figures.queue_ms.p99)),
+            share(figures.within_target, figures.with_target),
+            number(figures.preemptions),
+        )
+        for figures in report.classes
+    ]
+    headings = ("Classes", "requests", "refused", "wait p50", "wait p99", "on target", "preempted")
+    return _named_rows(headings, rows, width)
 
 
 def _facts(report: Report) -> Iterator[tuple[str, str]]:
@@ -169,7 +230,7 @@ def _waste(report: Report) -> Iterator[tuple[str, str]]:
     )
     if abandoned.generation_ms is not None:
         part = share(abandoned.generation_ms, report.generation_ms.sum)
-        text = f"{duration(abandoned.generation_ms)} of generating ({part} of all)"
+        text = f"{duration(abandoned.generation_ms)} of running ({part} of all)"
         if abandoned.overrun_ms is not None:
             text += f", {duration(abandoned.overrun_ms)} after clients left"
         yield "  wasted time", text
@@ -177,26 +238,29 @@ def _waste(report: Report) -> Iterator[tuple[str, str]]:
         yield "  wasted tokens", tokens
 
 
-def _tenants(report: Report, width: int) -> Table:
+def _tenants(report: Report, width: int) -> Group:
+    active = [tenant for tenant in report.tenants if tenant.requests]
     title = "Tenants"
-    if (report.tenant_count or 0) > len(report.tenants):
+    if (report.tenant_count or 0) > len(active):
         title = f"Tenants ({report.tenant_count:,})"
     rows = [
         (
             tenant.tenant,
             *map(number, (tenant.requests, tenant.rejected, tenant.disconnected)),
+            short_number(tenant.prompt_tokens),
             number(tenant.completion_tokens),
             share(tenant.generation_ms, report.generation_ms.sum),
             duration(tenant.max_queue_ms),
         )
-        for tenant in report.tenants
+        for tenant in active
     ]
-    headings = (title, "requests", "refused", "left", "tokens out", "gen time", "max wait")
-    table = _named_rows(headings, rows, width)
+    headings = (title, "requests", "refused", "left", "prompt", "output", "running", "max wait")
+    parts: list[RenderableType] = [_named_rows(headings, rows, width)]
+    if idle := [tenant.tenant or "" for tenant in report.tenants if not tenant.requests]:
+        parts.append(_note(f"No request from {', '.join(idle)}."))
     if report.tenant_count is None:
-        table.caption = f"  Of over {2 * KEPT_NAMES:,}. With so many, these are lower bounds."
-        table.caption_justify = "left"
-    return table
+        parts.append(_note(f"Of over {2 * KEPT_NAMES:,}. With so many, these are lower bounds."))
+    return Group(*parts)
 
 
 def _slowest(report: Report, width: int) -> Table:
@@ -210,7 +274,7 @@ def _slowest(report: Report, width: int) -> Table:
         )
         for request in report.slowest
     ]
-    return _named_rows(("Slowest", "outcome", "waiting", "generating", "tokens"), rows, width)
+    return _named_rows(("Slowest", "outcome", "waiting", "running", "tokens"), rows, width)
 
 
 def _named_rows(headings: Sequence[str], rows: Sequence[Sequence[str | None]], width: int) -> Table:
