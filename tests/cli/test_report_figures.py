@@ -234,6 +234,7 @@ def test_the_tenant_behind_a_slow_spell_is_named_however_small_its_totals(report
 def test_each_spell_has_its_own_cause_and_a_steady_wait_is_none(report):
     log = [*steady(400), *spell(50, "first"), *spell(300, "second")]
     assert [found["tenant"] for found in report.json(log)["slow_spells"]] == ["first", "second"]
+    assert len(report.json([*steady(400), *spell(50), *spell(90)])["slow_spells"]) == 1
     always = [waiter(at=n, queue_ms=5000.0, total_ms=6000.0) for n in range(100)]
     assert report.json(always)["slow_spells"] == []
 

@@ -248,7 +248,7 @@ def test_many_classes_and_tenants_leave_room_for_requests(server, top):
     }
     shown = screen(server, status)
     assert (len(shown.splitlines()), max(map(len, shown.splitlines())) <= 80) == (24, True)
-    assert all(fact in shown for fact in ("class-49", "paused", "--once lists", "run-3"))
+    assert all(fact in shown for fact in ("class-49", "paused", "--once lists", "run-1"))
     assert top(server.address)[1].count("-ttt") == 100
 
 

@@ -178,6 +178,8 @@ def _one_to_a_line(lines: Iterator[str]) -> Iterator[str]:
                 continue
         if text.rstrip() == "{":
             parts, margin, length = ["{"], indent, 0
+        elif text.startswith('{"') and text.endswith("},"):
+            yield text.removesuffix(",")
         elif text.rstrip() not in ("[", "]"):
             yield text
     if parts:

@@ -4,7 +4,6 @@ Totals cannot show this: a tenant that filled the server for five minutes is sma
 """
 
 import heapq
-import itertools
 import math
 import statistics
 from collections import Counter
@@ -19,7 +18,9 @@ _LISTED_SPELLS = 3
 # A slow delay is both of these.
 _SLOW_MS = 2000
 _TIMES_THE_USUAL = 4
+_LULL_MS = 15_000  # a shorter one does not end a spell
 _MAX_SLOTS = 2000
+_MAX_SLOTS_PER_REQUEST = 64  # which bounds the work for each line
 _KEPT_TENANTS = 16  # for each slot
 
 
@@ -73,9 +74,10 @@ class Spells:
     def add_running(self, request: Entry) -> None:
         running = round(request.running_ms or 0)
         if (ended_at := request.logged_at) is not None:
+            tenant = request.tenant or ""
             for slot, ms in self._spread(round(ended_at * 1000) - running, running):
                 slot.running += ms
-                slot.by_tenant[request.tenant or ""] += ms
+                slot.by_tenant[tenant] = slot.by_tenant.get(tenant, 0) + ms
                 slot.trim()
 
     def worst(self) -> list[Spell]:
@@ -83,22 +85,23 @@ class Spells:
         self._make_room(0)
         delays = [slot.max_delay for slot in self._slots.values()]
         least = max(_SLOW_MS, _TIMES_THE_USUAL * statistics.median_low(delays or [0]))
-        slow = sorted(index for index, slot in self._slots.items() if slot.max_delay >= least)
-        runs = [
-            [index for _, index in run]
-            for _, run in itertools.groupby(enumerate(slow), key=lambda pair: pair[1] - pair[0])
-        ]
-        runs = heapq.nlargest(
-            _LISTED_SPELLS, runs, key=lambda run: sum(self._slots[index].delay for index in run)
-        )
-        return [self._spell(run) for run in sorted(runs)]
+        runs: list[range] = []
+        for index in sorted(i for i, slot in self._slots.items() if slot.max_delay >= least):
+            goes_on = runs and (index - runs[-1].stop) * self._length <= _LULL_MS
+            runs.append(range(runs.pop().start if goes_on else index, index + 1))
+        wholes = [(run, self._joined(run)) for run in runs]
+        worst = heapq.nlargest(_LISTED_SPELLS, wholes, key=lambda pair: pair[1].delay)
+        return sorted((self._spell(*pair) for pair in worst), key=lambda spell: spell.start)
 
-    def _spell(self, run: list[int]) -> Spell:
+    def _joined(self, run: range) -> _Slot:
         whole = _Slot()
         for index in run:
-            whole.add(self._slots[index])
+            whole.add(self._slots.get(index) or _Slot())
+        return whole
+
+    def _spell(self, run: range, whole: _Slot) -> Spell:
         tenant, ms = max(sorted(whole.by_tenant.items()), key=lambda pair: pair[1], default=("", 0))
-        start, end = (utc(index * self._length / 1000) for index in (run[0], run[-1] + 1))
+        start, end = (utc(index * self._length / 1000) for index in (run.start, run.stop))
         share = round(ms / whole.running, 3) if ms else None
         return Spell(start, end, whole.max_delay, tenant or None, share)
 
@@ -115,7 +118,7 @@ class Spells:
             start = stop
 
     def _make_room(self, for_ms: int) -> None:
-        while len(self._slots) > _MAX_SLOTS or for_ms > _MAX_SLOTS * self._length:
+        while len(self._slots) > _MAX_SLOTS or for_ms > _MAX_SLOTS_PER_REQUEST * self._length:
             finer, self._slots, self._length = self._slots, {}, 2 * self._length
             for index, part in finer.items():
                 slot = self._slots.setdefault(index // 2, _Slot())

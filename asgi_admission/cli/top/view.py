@@ -23,8 +23,8 @@ class View:
         watch, unbounded = self._watch, options.reset_height()
         lines = console.render_lines(Group(*self._head(console)), unbounded, pad=False)
         if watch.status is not None:
-            # The requests keep at least half of what the gauges leave.
-            spare = (console.height - len(lines)) // 2 if self._fills_screen else None
+            # The requests keep a third of what the gauges leave.
+            spare = (console.height - len(lines)) * 2 // 3 if self._fills_screen else None
             for table in _class_and_tenant_tables(watch.status, console.width, spare):
                 lines += [[], *console.render_lines(table, unbounded, pad=False)]
             room = console.height - len(lines) - 1 if self._fills_screen else None
