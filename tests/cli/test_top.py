@@ -12,9 +12,8 @@ from rich.console import Console
 from asgi_admission import AdmissionMiddleware
 from asgi_admission.cli import main
 from asgi_admission.cli.top import client
-from asgi_admission.cli.top.status import Status
+from asgi_admission.cli.top.client import Status, Watch
 from asgi_admission.cli.top.view import View
-from asgi_admission.cli.top.watch import Watch
 from tests.harness import Call, HeldApp, turns
 
 from .terminal import Terminal
@@ -206,28 +205,78 @@ def test_memory_and_neighbours_are_shown(server):
     assert "no reading from nvml" in screen(server, {"memory": memory | {"free_bytes": None}})
 
 
+@pytest.mark.parametrize(
+    ("permits", "reason", "words"),
+    [
+        (320, "max_concurrent", "320, which is MAX_CONCURRENT"),
+        (40, "overload", "40 of at most 320, so that replies end before clients give up"),
+        (40, "target", "40 of at most 320, to keep a latency target"),
+        (40, "newer", "40 of at most 320, because of newer"),
+    ],
+)
+def test_the_present_limit_is_shown_with_its_reason(server, permits, reason, words):
+    shown = screen(server, {"max_concurrent": 320, "limit": {"permits": permits, "reason": reason}})
+    assert (words in shown, f"2 of {permits}" in shown) == (True, True)
+
+
+def load(running=0, waiting=0, **fields):
+    return {"running": running, "waiting": waiting, "paused": False, **fields}
+
+
+def test_classes_and_named_tenants_are_shown(server):
+    status = {
+        "classes": {
+            "batch": load(0, 90, priority=10, paused=True, within_target=None),
+            "default": load(2, 1, priority=0, within_target=0.97),
+        },
+        "tenants": {"search": load(2, 1, tokens_left=-1500), "ads": load(tokens_left=None)},
+        "requests": [live("nightly", "queued", waiting_for="class", **{"class": "batch"})],
+    }
+    shown = " ".join(screen(server, status).split())
+    assert "default 2 1 0 97% batch paused 0 90 10 -" in shown
+    assert "ads 0 0 - search 2 1 -1,500" in shown
+    assert shown.endswith(" batch")
+    assert "CLASS" not in screen(server, {"classes": {"default": load(within_target=None)}})
+    assert "CLASS" in screen(server, {"classes": {"default": load(within_target=0.0)}})
+
+
+def test_many_classes_and_tenants_leave_room_for_requests(server, top):
+    status = {
+        "classes": {f"class-{n}": load(n) for n in range(50)},
+        "tenants": {f"{n}-" + "t" * 99: load(waiting=n, paused=n == 7) for n in range(100)},
+        "requests": [live(f"run-{n}") for n in range(40)],
+    }
+    shown = screen(server, status)
+    assert (len(shown.splitlines()), max(map(len, shown.splitlines())) <= 80) == (24, True)
+    assert all(fact in shown for fact in ("class-49", "paused", "--once lists", "run-1"))
+    assert top(server.address)[1].count("-ttt") == 100
+
+
 def test_a_servers_text_stays_text(server):
     text = "[b]\x1b[2J\u202e\n"
     status = {
         "policy": text,
         "outcomes": {text: 1},
+        "limit": {"permits": 1, "reason": text},
+        "classes": {text: {}},
+        "tenants": {text: {}},
         "consumers": {text: {"reason": text}},
-        "requests": [live(text, text, tenant=text, model=text, path=text)],
+        "requests": [live(text, text, tenant=text, model=text, path=text, **{"class": text})],
     }
     shown = screen(server, status, width=200)
-    assert shown.count(r"[b]\x1b[2J\u202e\n") == 9
+    assert shown.count(r"[b]\x1b[2J\u202e\n") == 13
     assert shown.replace("\n", "").isprintable()
 
 
-def test_the_pace_is_recent_and_survives_a_restart():
+def test_the_rate_is_recent_and_survives_a_restart():
     looks = [(0, 0), (5, 5000), (10, 6000), (15, 7000), (20, 10), (25, 510)]
     seen = SimpleNamespace()
     source = SimpleNamespace(fetch=lambda: Status(0, 0, 1, completion_tokens=seen.tokens))
-    watch, paces = Watch(source, clock=lambda: seen.at), []
+    watch, rates = Watch(source, clock=lambda: seen.at), []
     for seen.at, seen.tokens in looks:
         watch.look()
-        paces.append(watch.paces[-1].tokens_per_second if watch.paces else None)
-    assert paces == [None, 1000, 600, 200, None, 100]
+        rates.append(watch.rates[-1].tokens_per_second if watch.rates else None)
+    assert rates == [None, 1000, 600, 200, None, 100]
 
 
 def test_it_outlives_the_server_and_restores_the_terminal(server):
