@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .config.settings import SettingsError, unknown_variables
 from .engines.link import EngineLink, find_engine
 from .gpu.device import MemoryReading
-from .gpu.pressure import OnPressure
+from .gpu.reclaim import OnPressure
 from .process.concurrency import running_future, running_loop
 from .request.classify import Classify
 from .request.context import current, put_in_state

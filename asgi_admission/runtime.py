@@ -1,7 +1,6 @@
 """Builds the parts from the settings, and starts and stops them."""
 
 import asyncio
-import contextlib
 import functools
 import time
 
@@ -17,11 +16,7 @@ from .admin.status import Status
 from .config.routes import WELL_KNOWN_INFERENCE, Routes, route_path
 from .controller import Controller
 from .engines.link import EngineLink
-from .gpu.device import DeviceError
-from .gpu.evictor import Evictor
-from .gpu.relief import Relief
-from .gpu.sources import open_device
-from .gpu.watch import Watch
+from .gpu.wiring import Gpu
 from .process import sigterm, workers
 from .process.concurrency import clock_of, off_the_loop
 from .protocols.layers import inner_layer
@@ -50,8 +45,18 @@ class Runtime:
         self.destinations: dict[tuple[str, str, str], Route | ASGIApp] = {}
 
         self.controller, self._link = self._make_controller()
-        gpu = self._gpu = Gpu(configuration, self.controller, self._link)
-        relief = gpu.relief
+        gpu = self._gpu = Gpu(
+            configuration.device,
+            configuration.consumers,
+            configuration.hooks.on_memory_pressure,
+            self.controller,
+            log,
+        )
+        if self._link is not None and gpu.watch is not None:
+            self._link.cards = gpu.watch.cards
+        if self._link is not None and gpu.evictor is not None:
+            gpu.evictor.turn = self._link.store.eviction_turn
+        reclaimer = gpu.reclaimer
         self.services = Services(
             app=app,
             settings=settings,
@@ -66,10 +71,10 @@ class Runtime:
             budget=BodyBudget(settings.max_body, settings.max_buffered),
             assessor=Assessor(configuration.hooks.classify, log),
             engine=engine,
-            memory=relief if engine.is_generic else None,
+            memory=reclaimer if engine.is_generic else None,
             cors=inner_layer(app, lambda layer: issubclass(layer, CORSMiddleware)),
         )
-        self._leases = Leases(self.controller, relief, log) if relief else None
+        self._leases = Leases(self.controller, reclaimer, log) if reclaimer else None
         identity = workers.identity()
         commands = Commands(identity.server, self.controller, self._leases, self._link)
         if gpu.evictor is not None:
@@ -150,45 +155,3 @@ class Runtime:
 def _stop(*parts: "Gpu | StoreLink | None") -> None:
     for part in filter(None, parts):
         part.stop()
-
-
-class Gpu:
-    def __init__(
-        self, configuration: Configuration, controller: Controller, link: StoreLink | None
-    ) -> None:
-        device, log, memory = configuration.device, configuration.log, controller.gate.memory
-        if device is None and configuration.consumers is not None:
-            with contextlib.suppress(DeviceError):  # only to show what the neighbours hold
-                device = open_device("nvml")
-        watch = self.watch = Watch(device, controller, memory, log) if device else None
-        if watch is not None and link is not None:
-            link.cards = watch.cards
-
-        self.evictor: Evictor | None = None
-        if configuration.consumers is not None:
-            from .gpu.neighbours import Neighbours
-
-            sample = watch.sample if watch else lambda: None
-            neighbours = Neighbours(configuration.consumers, sample, log)
-            self.evictor = Evictor(neighbours, sample, controller, log)
-            if link is not None:
-                self.evictor.turn = link.store.eviction_turn
-            if memory is not None:
-                memory.leases.processes_of = neighbours.processes_of
-
-        self.relief: Relief | None = None
-        if watch is not None and memory is not None:
-            hook = configuration.hooks.on_memory_pressure
-            self.relief = Relief(watch, controller, memory, log, hook, self.evictor)
-
-    async def start(self) -> None:
-        if self.watch is not None:
-            await self.watch.start()
-        for part in (self.evictor, self.relief):
-            if part is not None:
-                part.start()
-
-    def stop(self) -> None:
-        for part in (self.relief, self.evictor, self.watch):
-            if part is not None:
-                part.stop()

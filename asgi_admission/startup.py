@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .config.settings import PREFIX, Settings, SettingsError, origins
 from .config.shown import shown
 from .engines.link import EngineLink
-from .gpu.device import Device, DeviceError, MemoryReading, Monitor
-from .gpu.pressure import OnPressure
-from .gpu.sources import open_device
+from .gpu.device import Device, DeviceError, MemoryReading, Monitor, open_device
+from .gpu.reclaim import OnPressure
 from .process.workers import declared_workers
 from .request.classify import Classify
 from .scheduler.core import Gate

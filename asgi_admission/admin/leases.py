@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 
 from ..controller import Controller
-from ..gpu.relief import Relief
+from ..gpu.reclaim import Reclaimer
 from ..scheduler.ticket import Served, State, Ticket
 from ..telemetry.log import Log
 from ..telemetry.record import LeaseRow, milliseconds
@@ -24,13 +24,13 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, controller: Controller, relief: Relief, log: Log) -> None:
-        self._controller, self._relief, self._log = controller, relief, log
+    def __init__(self, controller: Controller, reclaimer: Reclaimer, log: Log) -> None:
+        self._controller, self._reclaimer, self._log = controller, reclaimer, log
         self._held: dict[str, _Lease] = {}
 
     async def take(self, ticket: Ticket, ttl: float, wait: float) -> LeaseRow | None:
         """None if it is refused, and the ticket says why."""
-        await self._relief.fresh_reading()
+        await self._reclaimer.fresh_reading()
         ticket.finish_by = self._controller.now() + wait
         try:
             if decision := self._controller.enter(ticket):
@@ -39,7 +39,7 @@ class Leases:
             self._controller.leave(ticket, _OVER)
             raise
         if ticket.state is not State.RUNNING:
-            self._relief.note_refusal(ticket, None)
+            self._reclaimer.note_refusal(ticket, None)
             return None
         lease_id = secrets.token_hex(12)
         self._held[lease_id] = _Lease(ticket, ttl)

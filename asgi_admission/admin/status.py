@@ -12,8 +12,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from ..gpu.evictor import Evictor
-from ..gpu.relief import describe_neighbours
+from ..gpu.reclaim import Evictor, describe_neighbours
 from ..gpu.watch import Watch
 from ..process.concurrency import in_background
 from ..process.workers import Identity

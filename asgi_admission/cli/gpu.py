@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 from ..config import units
 from ..config.settings import Settings
-from ..gpu.device import DeviceError, Sample
-from ..gpu.kv import KvCache, ModelError
-from ..gpu.need import Need
-from ..gpu.sources import open_device
+from ..gpu.device import DeviceError, Sample, open_device
+from ..gpu.model_config import ModelError
+from ..gpu.need import KvCache, Need
 from ..process.concurrency import in_background
 from . import gpu_text
 from .errors import CommandError

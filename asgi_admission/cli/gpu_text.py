@@ -5,8 +5,7 @@ from typing import Any
 
 from ..config.settings import Settings
 from ..gpu.device import Sample
-from ..gpu.kv import KvCache
-from ..gpu.need import Need
+from ..gpu.need import KvCache, Need
 from .wording import UNKNOWN, number
 
 _STATES = {True: "busy", False: "idle", None: UNKNOWN}

@@ -1,8 +1,8 @@
-"""What a source of memory readings gives, and the source that a user writes."""
+"""What a source of memory readings gives, how one is opened, and the one that a user writes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from ..scheduler.memory import Reading
 
@@ -60,3 +60,22 @@ class Monitor:
             (Card(self.name, self.name, total, free),),
             why_no_processes="memory_monitor gives no figures for each process",
         )
+
+
+def open_device(kind: Literal["nvml", "mlx"]) -> Device:
+    """Raises DeviceError. It talks to the driver, so it may block."""
+    if kind == "mlx":
+        from .mlx import Mlx
+
+        return Mlx()
+    from .nvml import Nvml
+
+    return Nvml()
+
+
+def format_size(size: int) -> str:
+    """In MiB, as `nvidia-smi` shows it."""
+    if size < 2**20:
+        return f"{size:,} B"
+    decimals = 1 if size % 2**20 and size < 100 * 2**20 else 0
+    return f"{size / 2**20:,.{decimals}f} MiB"

@@ -1,17 +1,115 @@
 """Readings of NVIDIA GPUs: which cards count, and how much of what is used there is ours."""
 
+import enum
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import psutil
 import pynvml
 
 from ..scheduler.memory import Reading
-from . import driver
 from .device import Card, DeviceError, Sample
-from .owners import Owner, Owners
-from .torch_cache import Held, TorchCache
-from .visible import DRIVER_ERRORS, Gpu, visible_gpus
+from .driver import (
+    DRIVER_ERRORS,
+    CardMemory,
+    Gpu,
+    Processes,
+    device_memory,
+    processes_on,
+    system_memory,
+    visible_gpus,
+)
+
+_DEEPEST_FAMILY = 64  # a PID that is reused during the walk could make it a circle
+
+
+class Owner(enum.Enum):
+    OURS = enum.auto()  # this process or a descendant
+    STRANGER = enum.auto()
+    UNKNOWN = enum.auto()  # no such process here: in a container it may be ours, by its host PID
+
+
+class Owners:
+    """Walks up from each PID: listing our children would scan every process."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Owner] = {}
+
+    def of(self, pids: Iterable[int]) -> Mapping[int, Owner]:
+        """An answer is kept for as long as its PID is asked about each time."""
+        self._known = {pid: self._known.get(pid) or _owner(pid) for pid in pids}
+        return self._known
+
+
+def _owner(pid: int) -> Owner:
+    ancestor = pid
+    for _ in range(_DEEPEST_FAMILY):
+        if ancestor == os.getpid():
+            return Owner.OURS
+        try:
+            ancestor = psutil.Process(ancestor).ppid()
+        except psutil.Error:
+            return Owner.UNKNOWN if ancestor == pid else Owner.STRANGER
+        if ancestor == 0:
+            break
+    return Owner.STRANGER
+
+
+class Held(NamedTuple):
+    allocated: int = 0
+    cached: int = 0
+
+
+class TorchCache:
+    """What PyTorch holds on each GPU. It is never imported here, and no CUDA context is made."""
+
+    def __init__(self, gpu_ids: Sequence[str]) -> None:
+        """`gpu_ids` are the UUIDs of the visible GPUs, in CUDA's order as far as it is known."""
+        self._gpu_ids = gpu_ids
+        self._id_by_ordinal: dict[int, str] | None = None
+
+    def held(self) -> dict[str, Held] | None:
+        """By UUID. None if this process does not use CUDA through PyTorch."""
+        cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+        # Another thread may be half-way through importing it.
+        if not hasattr(cuda, "is_initialized") or not cuda.is_initialized():
+            return None
+        if self._id_by_ordinal is None:
+            self._id_by_ordinal = self._match(cuda)
+        held = {}
+        for ordinal, gpu_id in self._id_by_ordinal.items():
+            reserved = cuda.memory_reserved(ordinal)
+            allocated = cuda.memory_allocated(ordinal)
+            held[gpu_id] = Held(allocated, max(0, reserved - allocated))
+        return held
+
+    def _match(self, cuda: Any) -> dict[int, str]:
+        by_uuid = {_bare(gpu_id): gpu_id for gpu_id in self._gpu_ids}
+        matched = {}
+        for ordinal in range(cuda.device_count()):
+            uuid = _uuid(cuda, ordinal)
+            if uuid in by_uuid:
+                matched[ordinal] = by_uuid[uuid]
+            elif ordinal < len(self._gpu_ids):
+                gpu_id = self._gpu_ids[ordinal]
+                # For a MIG instance, CUDA may give the UUID of the whole card.
+                if uuid is None or gpu_id.startswith("MIG-"):
+                    matched[ordinal] = gpu_id
+        return matched
+
+
+def _uuid(cuda: Any, ordinal: int) -> str | None:
+    try:
+        return _bare(str(cuda.get_device_properties(ordinal).uuid))
+    except AttributeError:  # an older PyTorch
+        return None
+
+
+def _bare(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +117,8 @@ class _Look:
     """One GPU at one moment."""
 
     gpu: Gpu
-    memory: driver.Memory
-    processes: driver.Processes
+    memory: CardMemory
+    processes: Processes
     owners: Mapping[int, Owner]
     torch: Held | None
 
@@ -108,7 +206,7 @@ class Nvml:
         # The app allocates meanwhile. With what is ours read first and what is free read after,
         # bytes taken in between are counted twice for a moment, and never missed.
         before = self._held_by_torch()
-        processes = [driver.processes(gpu) for gpu in self._gpus]
+        processes = [processes_on(gpu) for gpu in self._gpus]
         memories = [self._memory(gpu) for gpu in self._gpus]
         after = self._held_by_torch()
         owners = self._owners.of(pid for found in processes for pid in found.bytes_by_pid or ())
@@ -117,13 +215,13 @@ class Nvml:
             for gpu, memory, found in zip(self._gpus, memories, processes, strict=True)
         ]
 
-    def _memory(self, gpu: Gpu) -> driver.Memory:
+    def _memory(self, gpu: Gpu) -> CardMemory:
         try:
-            memory = driver.device_memory(gpu)
+            memory = device_memory(gpu)
         except DRIVER_ERRORS as error:
             may_be_unified = gpu.id not in self._with_own_memory and not gpu.old_mig_id
             if may_be_unified and isinstance(error, pynvml.NVMLError_NotSupported):
-                return driver.system_memory()
+                return system_memory()
             raise DeviceError(f"NVML cannot read the memory of {gpu.id}: {error}") from error
         if not 0 <= memory.free <= memory.total > memory.reserved:
             raise DeviceError(f"NVML gives impossible figures for {gpu.id}: {memory}")

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from ..config.settings import Settings
 from ..controller import Controller
 from ..engines.link import EngineLink
-from ..gpu.relief import Relief
+from ..gpu.reclaim import Reclaimer
 from ..process.concurrency import Clock, Turns
 from ..protocols.layers import Wrapper
 from ..telemetry.log import Log
@@ -79,6 +79,6 @@ class Services:
     budget: BodyBudget
     assessor: Assessor
     engine: EngineLink
-    memory: Relief | None
+    memory: Reclaimer | None
     cors: Wrapper | None
     turns: Turns = field(default_factory=Turns)

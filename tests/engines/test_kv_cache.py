@@ -7,7 +7,7 @@ python -m pytest -o addopts= --timeout 900 tests/engines/test_kv_cache.py
 
 import pytest
 
-from asgi_admission.gpu.kv import read_model
+from asgi_admission.gpu.need import read_model
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

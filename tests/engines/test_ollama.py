@@ -12,8 +12,7 @@ import psutil
 import pytest
 
 from asgi_admission.gpu.device import Sample
-from asgi_admission.gpu.neighbours import Consumer, Neighbours, Plan, web
-from asgi_admission.gpu.neighbours import neighbours as limits
+from asgi_admission.gpu.neighbours import Consumer, Neighbours, Plan, eviction, kinds
 from asgi_admission.scheduler.memory import Reading
 from asgi_admission.telemetry.log import Log
 from asgi_admission.telemetry.sinks import Logger
@@ -126,13 +125,13 @@ def ollama(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
-    monkeypatch.setattr(limits, "PROBE_SECONDS", 20)  # a loaded machine is not a hung consumer
+    monkeypatch.setattr(eviction, "PROBE_SECONDS", 20)  # a loaded machine is not a hung consumer
 
 
 @pytest.fixture
 def as_if_on_a_gpu(monkeypatch):
     """On a CPU `size_vram` is 0, and nothing would be evicted. All else is as Ollama sent it."""
-    get_json = web.get_json
+    get_json = kinds.get_json
 
     def with_size_as_vram(url, deadline):
         answer = get_json(url, deadline)
@@ -140,7 +139,7 @@ def as_if_on_a_gpu(monkeypatch):
             model["size_vram"] = model["size_vram"] or model["size"]
         return answer
 
-    monkeypatch.setattr(web, "get_json", with_size_as_vram)
+    monkeypatch.setattr(kinds, "get_json", with_size_as_vram)
 
 
 def test_its_residency_is_its_own_figure_and_its_runners_are_not_strangers(ollama):

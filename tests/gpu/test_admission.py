@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from asgi_admission import AdmissionMiddleware, Demand, MemoryReading
-from asgi_admission.gpu import pressure, watch
+from asgi_admission.gpu import reclaim, watch
 from tests.harness import QUESTION, Call, HeldApp, client_of, until
 
 from .fake_card import GIB, MIB
@@ -278,7 +278,7 @@ async def test_the_pressure_hook_is_told_what_is_missing_and_memory_is_read_agai
 
 
 async def test_a_slow_hook_is_never_called_beside_itself(log, monkeypatch):
-    monkeypatch.setattr(pressure, "HOOK_SECONDS", 0.01)
+    monkeypatch.setattr(reclaim, "HOOK_SECONDS", 0.01)
     monitor, calls, may_return = Free(0), [], threading.Event()
 
     def hang(missing):

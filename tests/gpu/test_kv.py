@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from asgi_admission.gpu.kv import KvCache, ModelError, read_model
+from asgi_admission.gpu.model_config import ModelError
+from asgi_admission.gpu.need import KvCache, read_model
 
 from . import models
 from .fake_card import MIB

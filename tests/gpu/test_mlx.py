@@ -4,8 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from asgi_admission.gpu.device import DeviceError
-from asgi_admission.gpu.sources import open_device
+from asgi_admission.gpu.device import DeviceError, open_device
 
 from .fake_card import GIB, MIB
 

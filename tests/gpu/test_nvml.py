@@ -9,9 +9,8 @@ import psutil
 import pynvml
 import pytest
 
-from asgi_admission.gpu.device import Card, DeviceError
+from asgi_admission.gpu.device import Card, DeviceError, open_device
 from asgi_admission.gpu.nvml import Nvml
-from asgi_admission.gpu.sources import open_device
 from asgi_admission.scheduler.memory import Reading
 from tests.processes import ROOT, eventually
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from asgi_admission import AdmissionMiddleware, MemoryReading
-from asgi_admission.gpu.neighbours import neighbours
+from asgi_admission.gpu.neighbours import eviction
 from tests.harness import Call, HeldApp, client_of, until
 
 from .fake_card import GIB, MIB
@@ -23,7 +23,7 @@ UNLISTED = os.getppid()
 def street(card, tmp_path, monkeypatch):
     """A card of 24,000 MiB whose driver follows what the stand-ins hold."""
     done = threading.Event()
-    monkeypatch.setattr(neighbours, "PROBE_SECONDS", 20)  # for a loaded machine
+    monkeypatch.setattr(eviction, "PROBE_SECONDS", 20)  # for a loaded machine
     with Street(tmp_path, monkeypatch) as street:
 
         def show():
@@ -85,7 +85,7 @@ async def test_nobody_is_evicted_for_a_need_that_would_still_not_fit(street, log
 
 
 async def test_a_consumer_that_frees_nothing_gives_way_to_the_next(street, log, monkeypatch):
-    monkeypatch.setattr(neighbours, "EVICTION_SECONDS", 0.3)
+    monkeypatch.setattr(eviction, "EVICTION_SECONDS", 0.3)
     street.add("deaf", holds=998 * MIB, on_unload="ignore")
     street.add("voice", holds=998 * MIB)
     async with serving(street, request_memory="11000MiB") as (app, _):

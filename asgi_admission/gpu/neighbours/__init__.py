@@ -1,7 +1,6 @@
 """The other programs on the device: what they hold, and taking it back from the idle ones."""
 
 from .consumers import Consumer, ConsumersError, load_consumers
-from .neighbours import Neighbours
-from .planning import Plan
+from .eviction import Neighbours, Plan
 
 __all__ = ["Consumer", "ConsumersError", "Neighbours", "Plan", "load_consumers"]

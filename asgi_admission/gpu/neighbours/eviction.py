@@ -1,13 +1,88 @@
-"""One eviction: tell a consumer to let go, then watch until the memory is really free."""
+"""Chooses whom to evict, evicts them one at a time, and starts stopped units again."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from .calls import Deadline, TimedOut, ask_in_background
-from .kinds import Kind
-from .survey import Snapshot, Survey
+from ...config.units import folded
+from ...telemetry.log import Log
+from ..device import Sample, format_size
+from .calls import CallFailed, Deadline, TimedOut, ask_in_background
+from .consumers import Consumer
+from .kinds import Kind, Systemd, kind_of
+from .processes import Unit
+from .survey import Seen, Snapshot, Survey
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    evict: tuple[str, ...] = ()
+    reason: str | None = None  # why nobody is evicted although memory is missing
+
+
+def choose(
+    snapshot: Snapshot, missing: int, holder: str, leases: Collection[str], cooling: Collection[str]
+) -> Plan:
+    if missing <= 0:
+        return Plan()
+    idle: dict[str, int] = {}
+    spared: list[str] = []
+    for name, seen in sorted(snapshot.consumers.items(), key=lambda item: item[1].idle_since or 0):
+        held = seen.residency.bytes
+        if held is None:
+            spared.append(f"what {name} holds is unknown ({seen.residency.reason})")
+        elif held and (why := _why_spared(seen, holder, leases, cooling)):
+            spared.append(f"{name} holds {format_size(held)} but {why}")
+        elif held:
+            idle[name] = held
+    if evict := _fewest(idle, missing):
+        return Plan(evict)
+    if snapshot.not_reclaimable:
+        spared.append(f"processes that are not listed hold {format_size(snapshot.not_reclaimable)}")
+    offer = "no consumer can be evicted"
+    if idle:
+        offer = f"evicting {', '.join(idle)} would free only {format_size(sum(idle.values()))}"
+    return Plan(
+        reason="; ".join([f"{format_size(missing)} is missing, and {offer}", *spared]) + "."
+    )
+
+
+def _why_spared(
+    seen: Seen, holder: str, leases: Collection[str], cooling: Collection[str]
+) -> str | None:
+    name = folded(seen.consumer.name)
+    if name == folded(holder):
+        return "is the one that asks"
+    if name in map(folded, leases):
+        return "has a lease"
+    if folded(holder) in seen.consumer.can_coexist_with:
+        return f"may coexist with {holder}"
+    if seen.look.busy_failure:
+        return f"may be busy ({seen.look.busy_failure})"
+    if seen.look.busy:
+        return "is busy"
+    if seen.consumer.name in cooling:
+        return "is cooling down after an eviction"
+    return None
+
+
+def _fewest(idle: Mapping[str, int], missing: int) -> tuple[str, ...]:
+    """Of the smallest sets that are enough, the one that comes first in the order of `idle`."""
+    sizes = list(idle.values())
+
+    def most(count: int, start: int) -> int:
+        return sum(sorted(sizes[start:], reverse=True)[:count])
+
+    count = next((n for n in range(1, len(sizes) + 1) if most(n, 0) >= missing), 0)
+    chosen: list[str] = []
+    for place, (name, size) in enumerate(idle.items()):
+        if len(chosen) < count and size + most(count - len(chosen) - 1, place + 1) >= missing:
+            chosen.append(name)
+            missing -= size
+    return tuple(chosen)
+
 
 _FIRST_POLL_SECONDS = 0.01
 _LAST_POLL_SECONDS = 0.25
@@ -66,3 +141,151 @@ def _gained(name: str, before: Snapshot, after: Snapshot, fits: bool) -> int:
     if (fits and is_known) or before.free is None or after.free is None:
         return held - holds if is_known else 0
     return min(held - holds, after.free - before.free)
+
+
+@dataclass(slots=True)
+class _Stopped:
+    unit: Unit
+    restore_after: float
+    pids: frozenset[int]
+    not_before: float = 0
+
+
+class Restorer:
+    def __init__(self, bound: float, retry_after: float, log: Log | None) -> None:
+        self._bound = bound
+        self._retry_after = retry_after
+        self._log = log
+        self._stopped: dict[str, _Stopped] = {}
+        self.last_need = time.monotonic()
+
+    def note_eviction(self, kind: Kind, pids: frozenset[int]) -> None:
+        if isinstance(kind, Systemd) and kind.consumer.restore_after is not None:
+            stopped = _Stopped(kind.unit, kind.consumer.restore_after, pids)
+            self._stopped[kind.consumer.name] = stopped
+
+    def restore_due(self, snapshot: Snapshot) -> None:
+        for name, stopped in list(self._stopped.items()):
+            running = snapshot.consumers[name].look.processes.pids
+            due = max(self.last_need + stopped.restore_after, stopped.not_before)
+            if running and running.isdisjoint(stopped.pids):
+                del self._stopped[name]  # someone else started it, so its next stop is not ours
+            elif time.monotonic() >= due:
+                self._start(name, stopped)
+
+    def _start(self, name: str, stopped: _Stopped) -> None:
+        try:
+            stopped.unit.start(Deadline(self._bound))
+        except CallFailed as error:
+            stopped.not_before = time.monotonic() + self._retry_after
+            if self._log:
+                self._log.warn("restore_failed", f"{name} was not started again: {error}.", error)
+        else:
+            del self._stopped[name]
+
+
+PROBE_SECONDS = 1.0
+EVICTION_SECONDS = 10.0
+COOL_DOWN_SECONDS = 60.0
+
+
+class Neighbours:
+    """One thread calls whatever blocks; any may call the rest."""
+
+    def __init__(
+        self,
+        consumers: Iterable[Consumer],
+        sample: Callable[[], Sample | None],
+        log: Log | None = None,
+    ) -> None:
+        self.protected: Callable[[], Collection[str]] = tuple  # the names of live leases
+        self._kinds = {consumer.name: kind_of(consumer) for consumer in consumers}
+        self._log = log
+        self._survey = Survey(self._kinds, sample, PROBE_SECONDS)
+        self._restorer = Restorer(EVICTION_SECONDS, COOL_DOWN_SECONDS, log)
+        self._cool_at = dict.fromkeys(self._kinds, 0.0)
+        self._closed = threading.Event()
+
+    def refresh(self) -> None:
+        """Blocks."""
+        if not self._closed.is_set():
+            self._survey.refresh()
+
+    def describe(self) -> dict[str, Any]:
+        snapshot, now = self._survey.snapshot, time.monotonic()
+        return {
+            "consumers": {name: _describe(seen, now) for name, seen in snapshot.consumers.items()},
+            "not_reclaimable_bytes": snapshot.not_reclaimable,
+        }
+
+    def processes_of(self, name: str) -> Collection[int]:
+        seen = self._survey.snapshot.consumers.get(name)
+        return seen.look.processes.pids if seen else ()
+
+    def plan(self, missing: int, holder: str = "self") -> Plan:
+        return self._plan(missing, holder, tried=())
+
+    def evict_for(self, missing: Callable[[], int], holder: str = "self") -> None:
+        """Blocks. It plans anew before each eviction, since any consumer may have become busy."""
+        tried: list[str] = []
+        while not self._closed.is_set() and missing() > 0:
+            self.memory_was_needed()
+            self.refresh()
+            lacking = missing()
+            chosen = self._plan(lacking, holder, tried).evict
+            if not chosen or self._closed.is_set():
+                return
+            tried.append(chosen[0])
+            self._evict(chosen[0], missing, lacking, holder)
+
+    def memory_was_needed(self) -> None:
+        self._restorer.last_need = time.monotonic()
+
+    def restore_due(self) -> None:
+        """Blocks."""
+        if not self._closed.is_set():
+            self._restorer.restore_due(self._survey.snapshot)
+
+    def close(self) -> None:
+        """Ends the wait for an eviction. Nothing is evicted or started after it."""
+        self._closed.set()
+
+    def _plan(self, missing: int, holder: str, tried: Collection[str]) -> Plan:
+        now = time.monotonic()
+        cooling = {name for name, at in self._cool_at.items() if now < at or name in tried}
+        return choose(self._survey.snapshot, missing, holder, self.protected(), cooling)
+
+    def _evict(self, name: str, missing: Callable[[], int], lacking: int, holder: str) -> None:
+        kind, before, started = self._kinds[name], self._survey.snapshot, time.monotonic()
+        outcome = evict(kind, self._survey, missing, EVICTION_SECONDS, self._closed)
+        # After a success too: one that loads again at once would be evicted in a loop.
+        self._cool_at[name] = time.monotonic() + COOL_DOWN_SECONDS
+        self.memory_was_needed()
+        if outcome.result != "failed":  # systemd goes on stopping a unit after our wait has ended
+            self._restorer.note_eviction(kind, before.consumers[name].look.processes.pids)
+        if self._log:
+            fields = {
+                "consumer": name,
+                "kind": kind.consumer.kind,
+                "holder": holder,
+                "missing_bytes": lacking,
+                "bytes_before": before.consumers[name].residency.bytes,
+                "bytes_after": outcome.after.consumers[name].residency.bytes,
+                "free_before": before.free,
+                "free_after": outcome.after.free,
+                "result": outcome.result,
+                "detail": outcome.detail,
+                "duration_ms": round((time.monotonic() - started) * 1000, 1),
+            }
+            self._log.emit("evicted", fields)
+
+
+def _describe(seen: Seen, now: float) -> dict[str, object]:
+    unread = seen.look.busy_failure and f"its busy signal cannot be read: {seen.look.busy_failure}"
+    return {
+        "kind": seen.consumer.kind,
+        "resident_bytes": seen.residency.bytes,
+        "reason": seen.residency.reason or unread,
+        "busy": seen.look.busy,
+        "idle_ms": None if seen.idle_since is None else round((now - seen.idle_since) * 1000, 1),
+    }

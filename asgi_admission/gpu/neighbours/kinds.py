@@ -5,12 +5,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from . import web
-from .calls import CallFailed, Deadline, NotListening
+from .calls import BadReply, CallFailed, Deadline, NotListening, get_json, post
 from .consumers import Consumer
-from .ports import Port
-from .processes import Processes
-from .units import Unit
+from .processes import Port, Processes, Unit
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +45,7 @@ class Kind(ABC):
     def _ask_if_busy(self, deadline: Deadline) -> tuple[bool | None, str | None]:
         try:
             return self._is_busy(deadline), None
-        except web.BadReply as error:
+        except BadReply as error:
             return True, str(error)
         except CallFailed as error:
             return None, str(error)
@@ -56,12 +53,12 @@ class Kind(ABC):
     def _is_busy(self, deadline: Deadline) -> bool | None:
         if not self.consumer.busy:
             return None
-        return web.get_json(self.consumer.busy, deadline) not in (False, 0)
+        return get_json(self.consumer.busy, deadline) not in (False, 0)
 
 
 class Http(Kind):
     def unload(self, deadline: Deadline) -> None:
-        web.post(self.consumer.unload, {}, deadline)
+        post(self.consumer.unload, {}, deadline)
 
 
 class Systemd(Kind):
@@ -76,12 +73,12 @@ class Systemd(Kind):
 class ComfyUI(Kind):
     def unload(self, deadline: Deadline) -> None:
         flags = {"unload_models": True, "free_memory": True}
-        web.post(f"{self.consumer.url}/free", flags, deadline)
+        post(f"{self.consumer.url}/free", flags, deadline)
 
     def _is_busy(self, deadline: Deadline) -> bool:
-        queue = web.get_json(f"{self.consumer.url}/queue", deadline)
+        queue = get_json(f"{self.consumer.url}/queue", deadline)
         if not isinstance(queue, dict) or not {"queue_running", "queue_pending"} <= queue.keys():
-            raise web.BadReply("its answer is not ComfyUI's queue")
+            raise BadReply("its answer is not ComfyUI's queue")
         return bool(queue["queue_running"] or queue["queue_pending"] or super()._is_busy(deadline))
 
 
@@ -119,17 +116,17 @@ class Ollama(Kind):
         for model in self._on_device(deadline):
             try:
                 body = {"model": model.name, "keep_alive": 0}
-                web.post(f"{self.consumer.url}/api/generate", body, deadline)
-            except web.BadReply as error:  # a model that was deleted must not shield the others
+                post(f"{self.consumer.url}/api/generate", body, deadline)
+            except BadReply as error:  # a model that was deleted must not shield the others
                 refusal = error
         if refusal:
             raise refusal
 
     def _on_device(self, deadline: Deadline) -> list[_Model]:
         try:
-            loaded = msgspec.convert(web.get_json(f"{self.consumer.url}/api/ps", deadline), _Loaded)
+            loaded = msgspec.convert(get_json(f"{self.consumer.url}/api/ps", deadline), _Loaded)
         except msgspec.ValidationError:
-            raise web.BadReply("its answer is not Ollama's list of models") from None
+            raise BadReply("its answer is not Ollama's list of models") from None
         return [model for model in loaded.models or () if model.size_vram > 0]
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from asgi_admission.gpu.neighbours import Neighbours, load_consumers
-from asgi_admission.gpu.neighbours import neighbours as limits
+from asgi_admission.gpu.neighbours import Neighbours, eviction, load_consumers
 from asgi_admission.telemetry.log import Log
 from asgi_admission.telemetry.sinks import Logger
 
@@ -22,7 +21,7 @@ class Events:
 
 @pytest.fixture
 def street(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "PROBE_SECONDS", 20)  # a loaded machine is not a hung consumer
+    monkeypatch.setattr(eviction, "PROBE_SECONDS", 20)  # a loaded machine is not a hung consumer
     with Street(tmp_path, monkeypatch) as street:
         yield street
 

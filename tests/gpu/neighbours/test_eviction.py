@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from asgi_admission.gpu.neighbours import neighbours as limits
+from asgi_admission.gpu.neighbours import eviction
 from tests.gpu.neighbours.stand_ins import resident
 from tests.processes import eventually
 
@@ -93,7 +93,7 @@ def test_each_kind_is_told_in_its_own_way(street, watch):
 def test_the_next_is_tried_after_one_that_does_not_let_go(
     street, watch, events, monkeypatch, kind, manner, result, detail
 ):
-    monkeypatch.setattr(limits, "EVICTION_SECONDS", 10 if result == "failed" else BOUND)
+    monkeypatch.setattr(eviction, "EVICTION_SECONDS", 10 if result == "failed" else BOUND)
     stubborn = street.add("stubborn", kind, holds=2000 * MIB, on_unload=manner)
     street.systemctl.on("stop", "stubborn.service", manner)
     willing = street.add("willing", holds=2000 * MIB)
@@ -102,7 +102,7 @@ def test_the_next_is_tried_after_one_that_does_not_let_go(
 
     def missing():
         if events.all():  # only the first is to run into the bound, however slow this machine is
-            monkeypatch.setattr(limits, "EVICTION_SECONDS", 10)
+            monkeypatch.setattr(eviction, "EVICTION_SECONDS", 10)
         return need(street, 1000)()
 
     neighbours.evict_for(missing)
@@ -146,7 +146,7 @@ def test_one_that_exits_without_answering_is_waited_for(street, watch, events):
 def test_one_that_keeps_its_context_is_not_waited_for_until_the_bound(
     street, watch, events, monkeypatch
 ):
-    monkeypatch.setattr(limits, "EVICTION_SECONDS", 2)
+    monkeypatch.setattr(eviction, "EVICTION_SECONDS", 2)
     street.add("first", holds=2000 * MIB, keeps=400 * MIB)
     street.add("second", holds=2000 * MIB)
     leave_free(street, 0)
@@ -159,7 +159,7 @@ def test_one_that_keeps_its_context_is_not_waited_for_until_the_bound(
 def test_a_consumers_word_is_not_enough_while_the_card_is_still_full(
     street, watch, events, monkeypatch
 ):
-    monkeypatch.setattr(limits, "EVICTION_SECONDS", BOUND)
+    monkeypatch.setattr(eviction, "EVICTION_SECONDS", BOUND)
     street.add("ollama", "ollama", holds=MIB)
     frozen = street.sample()
     watch(lambda: frozen).evict_for(lambda: MIB)
@@ -170,7 +170,7 @@ def test_one_that_loads_again_is_left_alone_for_the_cool_down(street, watch, eve
     voice = street.add("voice", holds=MIB)
     leave_free(street, 0)
     for cool_down, evictions in ((60, 1), (0, 3)):
-        monkeypatch.setattr(limits, "COOL_DOWN_SECONDS", cool_down)
+        monkeypatch.setattr(eviction, "COOL_DOWN_SECONDS", cool_down)
         neighbours = watch()
         for _ in range(2):
             voice.set(holds=MIB)

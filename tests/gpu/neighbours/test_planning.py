@@ -5,10 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asgi_admission.gpu.neighbours import Consumer, Plan
+from asgi_admission.gpu.neighbours.eviction import choose
 from asgi_admission.gpu.neighbours.kinds import Look
-from asgi_admission.gpu.neighbours.planning import choose
-from asgi_admission.gpu.neighbours.residency import Residency
-from asgi_admission.gpu.neighbours.survey import Seen, Snapshot
+from asgi_admission.gpu.neighbours.survey import Residency, Seen, Snapshot
 
 from .stand_ins import MIB
 

@@ -5,9 +5,9 @@ import socket
 import psutil
 import pytest
 
-from asgi_admission.gpu.neighbours import Neighbours, load_consumers, ports, processes, units
+from asgi_admission.gpu.neighbours import Neighbours, load_consumers, processes
 from asgi_admission.gpu.neighbours.calls import Deadline
-from asgi_admission.gpu.neighbours.ports import Port
+from asgi_admission.gpu.neighbours.processes import Port
 from tests.gpu.neighbours.stand_ins import resident
 
 from .stand_ins import MIB
@@ -43,7 +43,7 @@ def test_a_units_control_group_counts_and_a_process_has_one_owner(street, watch,
     group = street.folder / "cgroup/stand-in.slice/whisper.service/workers"
     group.mkdir(parents=True)
     (group / "cgroup.procs").write_text(f"{street.start(holds=4 * MIB).pid}\n0\n")
-    monkeypatch.setattr(units, "CGROUP_ROOTS", [street.folder / "cgroup"])
+    monkeypatch.setattr(processes, "CGROUP_ROOTS", [street.folder / "cgroup"])
     street.entries = dict(reversed(street.entries.items()))
 
     neighbours = watch()
@@ -123,7 +123,7 @@ def test_a_port_whose_owner_cannot_be_found_is_unknown(street, watch, monkeypatc
         (psutil, "net_connections", lambda kind: ownerless, "belongs to another user"),
         (psutil, "net_connections", lambda kind: [], "is forwarded, as to a container"),
         (processes, "_GO_BETWEENS", {name}, f"leads only to {name}"),
-        (ports, "is_local", lambda address: False, "is on another host"),
+        (processes, "is_local", lambda address: False, "is on another host"),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, attribute, value)

@@ -2,8 +2,7 @@ import types
 
 import pytest
 
-from asgi_admission.gpu.neighbours import neighbours as face
-from asgi_admission.gpu.neighbours import restoring
+from asgi_admission.gpu.neighbours import eviction
 
 from .stand_ins import MIB
 
@@ -17,8 +16,7 @@ def stopped(street, watch, monkeypatch):
     def stopped(restore_after="10m", stop="obey"):
         clock = types.SimpleNamespace(now=1000.0)
         clock.monotonic = lambda: clock.now
-        monkeypatch.setattr(face, "time", clock)
-        monkeypatch.setattr(restoring, "time", clock)
+        monkeypatch.setattr(eviction, "time", clock)
         street.add("whisper", "systemd", {"restore_after": restore_after}, holds=MIB)
         street.systemctl.on("stop", "whisper.service", stop)
         neighbours = watch()
@@ -65,7 +63,7 @@ def test_a_start_that_fails_warns_and_is_tried_again_later(street, stopped, even
     _, starts_after = stopped()
     street.systemctl.on("start", "whisper.service", "error")
     assert starts_after(600) == starts_after(2) == [START]
-    assert starts_after(face.COOL_DOWN_SECONDS) == [START, START]
+    assert starts_after(eviction.COOL_DOWN_SECONDS) == [START, START]
     (warning,) = events.all("warning")
     assert warning["code"] == "restore_failed"
     assert "whisper was not started again" in warning["message"]

@@ -5,8 +5,7 @@ import socket
 import threading
 import time
 
-from asgi_admission.gpu.neighbours import Neighbours, load_consumers, web
-from asgi_admission.gpu.neighbours import neighbours as limits
+from asgi_admission.gpu.neighbours import Neighbours, calls, eviction, load_consumers
 from tests.processes import eventually
 
 from .stand_ins import MIB
@@ -33,7 +32,7 @@ def test_before_the_first_refresh_all_is_unknown(street):
 
 
 def test_anything_but_false_or_zero_means_busy(street, watch, monkeypatch):
-    monkeypatch.setattr(web, "MAX_REPLY", 100)
+    monkeypatch.setattr(calls, "MAX_REPLY", 100)
     voice = street.add("voice", holds=MIB)
     neighbours = watch()
     idle = ["false", "0", " false\n"]
@@ -91,7 +90,7 @@ def test_any_sign_of_use_ends_the_idle_time(street, watch):
 
 
 def test_slow_consumers_share_one_deadline_and_leave_no_thread(street, watch, monkeypatch):
-    monkeypatch.setattr(limits, "PROBE_SECONDS", 0.4)
+    monkeypatch.setattr(eviction, "PROBE_SECONDS", 0.4)
     for manner in ("hang", "drip"):
         slow = street.add(manner, "ollama", holds=MIB, on_get=manner)
         for path in "abc":
@@ -104,7 +103,7 @@ def test_slow_consumers_share_one_deadline_and_leave_no_thread(street, watch, mo
 
 
 def test_one_that_no_deadline_reaches_gets_no_second_thread(street, watch, monkeypatch):
-    monkeypatch.setattr(limits, "PROBE_SECONDS", 0.01)
+    monkeypatch.setattr(eviction, "PROBE_SECONDS", 0.01)
     street.entries["voice"] = {"kind": "comfyui", "url": "127.0.0.1:1"}
     asked, let_go = [], threading.Event()
 
