@@ -1,18 +1,67 @@
-"""Memory claimed for work outside any request."""
+"""Memory claimed for work outside any request, and the JSON bodies that ask for it."""
 
 import asyncio
 import secrets
 import threading
 import time
 from dataclasses import dataclass
+from typing import Annotated, TypeVar
 
+import msgspec
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from ..config import units
 from ..controller import Controller
 from ..gpu.reclaim import Reclaimer
+from ..protocols.prompt import UNREADABLE
 from ..scheduler.ticket import Served, State, Ticket
 from ..telemetry.log import Log
 from ..telemetry.record import LeaseRow, milliseconds
 
+MAX_LEASE_BODY = 4096
+_DAY = 86_400
 _OVER = Served("completed")
+
+_Seconds = Annotated[float, BeforeValidator(units.duration)]
+_TTL = "a duration up to 168h, such as 5m"
+
+
+class NewLease(BaseModel, str_strip_whitespace=True):
+    name: str = Field(min_length=1, max_length=100, description="a text of 1 to 100 characters")
+    memory: Annotated[int, BeforeValidator(units.size)] = Field(
+        gt=0, lt=1 << 60, description="a size above zero, such as 4GiB"
+    )
+    ttl: _Seconds = Field(gt=0, le=7 * _DAY, description=_TTL)
+    wait: _Seconds = Field(0, ge=0, le=_DAY, description="a duration up to 24h, such as 30s")
+
+
+class Renewal(BaseModel):
+    ttl: _Seconds | None = Field(None, gt=0, le=7 * _DAY, description=_TTL)
+
+
+LeaseBody = TypeVar("LeaseBody", NewLease, Renewal)
+
+
+def read_body(body: bytes, shape: type[LeaseBody]) -> LeaseBody:
+    """Raises ValueError, with a message for the client."""
+    try:
+        given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
+    except UNREADABLE:
+        given = None
+    if not isinstance(given, dict):
+        raise ValueError("The body must be a JSON object.")
+    given = {units.folded(name): value for name, value in given.items() if value is not None}
+    fields = shape.model_fields
+    if unknown := sorted(given.keys() - fields.keys()):
+        raise ValueError(
+            f"{unknown[0][:50]!a} is not a field. The fields are: {', '.join(fields)}."
+        )
+    try:
+        return shape.model_validate(given)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        problem = "is not usable" if name in given else "is missing"
+        raise ValueError(f"`{name}` {problem}. It accepts {fields[name].description}.") from None
 
 
 @dataclass

@@ -18,8 +18,8 @@ from ..config.routes import route_path
 from ..process.concurrency import off_the_loop
 from ..protocols.refusal import refusal
 from ..scheduler.ticket import Ticket
-from . import lease_body
 from .commands import Commands
+from .leases import MAX_LEASE_BODY, LeaseBody, NewLease, Renewal, read_body
 from .status import Status, as_json
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -121,11 +121,11 @@ class Admin:
 
     async def _take_lease(self, request: Request) -> Response:
         leases = self._status.leases
-        fields = await self._fields(request, ("name", "memory", "ttl"), ("wait",))
+        asked = await self._body(request, NewLease)
         if leases is None:
             raise _Problem(409, "memory_off", "A lease needs ADMISSION_MEMORY or a memory_monitor.")
-        ticket = Ticket(declared_memory=fields["memory"], lease=fields["name"])
-        taking = asyncio.ensure_future(leases.take(ticket, fields["ttl"], fields.get("wait", 0)))
+        ticket = Ticket(declared_memory=asked.memory, lease=asked.name)
+        taking = asyncio.ensure_future(leases.take(ticket, asked.ttl, asked.wait))
         leaving = asyncio.ensure_future(_disconnect(request.receive))
         try:
             await asyncio.wait([taking, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -141,8 +141,8 @@ class Admin:
         return _json(lease, 201)
 
     async def _renew_lease(self, request: Request) -> Response:
-        fields = await self._fields(request, (), ("ttl",))
-        if lease := await self._commands.renew(_lease_id(request), fields.get("ttl")):
+        asked = await self._body(request, Renewal)
+        if lease := await self._commands.renew(_lease_id(request), asked.ttl):
             return _json(lease)
         raise _no_such_lease()
 
@@ -151,19 +151,17 @@ class Admin:
             return Response(status_code=204)
         raise _no_such_lease()
 
-    async def _fields(
-        self, request: Request, required: tuple[str, ...], optional: tuple[str, ...]
-    ) -> dict[str, Any]:
+    async def _body(self, request: Request, shape: type[LeaseBody]) -> LeaseBody:
         body = b""
         with anyio.move_on_after(self._settings.body_timeout) as reading:
             async for chunk in request.stream():
-                if len(body := body + chunk) > lease_body.MAX_BYTES:
-                    limit = f"The body is over {lease_body.MAX_BYTES} bytes."
+                if len(body := body + chunk) > MAX_LEASE_BODY:
+                    limit = f"The body is over {MAX_LEASE_BODY} bytes."
                     raise _Problem(413, "body_too_large", limit)
         if reading.cancelled_caught:
             raise _Problem(408, "body_timeout", "The body stopped arriving.")
         try:
-            return lease_body.read_fields(body, required, optional)
+            return read_body(body, shape)
         except ValueError as error:
             raise _Problem(400, "bad_request", str(error)) from None
 

@@ -88,7 +88,7 @@ class Ollama:
         return Sample(Reading(TOTAL, TOTAL - sum(held.values()), own=0), (), processes=held)
 
     def watched(self, log=None):
-        consumer = Consumer("ollama", "ollama", str(self.client.base_url).rstrip("/"))
+        consumer = Consumer(name="ollama", kind="ollama", url=str(self.client.base_url).rstrip("/"))
         neighbours = Neighbours([consumer], self.sample, log)
         neighbours.refresh()
         return neighbours

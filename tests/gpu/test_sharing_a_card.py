@@ -153,6 +153,7 @@ async def test_a_lease_holds_memory_and_no_permit_until_it_is_released(log):
         assert (taken.status_code, now["in_flight"]) == (201, 0)
         assert (now["memory"]["leased_bytes"], now["leases"][0]["name"]) == (8 * GIB, "render")
         assert (await client.put(url, json={"ttl": "2h"})).json()["expires_in_ms"] > 3_600_000
+        assert "`ttl` is not usable" in (await client.put(url, json={"ttl": 0})).text
         assert (await client.put(url)).json()["expires_in_ms"] > 3_600_000
         assert (await client.delete(url)).status_code == 204
         assert (await call).status == 200
@@ -197,6 +198,8 @@ async def test_a_waiting_lease_whose_client_leaves_takes_nothing(log):
         ({"ttl": "1e30"}, 400, "`ttl`"),
         ({"wait": -1}, 400, "`wait`"),
         ({"name": ["x"]}, 400, "`name`"),
+        ({"name": " "}, 400, "`name`"),
+        ({"name": 5}, 400, "`name`"),
         ({"tll": 5}, 400, "'tll'"),
         ({"name": "x" * 5000}, 413, "4096"),
         ({"memory": "1TiB"}, 413, "GPU memory"),

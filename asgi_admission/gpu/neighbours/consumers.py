@@ -1,15 +1,22 @@
-"""The consumers file. No error repeats an address, which may hold a credential."""
+"""The `[consumers.*]` tables. No error repeats an address, which may hold a credential."""
 
 import difflib
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
 import httpx
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationError,
+)
 
 from ...config import units
 
@@ -18,43 +25,108 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-
-class ConsumersError(ValueError):
-    """Its message names the file, the entry and the key."""
-
-
-@dataclass(frozen=True, slots=True)
-class Consumer:
-    name: str
-    kind: str
-    url: str = field(default="", repr=False)  # this and the next two are whole URLs, or empty
-    unload: str = field(default="", repr=False)
-    busy: str = field(default="", repr=False)
-    unit: str = ""
-    user: bool = False
-    restore_after: float | None = None
-    can_coexist_with: frozenset[str] = frozenset()  # folded
-
-
-_REQUIRED = {
-    "ollama": ("url",),
-    "comfyui": ("url",),
-    "systemd": ("unit",),
-    "http": ("url", "unload"),
-}
-_ANY_KIND = ("kind", "url", "busy", "can_coexist_with")
+_REQUIRED = {"systemd": ("unit",), "http": ("url", "unload")}  # any other kind needs only `url`
 _ONLY_FOR = {"unload": "http", "unit": "systemd", "user": "systemd", "restore_after": "systemd"}
 # No wildcard, and nothing that systemctl would take for an option or a path.
-_UNIT = re.compile(r"\w[\w:.@\\-]{0,254}", re.ASCII)
+_UNIT = r"^[A-Za-z0-9_][A-Za-z0-9_:.@\\-]{0,254}$"
 _HOST = re.compile(r"[\w.:-]+", re.ASCII)
 _HAS_HOST = re.compile(r"\w+://|[^/?]*:\d+(/|$)")
+_NOT_A_TABLE = "each consumer must be a table, [consumers.NAME]"
 
 
-def load_consumers(path: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Consumer, ...]:
-    if isinstance(path, Mapping):  # the [consumers.*] tables of the settings' own file
-        return _consumers({"consumers": path})
+class ConsumersError(ValueError):
+    """Its message names the entry and the key."""
+
+
+def _url(text: str) -> httpx.URL:
     try:
-        return _consumers(tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig")))
+        return httpx.URL(text)
+    except httpx.InvalidURL:  # which is no ValueError
+        raise ValueError from None
+
+
+def _whole_url(text: str) -> httpx.URL:
+    url = _url(text if "://" in text else f"http://{text}")
+    is_port = url.port is None or 0 < url.port < 65536
+    if url.scheme not in ("http", "https") or not _HOST.fullmatch(url.host) or not is_port:
+        raise ValueError
+    return url
+
+
+def _base_url(text: str) -> str:
+    url = _whole_url(text)
+    # A bare port would be read as a host, and "http:/host" as the host "http".
+    if url.query or url.fragment or url.host.isdigit() or url.host in ("http", "https"):
+        raise ValueError
+    return str(url).rstrip("/")
+
+
+def _endpoint(text: str) -> str:
+    if re.search(r"\s", text):
+        raise ValueError
+    return str(_whole_url(text) if _HAS_HOST.match(text) else _url("/" + text.lstrip("/")))
+
+
+def _split(value: object) -> object:
+    return [item for item in value.split(",") if item] if isinstance(value, str) else value
+
+
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Endpoint = Annotated[_Text, AfterValidator(_endpoint)]
+_Name = Annotated[_Text, AfterValidator(units.folded)]
+_ANY_CASE = BeforeValidator(units.choice)
+
+
+class Consumer(BaseModel, frozen=True):
+    """A description ends the sentence "key ... takes". Once read, each address is a whole URL."""
+
+    name: str
+    kind: Annotated[Literal["ollama", "comfyui", "systemd", "http"], _ANY_CASE] = Field(
+        description="ollama, comfyui, systemd or http"
+    )
+    url: Annotated[_Text, AfterValidator(_base_url)] = Field(
+        "",
+        repr=False,
+        description='an http or https URL with no query, such as "http://127.0.0.1:8766"',
+    )
+    unload: _Endpoint = Field(
+        "", repr=False, description='a path such as "/api/unload", or a whole URL'
+    )
+    busy: _Endpoint = Field(
+        "", repr=False, description='a path such as "/api/busy", or a whole URL'
+    )
+    unit: Annotated[str, StringConstraints(strip_whitespace=True, pattern=_UNIT)] = Field(
+        "", description='the name of one unit, such as "whisper.service"'
+    )
+    user: Annotated[bool, _ANY_CASE] = Field(False, description="true or false")
+    restore_after: Annotated[float | None, BeforeValidator(units.duration)] = Field(
+        None, description='a duration such as "10m"'
+    )
+    can_coexist_with: Annotated[frozenset[_Name], BeforeValidator(_split)] = Field(
+        frozenset(), description='a list of names such as ["self"]'
+    )
+
+
+_KEYS = {key: field for key, field in Consumer.model_fields.items() if key != "name"}
+
+
+def load_consumers(
+    path: str | os.PathLike[str] | Mapping[str, object], *, is_config: bool = False
+) -> tuple[Consumer, ...]:
+    """With `is_config`, the file is also `CONFIG`, so its other keys are no mistake."""
+    if isinstance(path, Mapping):  # the setting holds the tables themselves
+        return read_consumers(path)
+    try:
+        document = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        entries: list[tuple[str, object]] = []
+        for written, table in document.items():
+            if is_config and not (units.folded(written) == "consumers" and isinstance(table, dict)):
+                continue
+            _known_key(written, ("consumers",))
+            if not isinstance(table, dict):
+                raise ConsumersError(_NOT_A_TABLE)
+            entries += table.items()
+        return _consumers(entries)
     except OSError as error:
         problem = f"cannot be read ({error.strerror})"
     except UnicodeDecodeError:
@@ -66,13 +138,12 @@ def load_consumers(path: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Co
     raise ConsumersError(f"{os.fspath(path)}: {problem}")
 
 
-def _consumers(document: Mapping[str, object]) -> tuple[Consumer, ...]:
-    entries: list[tuple[str, object]] = []
-    for written, table in document.items():
-        _known_key(written, ("consumers",))
-        if not isinstance(table, dict):
-            raise ConsumersError("each consumer must be a table, [consumers.NAME]")
-        entries += table.items()
+def read_consumers(table: Mapping[str, object]) -> tuple[Consumer, ...]:
+    """`table` is what stands under `consumers`: each entry by its name. Raises ConsumersError."""
+    return _consumers(table.items())
+
+
+def _consumers(entries: Collection[tuple[str, object]]) -> tuple[Consumer, ...]:
     found: list[Consumer] = []
     for name, entry in entries:
         try:
@@ -86,28 +157,46 @@ def _consumers(document: Mapping[str, object]) -> tuple[Consumer, ...]:
 
 
 def _consumer(name: str, entry: object) -> Consumer:
-    if not isinstance(entry, dict):
-        raise ConsumersError("each consumer must be a table, [consumers.NAME]")
+    if not isinstance(entry, Mapping):
+        raise ConsumersError(_NOT_A_TABLE)
     if units.folded(name) in ("", "self"):
         raise ConsumersError('needs another name ("self" stands for this server)')
-    values: dict[str, Any] = {}
+    given: dict[str, object] = {}
     for written, value in entry.items():
-        if (key := _known_key(written, _FORMS)) in values:
+        if (key := _known_key(written, _KEYS)) in given:
             raise ConsumersError(f"key {key!r} is given twice, in different spellings")
-        values[key] = _read(key, value)
-    kind = values.get("kind", "")
-    for key in ("kind", *_REQUIRED.get(kind, ())):
-        if key not in values:
-            raise ConsumersError(f"missing key {key!r}, which takes {_FORMS[key][1]}")
-    for key in values:
-        if key not in _ANY_KIND and _ONLY_FOR[key] != kind:
+        given[key] = value
+    try:
+        consumer = Consumer.model_validate({"name": name, **given})
+    except ValidationError as error:
+        bad_key = str(error.errors()[0]["loc"][0])
+    else:
+        return _completed(consumer, given)
+    raise _mistake(bad_key, given)  # out here, since pydantic's error holds the value
+
+
+def _completed(consumer: Consumer, given: Mapping[str, object]) -> Consumer:
+    kind = consumer.kind
+    for key in _REQUIRED.get(kind, ("url",)):
+        if key not in given:
+            raise _mistake(key, given)
+    for key in given:
+        if _ONLY_FOR.get(key, kind) != kind:
             raise ConsumersError(f"key {key!r} is only for the kind {_ONLY_FOR[key]}, not {kind}")
-    for key in ("unload", "busy"):
-        if values.get(key, "").startswith("/"):
-            if "url" not in values:
+    for key, path in (("unload", consumer.unload), ("busy", consumer.busy)):
+        if path.startswith("/"):
+            if not consumer.url:
                 raise ConsumersError(f"key {key!r} is a path, so add 'url' or give a whole URL")
-            values[key] = values["url"] + values[key]
-    return Consumer(name, **values)
+            consumer = consumer.model_copy(update={key: consumer.url + path})
+    return consumer
+
+
+def _mistake(key: str, given: Mapping[str, object]) -> ConsumersError:
+    field = _KEYS[key]
+    if key not in given:
+        return ConsumersError(f"missing key {key!r}, which takes {field.description}")
+    shown = f", not {given[key]!r}" if field.repr else ""
+    return ConsumersError(f"key {key!r} takes {field.description}{shown}")
 
 
 def _check_distinct(one: Consumer, other: Consumer) -> None:
@@ -128,79 +217,3 @@ def _known_key(written: str, known: Collection[str]) -> str:
     nearest = difflib.get_close_matches(key, known, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected {', '.join(known)}"
     raise ConsumersError(f"unknown key {written!r}; {hint}")
-
-
-def _read(key: str, value: object) -> object:
-    form, accepted = _FORMS[key]
-    try:
-        return form(value)
-    except (ValueError, httpx.InvalidURL):
-        shown = "" if key in ("url", "unload", "busy") else f", not {value!r}"
-        raise ConsumersError(f"key {key!r} takes {accepted}{shown}") from None
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError
-    return value.strip()
-
-
-def _kind(value: object) -> str:
-    if (kind := units.folded(_text(value))) not in _REQUIRED:
-        raise ValueError
-    return kind
-
-
-def _whole_url(text: str) -> httpx.URL:
-    url = httpx.URL(text if "://" in text else f"http://{text}")
-    is_port = url.port is None or 0 < url.port < 65536
-    if url.scheme not in ("http", "https") or not _HOST.fullmatch(url.host) or not is_port:
-        raise ValueError
-    return url
-
-
-def _base_url(value: object) -> str:
-    url = _whole_url(_text(value))
-    # A bare port would be read as a host, and "http:/host" as the host "http".
-    if url.query or url.fragment or url.host.isdigit() or url.host in ("http", "https"):
-        raise ValueError
-    return str(url).rstrip("/")
-
-
-def _endpoint(value: object) -> str:
-    text = _text(value)
-    if re.search(r"\s", text):
-        raise ValueError
-    return str(_whole_url(text) if _HAS_HOST.match(text) else httpx.URL("/" + text.lstrip("/")))
-
-
-def _unit(value: object) -> str:
-    if not _UNIT.fullmatch(unit := _text(value)):
-        raise ValueError
-    return unit
-
-
-def _flag(value: object) -> bool:
-    word = str(value).strip().lower()
-    if word not in ("true", "yes", "1", "false", "no", "0"):
-        raise ValueError
-    return word in ("true", "yes", "1")
-
-
-def _names(value: object) -> frozenset[str]:
-    items = [item for item in value.split(",") if item] if isinstance(value, str) else value
-    if not isinstance(items, list):
-        raise ValueError
-    return frozenset(units.folded(_text(item)) for item in items)
-
-
-_FORMS: dict[str, tuple[Callable[[object], object], str]] = {
-    "kind": (_kind, "ollama, comfyui, systemd or http"),
-    "url": (_base_url, 'an http or https URL with no query, such as "http://127.0.0.1:8766"'),
-    "unload": (_endpoint, 'a path such as "/api/unload", or a whole URL'),
-    "busy": (_endpoint, 'a path such as "/api/busy", or a whole URL'),
-    "unit": (_unit, 'the name of one unit, such as "whisper.service"'),
-    "user": (_flag, "true or false"),
-    "restore_after": (units.duration, 'a duration such as "10m"'),
-    "can_coexist_with": (_names, 'a list of names such as ["self"]'),
-}

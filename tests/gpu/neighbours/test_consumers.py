@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from asgi_admission.gpu.neighbours import Consumer, ConsumersError, load_consumers
+from asgi_admission.gpu.neighbours import Consumer, ConsumersError, load_consumers, read_consumers
 from tests.processes import ROOT
 
 FILE = """\
@@ -25,14 +25,16 @@ can_coexist_with = ["self"]
 """
 VOICE = "http://127.0.0.1:8766"
 CONSUMERS = (
-    Consumer("ollama", "ollama", "http://127.0.0.1:11434"),
-    Consumer("whisper", "systemd", unit="whisper-server.service", user=True, restore_after=600),
+    Consumer(name="ollama", kind="ollama", url="http://127.0.0.1:11434"),
     Consumer(
-        "voice",
-        "http",
-        VOICE,
-        f"{VOICE}/api/unload",
-        f"{VOICE}/api/busy",
+        name="whisper", kind="systemd", unit="whisper-server.service", user=True, restore_after=600
+    ),
+    Consumer(
+        name="voice",
+        kind="http",
+        url=VOICE,
+        unload=f"{VOICE}/api/unload",
+        busy=f"{VOICE}/api/busy",
         can_coexist_with=frozenset({"self"}),
     ),
 )
@@ -69,6 +71,9 @@ def test_the_file_in_the_manual_is_read(load):
         ('"/api/busy"', '"127.0.0.1:8766/api/busy"'),
         ('["self"]', '"Self"'),
         ("true", '"True"'),
+        ("true", "1"),
+        ("true", '" yes "'),
+        ('"whisper-server.service"', '" whisper-server.service "'),
     ],
 )
 def test_other_spellings_mean_the_same(load, usual, other):
@@ -104,6 +109,7 @@ def test_other_spellings_mean_the_same(load, usual, other):
         (VOICE, "http:/127.0.0.1", "key 'url' takes"),
         (VOICE, "http://127.0.0.1:87660", "key 'url' takes"),
         (VOICE, "http://", "key 'url' takes"),
+        ("user = true", 'name = "other"', "unknown key 'name'"),
         ('"systemd"', "systemd", "is not valid TOML: Invalid value (at line 6"),
     ],
 )
@@ -129,3 +135,21 @@ def test_a_credential_is_not_repeated(load):
         load(FILE.replace(VOICE, "http://me:secret@127.0.0.1:port"))
     assert "secret" not in str(raised.value)
     assert raised.value.__context__ is None
+
+
+def test_a_table_is_read_as_a_file_is():
+    ollama = {"Kind": "ollama", "url": "127.0.0.1:11434/"}
+    assert read_consumers({"ollama": ollama}) == CONSUMERS[:1]
+    with pytest.raises(ConsumersError, match=r"^\[consumers.twin\]: has the same 'url'"):
+        read_consumers({"ollama": ollama, "twin": ollama})
+
+
+def test_only_a_file_that_is_also_the_config_may_have_other_keys(tmp_path):
+    path = tmp_path / "admission.toml"
+    path.write_text(f'policy = "fair"\n[classes.batch]\npriority = 10\n{FILE}')
+    assert load_consumers(path, is_config=True) == CONSUMERS
+    with pytest.raises(ConsumersError, match="unknown key 'policy'"):
+        load_consumers(path)
+    path.write_text(FILE.replace("unload =", "unlaod ="))
+    with pytest.raises(ConsumersError, match="unknown key 'unlaod'"):
+        load_consumers(path, is_config=True)

@@ -13,7 +13,7 @@ from .stand_ins import MIB
 
 
 def seen(name, mib, idle_since=1, coexists=(), **look):
-    consumer = Consumer(name, "http", can_coexist_with=frozenset(coexists))
+    consumer = Consumer(name=name, kind="http", can_coexist_with=frozenset(coexists))
     residency = Residency(None, "no figures") if mib is None else Residency(mib * MIB)
     return Seen(consumer, Look(**look), residency, idle_since)
 
