@@ -14,6 +14,7 @@ from .config.settings import SettingsError, unknown_variables
 from .engines.link import EngineLink, find_engine
 from .gpu.device import MemoryReading
 from .gpu.reclaim import OnPressure
+from .gpu.watch import HUNG_SECONDS, STARTING_PATIENCE
 from .process.concurrency import running_future, running_loop
 from .request.classify import Classify
 from .request.context import current, put_in_state
@@ -104,14 +105,23 @@ class AdmissionMiddleware:
                 await runtime.stop()
             await send(message)
 
+        await self._check_device(HUNG_SECONDS)
         if isinstance(error := self._configuration, SettingsError):
             await receive()
             await send({"type": "lifespan.startup.failed", "message": f"asgi-admission: {error}"})
             raise SettingsError(str(error))
         await self.app(scope, receive, watching_send)
 
+    async def _check_device(self, patience: float) -> None:
+        if isinstance(configuration := self._configuration, Configuration):
+            try:
+                await configuration.check_device(patience)
+            except SettingsError as error:
+                self._configuration = error
+
     async def _start(self, scope: Scope) -> None:
         """At the end of the start-up; without a lifespan, at the first request."""
+        await self._check_device(STARTING_PATIENCE)
         if isinstance(configuration := self._configuration, SettingsError):
             raise SettingsError(str(configuration))
         while self._runtime is None:

@@ -16,6 +16,7 @@ from .admin.status import Status
 from .config.routes import WELL_KNOWN_INFERENCE, Routes, route_path
 from .controller import Controller
 from .engines.link import EngineLink
+from .gpu.watch import Threads
 from .gpu.wiring import Gpu
 from .process import sigterm, workers
 from .process.concurrency import clock_of, off_the_loop
@@ -82,7 +83,7 @@ class Runtime:
         status = Status(self.services, identity, gpu.watch, gpu.evictor, self._leases, self._link)
         self._admin = Admin(status, commands)
         # It must not refer to us, or it would keep the app from being collected.
-        self.stop_threads = functools.partial(_stop, gpu, self._link)
+        self.stop_threads = functools.partial(_stop, gpu.threads, self._link)
 
     async def start(self) -> None:
         self._engine.on_reading = lambda queue: self.controller.step(
@@ -98,6 +99,7 @@ class Runtime:
         sigterm.stop_listening(self.controller)
         if self._leases is not None:
             self._leases.release_all()
+        self._gpu.stop()
         self.stop_threads()
         with anyio.CancelScope(shield=True):
             if self._link is not None:
@@ -152,6 +154,6 @@ class Runtime:
         )
 
 
-def _stop(*parts: "Gpu | StoreLink | None") -> None:
+def _stop(*parts: Threads | StoreLink | None) -> None:
     for part in filter(None, parts):
         part.stop()

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .config.settings import PREFIX, Settings, SettingsError, origins
 from .config.shown import shown
 from .engines.link import EngineLink
-from .gpu.device import Device, DeviceError, MemoryReading, Monitor, open_device
+from .gpu.device import Device, DeviceError, MemoryReading, Monitor, NvmlInBackground, open_device
 from .gpu.reclaim import OnPressure
+from .process.concurrency import running_loop
 from .process.workers import declared_workers
 from .request.classify import Classify
 from .scheduler.core import Gate
@@ -90,8 +91,15 @@ class Configuration:
             return Monitor(self.hooks.memory_monitor)
         if self.settings.memory == "off":
             return None
+        if self.settings.memory == "nvml" and running_loop() is not None:
+            return NvmlInBackground()
         with _blaming("memory", DeviceError):
             return open_device(self.settings.memory)
+
+    async def check_device(self, patience: float) -> None:
+        if isinstance(self.device, NvmlInBackground):
+            with _blaming("memory", DeviceError):
+                await self.device.check(patience)
 
     def _read_need(self) -> "Need | None":
         if self.device is None and self.settings.model is None:

@@ -4,8 +4,9 @@ import asyncio
 import secrets
 import threading
 import time
+import weakref
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
@@ -76,6 +77,7 @@ class Leases:
     def __init__(self, controller: Controller, reclaimer: Reclaimer, log: Log) -> None:
         self._controller, self._reclaimer, self._log = controller, reclaimer, log
         self._held: dict[str, _Lease] = {}
+        weakref.finalize(self, _cancel_timers, self._held)  # for an app with no lifespan
 
     async def take(self, ticket: Ticket, ttl: float, wait: float) -> LeaseRow | None:
         """None if it is refused, and the ticket says why."""
@@ -102,8 +104,9 @@ class Leases:
                 lease.timer.cancel()
             lease.ttl = ttl or lease.ttl
             lease.expires = time.monotonic() + lease.ttl
-            lease.timer = threading.Timer(lease.ttl, self._expire, (lease_id, lease.expires))
-            lease.timer.daemon = True
+            arguments = (weakref.WeakMethod(self._expire), lease_id, lease.expires)
+            lease.timer = threading.Timer(lease.ttl, _call_if_alive, arguments)
+            lease.timer.name, lease.timer.daemon = "admission-lease", True
             lease.timer.start()
             return _row(lease_id, lease)
 
@@ -134,6 +137,17 @@ class Leases:
         with self._controller.lock:
             if (lease := self._held.get(lease_id)) and lease.expires == expires:
                 self.release(lease_id, "expired")
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Any]", *arguments: object) -> None:
+    if alive := method():
+        alive(*arguments)
+
+
+def _cancel_timers(held: dict[str, _Lease]) -> None:
+    for lease in held.values():
+        if lease.timer is not None:
+            lease.timer.cancel()
 
 
 def _row(lease_id: str, lease: _Lease) -> LeaseRow:

@@ -144,7 +144,7 @@ class Status:
         return {"store": self.link.store.name, "pool": pool, "available": sharing.mode == "store"}
 
     def _memory(self, pool: Pool) -> dict[str, Any] | None:
-        if self.watch is None:
+        if self.watch is None or not self.watch.is_in_use:
             return None
         reading = self.watch.latest and self.watch.latest.reading
         return {

@@ -1,9 +1,15 @@
 """What a source of memory readings gives, how one is opened, and the one that a user writes."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import anyio
+
+from ..process.concurrency import in_background
 from ..scheduler.memory import Reading
 
 
@@ -71,6 +77,31 @@ def open_device(kind: Literal["nvml", "mlx"]) -> Device:
     from .nvml import Nvml
 
     return Nvml()
+
+
+class NvmlInBackground:
+    """NVML for whoever is on an event loop: its start can take seconds, or never end."""
+
+    name = "nvml"
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._opening: Future[Device] | None = None
+
+    async def check(self, patience: float) -> None:
+        """Raises DeviceError if it is known by then that the driver cannot be used."""
+        with anyio.move_on_after(patience):
+            await asyncio.wrap_future(self._open())
+
+    def sample(self) -> Sample:
+        if error := self._open().exception():
+            raise DeviceError(str(error))  # a new one, since each raise makes a traceback longer
+        return self._open().result().sample()
+
+    def _open(self) -> Future[Device]:
+        with self._lock:
+            self._opening = self._opening or in_background("driver", lambda: open_device("nvml"))
+            return self._opening
 
 
 def format_size(size: int) -> str:

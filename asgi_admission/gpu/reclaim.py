@@ -16,7 +16,7 @@ from ..process.concurrency import in_background, running_future
 from ..scheduler.memory import Memory
 from ..scheduler.ticket import State, Ticket
 from ..telemetry.log import Log
-from .watch import Watch
+from .watch import Threads, Watch
 
 OnPressure = Callable[[int], Awaitable[None] | None]
 
@@ -110,19 +110,14 @@ class Evictor:
         self.neighbours = neighbours
         self.turn: Callable[[], AbstractContextManager[bool]] = lambda: contextlib.nullcontext(True)
         self._measure, self._controller, self._log = measure, controller, log
-        self._wake, self._stopped = threading.Event(), threading.Event()
+        self._wake = threading.Event()
         self._first_survey = running_future()
         self._short: list[Ticket] = []
         self._surveyed_at = -math.inf
 
-    def start(self) -> None:
+    def start(self, threads: Threads) -> None:
         self._controller.observers.append(self._gate_changed)
-        in_background("neighbours", self._run)
-
-    def stop(self) -> None:
-        self._stopped.set()
-        self._wake.set()
-        self.neighbours.close()
+        threads.repeat("neighbours", self._step, self._wake)
 
     async def first_survey(self) -> None:
         """It is bounded, as every survey is."""
@@ -137,17 +132,15 @@ class Evictor:
         if gate.memory is not None and (gate.memory.promised or gate.has_waiters):
             self.neighbours.memory_was_needed()
 
-    def _run(self) -> None:
-        while not self._stopped.is_set():
-            self._wake.clear()
-            short, self._short = self._short, []
-            try:
-                if time.monotonic() >= self._surveyed_at + (_RECENT if short else _SURVEY_PAUSE):
-                    self._survey()
-                self._evict(short) if short else self.neighbours.restore_due()
-            except Exception as error:
-                self._log.warn("eviction_failed", "The neighbours could not be handled.", error)
-            self._wake.wait(max(_RECENT, self._surveyed_at + _SURVEY_PAUSE - time.monotonic()))
+    def _step(self) -> float:
+        short, self._short = self._short, []
+        try:
+            if time.monotonic() >= self._surveyed_at + (_RECENT if short else _SURVEY_PAUSE):
+                self._survey()
+            self._evict(short) if short else self.neighbours.restore_due()
+        except Exception as error:
+            self._log.warn("eviction_failed", "The neighbours could not be handled.", error)
+        return max(_RECENT, self._surveyed_at + _SURVEY_PAUSE - time.monotonic())
 
     def _survey(self) -> None:
         self._surveyed_at = time.monotonic()
@@ -206,18 +199,14 @@ class Reclaimer:
         self._watch, self._controller, self._memory, self._log = watch, controller, memory, log
         self._pressure = Pressure(hook, watch, controller, memory, log) if hook else None
         self._evictor = evictor
-        self._wake, self._stopped = threading.Event(), threading.Event()
+        self._wake = threading.Event()
         self._turned_away: tuple[Ticket, asyncio.AbstractEventLoop] | None = None
         self._is_busy = False
 
-    def start(self) -> None:
+    def start(self, threads: Threads) -> None:
         if self._pressure is not None or self._evictor is not None:
             self._controller.observers.append(self._gate_changed)
-            in_background("reclaim", self._run)
-
-    def stop(self) -> None:
-        self._stopped.set()
-        self._wake.set()
+            threads.repeat("reclaim", self._step, self._wake, _SHORTEST_PAUSE)
 
     def note_refusal(self, ticket: Ticket, request_id: str | None) -> None:
         if ticket.refusal == "insufficient_memory":
@@ -261,14 +250,12 @@ class Reclaimer:
         if gate.has_waiters and not self._is_busy and gate.queue.short_of_memory():
             self._wake.set()
 
-    def _run(self) -> None:
-        while not self._stopped.wait(_SHORTEST_PAUSE):
-            self._wake.clear()
-            try:
-                self._reclaim()
-            except Exception as error:
-                self._log.warn("pressure_hook_failed", "No room could be made.", error)
-            self._wake.wait(_RETRY_PAUSE if self._is_busy else None)
+    def _step(self) -> float | None:
+        try:
+            self._reclaim()
+        except Exception as error:
+            self._log.warn("pressure_hook_failed", "No room could be made.", error)
+        return _RETRY_PAUSE if self._is_busy else None
 
     def _reclaim(self) -> None:
         with self._controller.lock:

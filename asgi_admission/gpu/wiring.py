@@ -1,14 +1,13 @@
 """Builds the parts that the settings ask for, and starts and stops them."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..controller import Controller
 from ..telemetry.log import Log
-from .device import Device, DeviceError, open_device
+from .device import Device, NvmlInBackground
 from .reclaim import Evictor, OnPressure, Reclaimer
-from .watch import Watch
+from .watch import Threads, Watch
 
 if TYPE_CHECKING:
     from .neighbours import Consumer
@@ -23,18 +22,19 @@ class Gpu:
         controller: Controller,
         log: Log,
     ) -> None:
-        memory = controller.gate.memory
+        memory, self.threads = controller.gate.memory, Threads()
         if device is None and consumers is not None:
-            with contextlib.suppress(DeviceError):  # only to show what the neighbours hold
-                device = open_device("nvml")
-        watch = self.watch = Watch(device, controller, memory, log) if device else None
+            device = NvmlInBackground()  # only to show what the neighbours hold
+        watch = self.watch = (
+            Watch(device, controller, memory, log, self.threads) if device else None
+        )
 
         self.evictor: Evictor | None = None
         if consumers is not None:
             from .neighbours import Neighbours
 
             sample = watch.sample if watch else lambda: None
-            neighbours = Neighbours(consumers, sample, log)
+            neighbours = Neighbours(consumers, sample, log, self.threads.stopped)
             self.evictor = Evictor(neighbours, sample, controller, log)
             if memory is not None:
                 memory.leases.processes_of = neighbours.processes_of
@@ -48,9 +48,9 @@ class Gpu:
             await self.watch.start()
         for part in (self.evictor, self.reclaimer):
             if part is not None:
-                part.start()
+                part.start(self.threads)
 
     def stop(self) -> None:
-        for part in (self.reclaimer, self.evictor, self.watch):
-            if part is not None:
-                part.stop()
+        self.threads.stop()
+        if self.watch is not None:
+            self.watch.release_readers()

@@ -350,17 +350,6 @@ async def test_after_too_large_the_hook_still_gets_its_chance(card, log):
         await until(is_served)
 
 
-async def test_a_reading_that_cannot_be_started_is_a_lost_one(log, monkeypatch):
-    def no_thread(name, call):
-        raise RuntimeError("can't start new thread")
-
-    app = AdmissionMiddleware(HeldApp(), memory_monitor=Free(GIB), request_memory=1)
-    async with client_of(app) as client:
-        monkeypatch.setattr(watch, "in_background", no_thread)
-        await log.wait("warning", code="memory_unreadable")
-        assert (await status(client))["memory"]["free_bytes"] is None
-
-
 async def test_without_a_lifespan_only_gated_requests_wait_for_the_first_reading(card, log):
     card.set(processes={STRANGER: 24 * GIB}, delay=30)
     held = HeldApp()

@@ -197,14 +197,16 @@ class Neighbours:
         consumers: Iterable[Consumer],
         sample: Callable[[], Sample | None],
         log: Log | None = None,
+        closed: threading.Event | None = None,
     ) -> None:
+        """`closed` ends the wait for an eviction. Nothing is evicted or started after it."""
         self.protected: Callable[[], Collection[str]] = tuple  # the names of live leases
         self._kinds = {consumer.name: kind_of(consumer) for consumer in consumers}
         self._log = log
         self._survey = Survey(self._kinds, sample, PROBE_SECONDS)
         self._restorer = Restorer(EVICTION_SECONDS, COOL_DOWN_SECONDS, log)
         self._cool_at = dict.fromkeys(self._kinds, 0.0)
-        self._closed = threading.Event()
+        self._closed = closed or threading.Event()
 
     def refresh(self) -> None:
         """Blocks."""
@@ -245,10 +247,6 @@ class Neighbours:
         """Blocks."""
         if not self._closed.is_set():
             self._restorer.restore_due(self._survey.snapshot)
-
-    def close(self) -> None:
-        """Ends the wait for an eviction. Nothing is evicted or started after it."""
-        self._closed.set()
 
     def _plan(self, missing: int, holder: str, tried: Collection[str]) -> Plan:
         now = time.monotonic()

@@ -35,8 +35,8 @@ def events(log):
 def watch(street, events):
     """Makes the Neighbours of the street as it is now, and refreshes them once."""
 
-    def watch(sample=street.sample):
-        neighbours = Neighbours(load_consumers(street.write()), sample, events.log)
+    def watch(sample=street.sample, closed=None):
+        neighbours = Neighbours(load_consumers(street.write()), sample, events.log, closed)
         neighbours.refresh()
         return neighbours
 

@@ -207,11 +207,11 @@ def test_a_lease_spares_its_consumer(street, watch, events):
 def test_closing_ends_the_wait(street, watch, events):
     stubborn = street.add("stubborn", holds=MIB, on_unload="hang")
     street.add("willing", holds=MIB)
-    neighbours = watch()
+    neighbours = watch(closed=(closed := threading.Event()))
     evicting = threading.Thread(target=neighbours.evict_for, args=[lambda: MIB])
     evicting.start()
     eventually(stubborn.requests)
     assert neighbours.describe()["consumers"]["stubborn"]["resident_bytes"] == MIB
-    neighbours.close()
+    closed.set()
     evicting.join(5)
     assert events.results() == [("stubborn", "interrupted")]
