@@ -12,6 +12,8 @@ import anyio
 from ..process.concurrency import in_background
 from ..scheduler.memory import Reading
 
+IMPOSSIBLE_SIZE = 1 << 60  # and above: a driver says "not available" with all bits set
+
 
 class DeviceError(Exception):
     """Its message names the cause, and is fit for a log."""
@@ -29,7 +31,6 @@ class Card:
 class Sample:
     reading: Reading
     cards: tuple[Card, ...]  # those that the reading stands for, the tightest first
-    reusable: int = 0  # the part of `reading.free` that is this process's cache
     # Bytes on the tightest card by PID, as the driver names them. None is unknown.
     processes: Mapping[int, int | None] | None = None
     why_no_processes: str | None = None
@@ -60,6 +61,8 @@ class Monitor:
         answer = self._monitor()
         if not isinstance(answer, MemoryReading) or not 0 <= answer.free <= answer.total > 0:
             raise DeviceError("memory_monitor must return a MemoryReading with 0 <= free <= total")
+        if answer.total >= IMPOSSIBLE_SIZE:
+            raise DeviceError(f"memory_monitor gives an impossible total, {answer.total}")
         total, free = int(answer.total), int(answer.free)
         return Sample(
             Reading(total, free, own=total - free),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 import pynvml
 
-from .device import DeviceError
+from .device import IMPOSSIBLE_SIZE, DeviceError
 
 # The second is no NVMLError.
 DRIVER_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
@@ -140,6 +140,7 @@ def _instances(card: Gpu) -> Iterator[Gpu]:
         )
 
 
+_ALL_ONES_32 = 2**32 - 1
 _NO_SUCH_CALL = (
     pynvml.NVMLError_FunctionNotFound,
     pynvml.NVMLError_ArgumentVersionMismatch,
@@ -164,7 +165,7 @@ def device_memory(gpu: Gpu) -> CardMemory:
     except (*_NO_SUCH_CALL, pynvml.NVMLError_NotSupported):
         info = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle)
         return CardMemory(info.total, info.free)
-    return CardMemory(info.total, info.free, info.reserved)
+    return CardMemory(info.total, info.free, _known(info.reserved) or 0)
 
 
 def system_memory() -> CardMemory:
@@ -189,12 +190,16 @@ def processes_on(gpu: Gpu) -> Processes:
 
     # A process that is in several lists has its whole figure in each.
     merged: dict[int, int | None] = {}
-    for entry in entries:
-        figures = (merged.get(entry.pid), entry.usedGpuMemory)
+    for entry in (entry for entry in entries if entry.pid != _ALL_ONES_32):
+        figures = (merged.get(entry.pid), _known(entry.usedGpuMemory))
         merged[entry.pid] = max((size for size in figures if size is not None), default=None)
     if not any(merged.values()) and "microsoft" in platform.release().lower():
         return Processes(None, "WSL gives no figures for each process")
     return Processes(merged)
+
+
+def _known(size: int | None) -> int | None:
+    return None if size is None or size == _ALL_ONES_32 or size >= IMPOSSIBLE_SIZE else size
 
 
 def _running(kind: str, gpu: Gpu) -> list[Any]:

@@ -25,20 +25,31 @@ class Mlx:
 
     def sample(self) -> Sample:
         try:
+            before = self._held()
             device = self._core.device_info() if hasattr(self._core, "device_info") else {}
             limit = self._core.get_memory_limit()
-            active = self._core.get_active_memory()
-            cached = self._core.get_cache_memory()
             system = psutil.virtual_memory()
+            after = self._held()
         except Exception as error:
             raise DeviceError(f"MLX cannot read its memory: {error}") from error
+        # The lesser figures, so that bytes that were freed meanwhile are not both held and free.
+        active, cached = map(min, before, after)
         ceilings = [device[key] for key in _CEILINGS if device.get(key)] or [system.total]
         total = min(limit or system.total, *ceilings)
         unclaimed = device.get("free_memory", system.available)  # the first, on a CUDA card
         free = max(0, min(total - active, unclaimed + cached))
         return Sample(
-            Reading(total, free, own=active, own_is_exact=True),
+            Reading(
+                total,
+                free,
+                own=active,
+                own_is_exact=True,
+                reusable=min(cached, free),
+                is_steady=before == after,
+            ),
             (Card(self.name, device.get("device_name", "MLX"), total, free),),
-            reusable=min(cached, free),
             why_no_processes="MLX gives no figures for each process",
         )
+
+    def _held(self) -> tuple[int, int]:
+        return self._core.get_active_memory(), self._core.get_cache_memory()

@@ -11,7 +11,7 @@ import psutil
 import pynvml
 
 from ..scheduler.memory import Reading
-from .device import Card, DeviceError, Sample
+from .device import IMPOSSIBLE_SIZE, Card, DeviceError, Sample
 from .driver import (
     DRIVER_ERRORS,
     CardMemory,
@@ -45,6 +45,8 @@ class Owners:
 
 
 def _owner(pid: int) -> Owner:
+    if not psutil.pid_exists(pid):  # `Process` would take a thread's number for a process
+        return Owner.UNKNOWN
     ancestor = pid
     for _ in range(_DEEPEST_FAMILY):
         if ancestor == os.getpid():
@@ -121,6 +123,7 @@ class _Look:
     processes: Processes
     owners: Mapping[int, Owner]
     torch: Held | None
+    is_steady: bool
 
     @property
     def usable(self) -> int:
@@ -141,11 +144,6 @@ class _Look:
     @property
     def has_our_memory(self) -> bool:
         return any(size != 0 for size in self._sizes(Owner.OURS)) or any(self.torch or ())
-
-    @property
-    def own_may_be_cache(self) -> bool:
-        listed = self.processes.bytes_by_pid or {}
-        return self.torch is None and listed.get(os.getpid()) is not None
 
     def own(self) -> tuple[int, bool]:
         """The bytes, and whether they were measured."""
@@ -193,26 +191,39 @@ class Nvml:
                 tightest.free,
                 own=sum(look.own()[0] for look in counted),
                 own_is_exact=len(counted) == 1 and tightest.own()[1],
-                own_may_be_cache=any(look.own_may_be_cache for look in counted),
+                # Whichever PID it is listed under: ours, a child's, the host's or none.
+                own_may_be_cache=any(look.torch is None for look in counted),
                 strangers=tightest.strangers(),
+                reusable=tightest.reusable if tightest.torch else None,
+                is_steady=all(look.is_steady for look in counted),
             ),
             tuple(Card(c.gpu.id, c.gpu.name, c.memory.total, c.free) for c in counted),
-            tightest.reusable,
             tightest.processes.bytes_by_pid,
             tightest.processes.why_none,
         )
 
     def _look(self) -> list[_Look]:
-        # The app allocates meanwhile. With what is ours read first and what is free read after,
-        # bytes taken in between are counted twice for a moment, and never missed.
-        before = self._held_by_torch()
-        processes = [processes_on(gpu) for gpu in self._gpus]
+        # Memory is taken and freed meanwhile. What each holds is read before and after what is
+        # free, and the lesser figure counts, so that no byte is seen as both held and free.
+        torch_before = self._held_by_torch()
+        before = [processes_on(gpu) for gpu in self._gpus]
         memories = [self._memory(gpu) for gpu in self._gpus]
-        after = self._held_by_torch()
-        owners = self._owners.of(pid for found in processes for pid in found.bytes_by_pid or ())
+        after = [processes_on(gpu) for gpu in self._gpus]
+        torch_after = self._held_by_torch()
+        owners = self._owners.of(pid for found in after for pid in found.bytes_by_pid or ())
+        if os.getpid() not in owners and any(map(any, (torch_before or {}).values())):
+            # We hold memory and are not listed, so these are the host's PIDs, and match by chance.
+            owners = dict.fromkeys(owners, Owner.UNKNOWN)
         return [
-            _Look(gpu, memory, found, owners, _held_throughout(gpu, before, after))
-            for gpu, memory, found in zip(self._gpus, memories, processes, strict=True)
+            _Look(
+                gpu,
+                memory,
+                _listed_throughout(first, last),
+                owners,
+                _held_throughout(gpu, torch_before, torch_after),
+                is_steady=(first, torch_before) == (last, torch_after),
+            )
+            for gpu, memory, first, last in zip(self._gpus, memories, before, after, strict=True)
         ]
 
     def _memory(self, gpu: Gpu) -> CardMemory:
@@ -223,7 +234,9 @@ class Nvml:
             if may_be_unified and isinstance(error, pynvml.NVMLError_NotSupported):
                 return system_memory()
             raise DeviceError(f"NVML cannot read the memory of {gpu.id}: {error}") from error
-        if not 0 <= memory.free <= memory.total > memory.reserved:
+        if not (
+            0 <= memory.free <= memory.total and memory.reserved < memory.total < IMPOSSIBLE_SIZE
+        ):
             raise DeviceError(f"NVML gives impossible figures for {gpu.id}: {memory}")
         self._with_own_memory.add(gpu.id)
         return memory
@@ -235,10 +248,19 @@ class Nvml:
             raise DeviceError(f"PyTorch cannot say what it has cached: {error}") from error
 
 
+def _listed_throughout(before: Processes, after: Processes) -> Processes:
+    if before.bytes_by_pid is None or after.bytes_by_pid is None:
+        return after
+    least: dict[int, int | None] = {}
+    for pid, size in after.bytes_by_pid.items():
+        earlier = before.bytes_by_pid.get(pid, 0)
+        least[pid] = None if size is None or earlier is None else min(size, earlier)
+    return Processes(least)
+
+
 def _held_throughout(
     gpu: Gpu, before: Mapping[str, Held] | None, after: Mapping[str, Held] | None
 ) -> Held | None:
-    """A cache that was emptied or filled during the driver's calls may be in its free figure."""
     if before is None or after is None or gpu.id not in before:
         return None
-    return Held(before[gpu.id].allocated, min(before[gpu.id].cached, after[gpu.id].cached))
+    return Held(*map(min, before[gpu.id], after[gpu.id]))

@@ -16,6 +16,7 @@ from ..process.concurrency import in_background, running_future
 from ..scheduler.memory import Memory
 from ..scheduler.ticket import State, Ticket
 from ..telemetry.log import Log
+from .device import format_size
 from .watch import Threads, Watch
 
 OnPressure = Callable[[int], Awaitable[None] | None]
@@ -229,6 +230,9 @@ class Reclaimer:
                 if ticket.could_not_wait
                 else "Its wait ended before room was made."
             )
+        if ticket.lease is not None and reading and reading.reusable:
+            cached = format_size(reading.reusable)
+            why += f" This server has cached {cached}, which a lease cannot use."
         return {
             "code": "insufficient_memory",
             "message": why,

@@ -20,6 +20,8 @@ class Reading:
     own_is_exact: bool = False
     own_may_be_cache: bool = False  # its allocator is one that we cannot ask
     strangers: Mapping[int, int] = field(default_factory=dict)  # by PID, those known not to be us
+    reusable: int | None = None  # the part of `free` that is this process's cache, if it has one
+    is_steady: bool = True  # nothing was seen to change while it was read
 
 
 _RESTING_SECONDS = 0.25  # an app frees a request's memory a moment after its last chunk
@@ -78,7 +80,10 @@ class Promises:
             self._ended_at, self._has_rested = now, False
 
     def observe(self, level: int, now: float) -> None:
+        """`now` is when the reading began."""
         rise = 0 if self._level is None else level - self._level
+        # A level from before a request ended may show that one's memory, not its successor's.
+        most_taken = self.taken if now < self._ended_at else self.promised
         self._level, self._growth = level, self._growth + max(0, rise)
         if not self._growth_at and now >= self._ended_at + _RESTING_SECONDS:
             if not self._has_rested and self.above_rest > 0:
@@ -92,7 +97,7 @@ class Promises:
         self._unexplained = max(
             0, self._unexplained + min(0, rise), self.above_rest - self.promised
         )
-        self.taken = min(self.promised, self.above_rest)
+        self.taken = min(most_taken, self.above_rest)
         if self._unexplained or now < self._left_behind_at + _MEMORY_OF_LEFTOVERS:
             self.taken = min(self.taken, self._covered_by_growth())
 
@@ -141,7 +146,7 @@ class Leased:
         del self._leases[ticket]
         self.promised -= ticket.claim.memory or 0
 
-    def observe(self, levels: Mapping[int, int]) -> None:
+    def observe(self, levels: Mapping[int, int], is_steady: bool) -> None:
         """What each process holds, beyond what requests have taken."""
         self._levels = levels
         spoken_for = dict.fromkeys(levels, 0)
@@ -149,8 +154,9 @@ class Leased:
         for ticket, lease in reversed(self._leases.items()):
             lease.lowest = {pid: min(now, lease.lowest.get(pid, 0)) for pid, now in levels.items()}
             growth = {pid: now - lease.lowest[pid] for pid, now in levels.items()}
-            lease.unattributed_growth = max(lease.unattributed_growth, growth[UNATTRIBUTED])
-            growth[UNATTRIBUTED] = lease.unattributed_growth
+            growth[UNATTRIBUTED] = max(lease.unattributed_growth, growth[UNATTRIBUTED])
+            if is_steady:  # else it may be anybody's growth, not yet in that one's own figure
+                lease.unattributed_growth = growth[UNATTRIBUTED]
             takers = {UNATTRIBUTED, *(self.processes_of(ticket.lease or "") or levels)} & {*levels}
             taken, taker = max((growth[pid] - spoken_for[pid], pid) for pid in takers)
             lease.taken = min(ticket.claim.memory or 0, max(0, taken))
@@ -201,7 +207,8 @@ class Memory(Limit):
         ours = reading.own if reading.own_is_exact else self.requests.taken
         rest = reading.total - reading.free - ours - sum(reading.strangers.values())
         mine = ours - self.requests.taken
-        self.leases.observe({**reading.strangers, _THIS_PROCESS: mine, UNATTRIBUTED: rest})
+        levels = {**reading.strangers, _THIS_PROCESS: mine, UNATTRIBUTED: rest}
+        self.leases.observe(levels, reading.is_steady)
         if self.untaken < untaken:
             self.taken_at = at
         self._model = min(self._model, reading.own if reading.own_is_exact else 0)
@@ -233,9 +240,13 @@ class Memory(Limit):
         """What would still be missing if every running request ended."""
         if self.reading is None or ticket.claim.memory is None:
             return 0
-        returning = self.requests.above_rest + self.promised_elsewhere - self.untaken_elsewhere
+        free, ours = self.reading.free, self.requests.above_rest
+        if ticket.lease is not None and self.reading.reusable is not None:
+            # What our requests free goes to our cache, and only the app can empty that.
+            free, ours = free - self.reading.reusable, ours if self._app_can_shed else 0
+        returning = ours + self.promised_elsewhere - self.untaken_elsewhere
         returning = max(returning, self._kept_for_reuse(ticket))
-        room = self._free() + returning - self.headroom - self.leases.untaken
+        room = free + returning - self.headroom - self.leases.untaken
         return max(0, ticket.claim.memory - room)
 
     def can_never_fit(self, ticket: Ticket) -> bool:
@@ -247,6 +258,9 @@ class Memory(Limit):
         return ticket.claim.memory <= self.reading.total - self.headroom - beside
 
     def hidden_cache(self, ticket: Ticket) -> int:
+        """What it can use beyond `available`. A lease can use less: our cache serves only us."""
+        if ticket.lease is not None and self.reading is not None:
+            return min(0, self.requests.untaken - (self.reading.reusable or 0))
         return 0 if self.requests else self._kept_for_reuse(ticket)
 
     def _free(self) -> int:

@@ -12,7 +12,7 @@ from asgi_admission import AdmissionMiddleware, Demand, MemoryReading
 from asgi_admission.gpu import reclaim, watch
 from tests.harness import QUESTION, Call, HeldApp, client_of, until
 
-from .fake_card import GIB, MIB
+from .fake_card import GIB, MIB, NO_SUCH_PID
 from .fake_torch import use_fake_torch
 
 pytestmark = pytest.mark.anyio
@@ -389,3 +389,26 @@ async def test_a_need_beyond_the_whole_card_does_not_cost_the_app_its_cache(log)
         assert app._runtime.services.memory._turned_away is None
         assert (await Call(app)).error_code == "insufficient_memory"
         assert await until(lambda: told) == [5 * GIB]
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [lambda size: {NO_SUCH_PID: size}, lambda size: {US: None}, lambda size: {}],
+    ids=["by the host's PID", "with no figure", "not at all"],
+)
+async def test_what_the_server_keeps_is_no_strangers_however_it_is_listed(card, log, listed):
+    def hold(size):
+        card.set(used=size * GIB, processes=listed(size * GIB))
+
+    hold(14)
+    held = Allocating(lambda count: hold(20) if count else None)
+    held.finish_all()
+    app = AdmissionMiddleware(held, memory="nvml", request_memory="6GiB", queue_timeout="2s")
+    async with client_of(app):
+        assert [(await Call(app, name)).status for name in "abc"] == [200] * 3
+
+
+@pytest.mark.parametrize("total", [2**64 - 1, float("inf")])
+async def test_a_monitor_that_passes_on_all_ones_gives_no_reading(log, total):
+    await served(memory_monitor=lambda: MemoryReading(total, GIB), request_memory=1)
+    assert "impossible" in (await log.wait("warning", code="memory_unreadable"))["message"]

@@ -41,8 +41,24 @@ def test_other_programs_leave_us_only_what_is_available_and_our_cache(mx, system
     mx.synchronize()
     system.available = 10 * MIB
     sample = open_device("mlx").sample()
-    assert sample.reusable == mx.get_cache_memory() > 0
-    assert sample.reading.free == 10 * MIB + sample.reusable
+    assert sample.reading.reusable == mx.get_cache_memory() > 0
+    assert sample.reading.free == 10 * MIB + sample.reading.reusable
+
+
+def test_an_array_freed_during_a_reading_is_not_both_held_and_free(mx, monkeypatch):
+    arrays = [mx.zeros(16 * MIB, mx.uint8)]
+    mx.eval(arrays)
+    mx.synchronize()
+    rest = mx.get_active_memory() - 16 * MIB
+
+    def frees_it():
+        arrays.clear()
+        mx.clear_cache()
+        return SimpleNamespace(total=32 * GIB, available=20 * MIB)
+
+    monkeypatch.setattr(psutil, "virtual_memory", frees_it)
+    reading = open_device("mlx").sample().reading
+    assert (reading.own <= rest, reading.free) == (True, 20 * MIB)
 
 
 def test_a_limit_above_metals_working_set_is_not_believed(mx, system, monkeypatch):

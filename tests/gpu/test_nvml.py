@@ -2,6 +2,7 @@ import os
 import platform
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import psutil
 import pynvml
 import pytest
 
+from asgi_admission.gpu import nvml
 from asgi_admission.gpu.device import Card, DeviceError, open_device
 from asgi_admission.gpu.nvml import Nvml
 from asgi_admission.scheduler.memory import Reading
@@ -36,7 +38,7 @@ def test_a_childs_memory_is_ours(card):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         card.set(processes={child.pid: 5 * GIB, STRANGER: GIB})
         assert Nvml().sample().reading == Reading(
-            24 * GIB, 18 * GIB, 5 * GIB, True, False, {STRANGER: GIB}
+            24 * GIB, 18 * GIB, 5 * GIB, True, True, {STRANGER: GIB}
         )
 
 
@@ -49,7 +51,7 @@ def test_a_process_in_several_lists_is_counted_once(card):
 def test_without_a_figure_of_ours_all_that_is_not_a_strangers_may_be_ours(card, we_are):
     card.set(used=8 * GIB, processes={**we_are, STRANGER: 2 * GIB})
     assert Nvml().sample().reading == Reading(
-        24 * GIB, 16 * GIB, 6 * GIB, strangers={STRANGER: 2 * GIB}
+        24 * GIB, 16 * GIB, 6 * GIB, own_may_be_cache=True, strangers={STRANGER: 2 * GIB}
     )
 
 
@@ -60,8 +62,7 @@ def test_pytorchs_cache_is_free(card, monkeypatch, pid, own):
     use_fake_torch(monkeypatch, {"allocated": 4 * GIB, "reserved": 23 * GIB})
     card.set(processes={pid: 24 * GIB})
     sample = Nvml().sample()
-    assert sample.reading == Reading(24 * GIB, 19 * GIB, own, own_is_exact=True)
-    assert sample.reusable == 19 * GIB
+    assert sample.reading == Reading(24 * GIB, 19 * GIB, own, own_is_exact=True, reusable=19 * GIB)
 
 
 def test_pytorch_is_left_alone_until_it_has_started_cuda(card, monkeypatch):
@@ -69,9 +70,9 @@ def test_pytorch_is_left_alone_until_it_has_started_cuda(card, monkeypatch):
     cuda.initialized = False
     card.set(used=GIB)
     device = Nvml()
-    assert device.sample().reusable == 0
+    assert device.sample().reading.reusable is None
     cuda.initialized = True
-    assert device.sample().reusable == GIB
+    assert device.sample().reading.reusable == GIB
 
 
 def test_a_cache_emptied_during_a_slow_call_is_not_free_twice(card, monkeypatch):
@@ -158,7 +159,10 @@ def test_a_mig_instance_is_read_and_not_its_card(card):
     closed = pynvml.NVML_ERROR_NO_PERMISSION
     card.set(instances=[FakeGpu(total=10 * GIB, used=GIB, list_error=closed)])
     sample = Nvml().sample()
-    assert (sample.reading, sample.processes) == (Reading(10 * GIB, 9 * GIB, GIB), None)
+    assert (sample.reading, sample.processes) == (
+        Reading(10 * GIB, 9 * GIB, GIB, own_may_be_cache=True),
+        None,
+    )
     assert "MIG instance" in sample.why_no_processes
 
 
@@ -182,7 +186,7 @@ def test_unified_memory_is_the_systems(card, monkeypatch):
     system = SimpleNamespace(total=128 * GIB, available=100 * GIB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: system)
     card.set(memory_error=pynvml.NVML_ERROR_NOT_SUPPORTED)
-    assert Nvml().sample().reading == Reading(128 * GIB, 100 * GIB, 28 * GIB)
+    assert Nvml().sample().reading == Reading(128 * GIB, 100 * GIB, 28 * GIB, own_may_be_cache=True)
 
 
 @pytest.mark.parametrize(
@@ -237,3 +241,77 @@ def test_another_process_finds_the_library_by_itself(card):
     assert int(
         subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=ROOT)
     ) == (20 * GIB)
+
+
+def during_the_next_reading(monkeypatch, before=lambda: None, after=lambda: None):
+    """Runs them around the driver's call for free memory."""
+    read = nvml.device_memory
+
+    def interrupted(gpu):
+        monkeypatch.setattr(nvml, "device_memory", read)
+        before()
+        memory = read(gpu)
+        after()
+        return memory
+
+    monkeypatch.setattr(nvml, "device_memory", interrupted)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(("was", "becomes"), [(22, 14), (14, 22)], ids=["freed", "taken"])
+@pytest.mark.parametrize("whose", ["ours", "a stranger's", "PyTorch's"])
+def test_memory_that_moves_during_a_reading_is_never_both_held_and_free(
+    card, monkeypatch, whose, was, becomes, when
+):
+    def hold(size):
+        pid = {"ours": US, "a stranger's": STRANGER, "PyTorch's": NO_SUCH_PID}[whose]
+        card.set(processes={pid: size * GIB})
+        if whose == "PyTorch's":
+            use_fake_torch(monkeypatch, {"allocated": size * GIB, "reserved": size * GIB})
+
+    hold(was)
+    during_the_next_reading(monkeypatch, **{when: lambda: hold(becomes)})
+    reading = Nvml().sample().reading
+    assert reading.free + reading.own + sum(reading.strangers.values()) <= 24 * GIB
+    assert not reading.is_steady
+
+
+ALL_ONES = 2**64 - 1
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    "state",
+    [{"total": ALL_ONES}, {"total": ALL_ONES, "used": GIB}, {"used": 24 * GIB + 1}],
+    ids=["both", "total", "free"],
+)
+def test_all_ones_is_no_figure_for_a_card(card, state, version):
+    card.set(version=version, **state)
+    with pytest.raises(DeviceError, match="impossible"):
+        Nvml().sample()
+
+
+def test_all_ones_is_no_figure_for_what_is_reserved(card, monkeypatch):
+    info = SimpleNamespace(total=24 * GIB, free=20 * GIB, reserved=ALL_ONES)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda handle, version: info)
+    reading = Nvml().sample().reading
+    assert (reading.total, reading.free) == (24 * GIB, 20 * GIB)
+
+
+def test_all_ones_is_no_figure_for_a_process_and_no_pid(card):
+    card.set(used=GIB, processes={US: 2**32 - 1, STRANGER: 2**63 - 1, 2**32 - 1: GIB})
+    assert Nvml().sample().processes == {US: None, STRANGER: None}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do threads have PIDs")
+def test_a_hosts_pid_that_is_a_threads_here_is_no_stranger(card):
+    with ThreadPoolExecutor() as pool:
+        card.set(processes={pool.submit(threading.get_native_id).result(): 6 * GIB})
+        reading = Nvml().sample().reading
+    assert (reading.own, reading.strangers) == (6 * GIB, {})
+
+
+def test_a_list_that_lacks_us_although_we_hold_memory_has_the_hosts_pids(card, monkeypatch):
+    use_fake_torch(monkeypatch, {"allocated": 6 * GIB, "reserved": 6 * GIB})
+    card.set(processes={STRANGER: 6 * GIB})
+    assert Nvml().sample().reading.strangers == {}

@@ -12,6 +12,7 @@ from asgi_admission.gpu.neighbours import eviction
 from tests.harness import Call, HeldApp, client_of, until
 
 from .fake_card import GIB, MIB
+from .fake_torch import use_fake_torch
 from .neighbours.stand_ins import Street
 
 pytestmark = pytest.mark.anyio
@@ -215,3 +216,33 @@ async def test_a_bad_lease_is_refused_with_its_cause(log, changes, code, named):
 async def test_a_lease_needs_memory_to_be_read(log):
     async with serving() as (_, client):
         assert (await lease(client)).status_code == 409
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_lease_cannot_have_what_pytorch_has_cached(
+    card, log, monkeypatch, tmp_path, shared
+):
+    card.set(processes={os.getpid(): 22 * GIB})
+    use_fake_torch(monkeypatch, {"allocated": 8 * GIB, "reserved": 22 * GIB})
+    store = f"file://{tmp_path}/store" if shared else None
+    async with serving(memory="nvml", request_memory="14GiB", shared=store) as (app, client):
+        assert (await lease(client)).status_code == 503
+        assert (await lease(client, memory="2GiB")).status_code == 201
+        assert (await Call(app)).status == 200
+    why = log.only("warning", code="insufficient_memory")
+    assert (why["missing_bytes"], "cached 14,336 MiB" in why["message"]) == (6 * GIB, True)
+
+
+async def test_a_lease_is_granted_once_the_hook_has_emptied_the_cache(card, log, monkeypatch):
+    card.set(processes={os.getpid(): 22 * GIB})
+    cuda = use_fake_torch(monkeypatch, {"allocated": 8 * GIB, "reserved": 22 * GIB})
+    told = []
+
+    def empty_cache(missing):
+        told.append(missing)
+        cuda.devices[0]["reserved"] = 8 * GIB
+        card.set(processes={os.getpid(): 8 * GIB})
+
+    async with serving(memory="nvml", on_memory_pressure=empty_cache) as (_, client):
+        assert (await lease(client, wait=20)).status_code == 201
+    assert told == [6 * GIB]

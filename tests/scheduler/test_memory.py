@@ -264,6 +264,43 @@ def test_a_lease_waits_no_longer_than_it_said():
     assert lease.refusal == "insufficient_memory"
 
 
+def test_a_reading_from_before_a_request_ended_is_not_its_successors_growth():
+    card = Card()
+    first, second, *later = card.ask(4, 4, 4, 4, 4)
+    began = card.now
+    card.advance(0.01)
+    card.leave(first)
+    card.leave(second)
+    # Our level was read while two ran, and the free memory after they had ended.
+    card.note(card.gate.read_memory(Reading(24, 10, 18, True), began, card.now))
+    assert states(later) == [RUNNING, RUNNING, WAITING]
+
+
+def test_growth_that_a_reading_caught_half_way_is_not_a_leases_for_good():
+    card = Card(stranger=0)
+    card.lease(4)
+    card.ask(4)
+    card.note(card.gate.read_memory(Reading(24, 10, 10, True, is_steady=False), 0, 0))
+    card.read(own=4)
+    assert card.gate.memory.leases.untaken == 4
+
+
+@pytest.mark.parametrize(("running", "largest"), [([], 3), ([6], 3), ([8], 1)])
+def test_a_lease_gets_only_what_is_free_beside_our_cache(running, largest):
+    card = Card()
+    card.note(card.gate.read_memory(Reading(24, 10, 10, True, reusable=6), 0, 0))
+    card.ask(*running)
+    assert card.lease(largest + 1, wait=0).refusal == "insufficient_memory"
+    assert card.lease(largest, wait=0).state is RUNNING
+
+
+def test_requests_do_not_wait_behind_a_lease_for_memory_that_would_only_be_cached():
+    card = Card()
+    card.ask(6)
+    card.note(card.gate.read_memory(Reading(24, 4, 16, True, reusable=0), 0, 0))
+    assert states([card.lease(6), *card.ask(2)]) == [WAITING, RUNNING]
+
+
 STEPS = st.tuples(st.sampled_from(["ask", "ask", "take", "end", "read"]), st.integers(1, 9))
 
 
