@@ -67,15 +67,21 @@ class BadReply(CallFailed):
     """It answered, but not as it should."""
 
 
+def get(url: str, deadline: Deadline) -> bytes:
+    return _request("GET", url, None, deadline, {})
+
+
 def get_json(url: str, deadline: Deadline) -> Any:
     try:
-        return json.loads(_request("GET", url, None, deadline))
+        return json.loads(get(url, deadline))
     except (ValueError, RecursionError):
         raise BadReply("its answer is not JSON") from None
 
 
-def post(url: str, body: Mapping[str, object], deadline: Deadline) -> None:
-    _request("POST", url, body, deadline)
+def post(
+    url: str, body: Mapping[str, object], deadline: Deadline, headers: Mapping[str, str] = {}
+) -> None:
+    _request("POST", url, body, deadline, headers)
 
 
 @functools.cache
@@ -85,8 +91,10 @@ def _transport() -> httpx.HTTPTransport:
     return httpx.HTTPTransport(trust_env=False, limits=limits)
 
 
-def _request(method: str, address: str, body: object, deadline: Deadline) -> bytes:
-    url, headers = httpx.URL(address), {"connection": "close"}
+def _request(
+    method: str, address: str, body: object, deadline: Deadline, extra: Mapping[str, str]
+) -> bytes:
+    url, headers = httpx.URL(address), {"connection": "close", **extra}
     if url.userinfo:
         secret = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
         headers["authorization"] = f"Basic {secret}"

@@ -81,8 +81,8 @@ class Consumer(BaseModel, frozen=True):
     """A description ends the sentence "key ... takes". Once read, each address is a whole URL."""
 
     name: str
-    kind: Annotated[Literal["ollama", "comfyui", "systemd", "http"], _ANY_CASE] = Field(
-        description="ollama, comfyui, systemd or http"
+    kind: Annotated[Literal["ollama", "comfyui", "vllm", "systemd", "http"], _ANY_CASE] = Field(
+        description="ollama, comfyui, vllm, systemd or http"
     )
     url: Annotated[_Text, AfterValidator(_base_url)] = Field(
         "",
@@ -204,7 +204,7 @@ def _check_distinct(one: Consumer, other: Consumer) -> None:
         same = "name"
     elif one.unit and (one.unit, one.user) == (other.unit, other.user):
         same = "'unit'"
-    elif one.kind == other.kind == "ollama" and one.url == other.url:
+    elif one.kind == other.kind in ("ollama", "vllm") and one.url == other.url:
         same = "'url'"
     else:
         return

@@ -63,6 +63,8 @@ def _why_spared(
         return f"may be busy ({seen.look.busy_failure})"
     if seen.look.busy:
         return "is busy"
+    if seen.look.is_asleep:  # a second call would turn an operator's sleep into an eviction
+        return "is asleep already"
     if seen.consumer.name in cooling:
         return "is cooling down after an eviction"
     return None

@@ -1,11 +1,14 @@
 """How each kind of consumer is looked at, and how it is told to let go."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
-from .calls import BadReply, CallFailed, Deadline, NotListening, get_json, post
+from .calls import BadReply, CallFailed, Deadline, NotListening, get, get_json, post
 from .consumers import Consumer
 from .processes import Port, Processes, Unit
 
@@ -19,6 +22,7 @@ class Look:
     failure: str | None = None  # why its residency cannot be known
     busy: bool | None = None
     busy_failure: str | None = None  # why its busy signal could not be read
+    is_asleep: bool = False
     last_use: object = None  # changes whenever it has been used
 
     @classmethod
@@ -130,9 +134,64 @@ class Ollama(Kind):
         return [model for model in loaded.models or () if model.size_vram > 0]
 
 
+_VLLM_LOAD = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+_VLLM_USE = "vllm:prompt_tokens_total"
+
+
+class Vllm(Kind):
+    """Not by `/load`, which says 0 for ever unless the server was told to count."""
+
+    _is_asleep = False
+    _tokens_seen: float | None = None
+
+    def look(self, deadline: Deadline) -> Look:
+        self._is_asleep = False
+        look = super().look(deadline)
+        return replace(look, is_asleep=self._is_asleep, last_use=self._tokens_seen)
+
+    def unload(self, deadline: Deadline) -> None:
+        # By default it would abort a request that came after our last look. The header tells a
+        # middleware in that server that it may wake again, as it may not from an operator's sleep.
+        url = f"{self.consumer.url}/sleep?level=1&mode=wait"
+        post(url, {}, deadline, {"x-admission-evicted": "1"})
+
+    def _is_busy(self, deadline: Deadline) -> bool:
+        metrics = self._metrics(deadline)
+        self._tokens_seen = metrics.get(_VLLM_USE)
+        if any(metrics[name] for name in _VLLM_LOAD) or super()._is_busy(deadline):
+            return True
+        try:
+            answer = get_json(f"{self.consumer.url}/is_sleeping", deadline)
+        except BadReply as error:
+            raise BadReply(f"it can sleep only with VLLM_SERVER_DEV_MODE=1: {error}") from None
+        if not isinstance(answer, dict) or "is_sleeping" not in answer:
+            raise BadReply("its answer does not say whether it sleeps")
+        self._is_asleep = bool(answer["is_sleeping"])
+        return False
+
+    def _metrics(self, deadline: Deadline) -> dict[str, float]:
+        """Each summed over its models and engines."""
+        lines = get(f"{self.consumer.url}/metrics", deadline).decode(errors="replace").split("\n")
+        wanted = "\n".join(line for line in lines if line.startswith((*_VLLM_LOAD, _VLLM_USE)))
+        sums: dict[str, float] = defaultdict(float)
+        try:
+            for family in text_string_to_metric_families(wanted):
+                for sample in family.samples:
+                    sums[sample.name] += sample.value
+        except (ValueError, IndexError):
+            raise BadReply("its metrics cannot be read") from None
+        if not all(name in sums for name in _VLLM_LOAD):
+            raise BadReply("its metrics count no requests, as with --disable-log-stats")
+        return sums
+
+
 def kind_of(consumer: Consumer) -> Kind:
     if consumer.kind == "systemd":
         return Systemd(consumer)
-    if consumer.kind == "ollama":
-        return Ollama(consumer, Port(consumer.url))
-    return (ComfyUI if consumer.kind == "comfyui" else Http)(consumer, Port(consumer.url))
+    on_a_port: dict[str, Callable[[Consumer, Port], Kind]] = {
+        "ollama": Ollama,
+        "comfyui": ComfyUI,
+        "vllm": Vllm,
+        "http": Http,
+    }
+    return on_a_port[consumer.kind](consumer, Port(consumer.url))

@@ -1,4 +1,4 @@
-"""A consumer in a process of its own: it speaks as `http`, ComfyUI and Ollama do.
+"""A consumer in a process of its own: it speaks as `http`, ComfyUI, Ollama and vLLM do.
 
 Run as `python stand_in_server.py FOLDER [plain|child|forked]`. It obeys FOLDER/state.json, notes
 each request in FOLDER/requests, and prints its port and the PID that "holds" its memory.
@@ -34,6 +34,8 @@ class Handler(socketserver.StreamRequestHandler):
         with (FOLDER / "requests").open("a") as notes:
             notes.write(json.dumps([method, path, body, headers.get("authorization")]) + "\n")
         state = json.loads((FOLDER / "state.json").read_text())
+        if path.startswith("/sleep"):
+            (FOLDER / "sleep_headers").write_text(json.dumps(headers))
         manner = state["on_unload" if method == "POST" else "on_get"]
         if method == "POST" and manner in ("obey", "obey_and_hang"):
             threading.Timer(state["delay"], change, kwargs={"holds": state["keeps"]}).start()
@@ -47,6 +49,8 @@ class Handler(socketserver.StreamRequestHandler):
             self.reply(307, "", f"location: {path}\r\n")
         elif manner == "error":
             self.reply(500, "false")
+        elif path == "/is_sleeping" and state["asleep"] is None:
+            self.reply(404, "{}")
         elif manner == "nonsense":
             self.reply(200, '{"hello": 1}')
         else:
@@ -55,6 +59,10 @@ class Handler(socketserver.StreamRequestHandler):
     def answer(self, path, state):
         if path == "/queue":
             return json.dumps({"queue_running": [], "queue_pending": []} | state["queue"])
+        if path == "/metrics":
+            return state["metrics"]
+        if path == "/is_sleeping":
+            return json.dumps({"is_sleeping": state["asleep"]})
         if path == "/api/ps":
             model = {"name": "big", "size_vram": state["holds"], "expires_at": state["expires_at"]}
             on_cpu = {"name": "on-cpu", "size": 999, "size_vram": 0}

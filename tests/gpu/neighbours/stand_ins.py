@@ -46,6 +46,20 @@ esac
 """
 
 
+def vllm_metrics(running=(0,), waiting=(0,), tokens=0):
+    """A figure for each engine."""
+    series = {"num_requests_running": running, "num_requests_waiting": waiting}
+    series["prompt_tokens_total"] = (tokens,)
+    lines = []
+    for name, values in series.items():
+        lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('total') else 'gauge'}")
+        lines += (
+            f'vllm:{name}{{engine="{engine}",model_name="a }} b"}} {value:.1f}'
+            for engine, value in enumerate(values)
+        )
+    return "\n".join(lines) + "\n"
+
+
 class StandIn:
     """With `family="child"` a grandchild holds its memory, and with "forked" a worker that shares
     its socket. `set()` changes how it behaves:
@@ -54,6 +68,8 @@ class StandIn:
     delay          seconds from its answer to the unloading
     busy           what /busy answers; a string is sent as it is
     queue          overrides in ComfyUI's /queue
+    metrics        vLLM's /metrics
+    asleep         what vLLM's /is_sleeping says; None is a 404
     on_unload      obey, ignore, error, hang, drip, redirect, obey_and_hang, exit
     on_get         obey, error, hang, drip, redirect, nonsense
     """
@@ -63,6 +79,7 @@ class StandIn:
         self._folder.mkdir(parents=True)
         (self._folder / "requests").touch()
         usual = {"holds": 0, "keeps": 0, "delay": 0, "busy": False, "queue": {}, "expires_at": ""}
+        usual |= {"metrics": vllm_metrics(), "asleep": False}
         self._write(usual | {"on_unload": "obey", "on_get": "obey"} | state)
         self._process = subprocess.Popen(
             [sys.executable, "-S", Path(__file__).with_name("stand_in_server.py"), folder, family],
@@ -89,6 +106,9 @@ class StandIn:
         """Each as (path, body, authorization)."""
         noted = map(json.loads, (self._folder / "requests").read_text().split("\n")[:-1])
         return [tuple(rest) for used, *rest in noted if used == method]
+
+    def sleep_headers(self):
+        return json.loads((self._folder / "sleep_headers").read_text())
 
     def stop(self):
         if self.running:

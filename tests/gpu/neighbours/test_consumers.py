@@ -91,7 +91,11 @@ def test_other_spellings_mean_the_same(load, usual, other):
         ("[consumers.voice]", "[consumers.self]", "[consumers.self]: needs another name"),
         ('kind = "ollama"', "", "[consumers.ollama]: missing key 'kind'"),
         ('unload = "/api/unload"', "", "[consumers.voice]: missing key 'unload'"),
-        ('"ollama"', '"olama"', "key 'kind' takes ollama, comfyui, systemd or http, not 'olama'"),
+        (
+            '"ollama"',
+            '"olama"',
+            "key 'kind' takes ollama, comfyui, vllm, systemd or http, not 'olama'",
+        ),
         ("busy =", "restore_after = 5\nbusy =", "'restore_after' is only for the kind systemd"),
         ("user = true", 'busy = "/busy"', "[consumers.whisper]: key 'busy' is a path"),
         ("user = true", "user = true\nUser = false", "key 'user' is given twice"),

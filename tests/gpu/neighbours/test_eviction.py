@@ -20,7 +20,7 @@ def leave_free(street, mib):
     street.free = mib * MIB + sum(street.processes().values())
 
 
-@pytest.mark.parametrize("kind", ["systemd", "http", "comfyui", "ollama"])
+@pytest.mark.parametrize("kind", ["systemd", "http", "comfyui", "ollama", "vllm"])
 def test_an_idle_consumer_that_someone_else_started_makes_room(street, watch, events, kind):
     street.add("whisper", kind, holds=1996 * MIB, delay=0.02)
     leave_free(street, 10_590)
