@@ -1,18 +1,68 @@
-"""Memory claimed for work outside any request."""
+"""Memory claimed for work outside any request, and the JSON bodies that ask for it."""
 
 import asyncio
 import secrets
 import threading
 import time
+import weakref
 from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
 
+import msgspec
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from ..config import units
 from ..controller import Controller
-from ..gpu.relief import Relief
+from ..gpu.reclaim import Reclaimer
+from ..protocols.prompt import UNREADABLE
 from ..scheduler.ticket import Served, State, Ticket
 from ..telemetry.log import Log
 from ..telemetry.record import LeaseRow, milliseconds
 
+MAX_LEASE_BODY = 4096
+_DAY = 86_400
 _OVER = Served("completed")
+
+_Seconds = Annotated[float, BeforeValidator(units.duration)]
+_TTL = "a duration up to 168h, such as 5m"
+
+
+class NewLease(BaseModel, str_strip_whitespace=True):
+    name: str = Field(min_length=1, max_length=100, description="a text of 1 to 100 characters")
+    memory: Annotated[int, BeforeValidator(units.size)] = Field(
+        gt=0, lt=1 << 60, description="a size above zero, such as 4GiB"
+    )
+    ttl: _Seconds = Field(gt=0, le=7 * _DAY, description=_TTL)
+    wait: _Seconds = Field(0, ge=0, le=_DAY, description="a duration up to 24h, such as 30s")
+
+
+class Renewal(BaseModel):
+    ttl: _Seconds | None = Field(None, gt=0, le=7 * _DAY, description=_TTL)
+
+
+LeaseBody = TypeVar("LeaseBody", NewLease, Renewal)
+
+
+def read_body(body: bytes, shape: type[LeaseBody]) -> LeaseBody:
+    """Raises ValueError, with a message for the client."""
+    try:
+        given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
+    except UNREADABLE:
+        given = None
+    if not isinstance(given, dict):
+        raise ValueError("The body must be a JSON object.")
+    given = {units.folded(name): value for name, value in given.items() if value is not None}
+    fields = shape.model_fields
+    if unknown := sorted(given.keys() - fields.keys()):
+        raise ValueError(
+            f"{unknown[0][:50]!a} is not a field. The fields are: {', '.join(fields)}."
+        )
+    try:
+        return shape.model_validate(given)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        problem = "is not usable" if name in given else "is missing"
+        raise ValueError(f"`{name}` {problem}. It accepts {fields[name].description}.") from None
 
 
 @dataclass
@@ -24,13 +74,14 @@ class _Lease:
 
 
 class Leases:
-    def __init__(self, controller: Controller, relief: Relief, log: Log) -> None:
-        self._controller, self._relief, self._log = controller, relief, log
+    def __init__(self, controller: Controller, reclaimer: Reclaimer, log: Log) -> None:
+        self._controller, self._reclaimer, self._log = controller, reclaimer, log
         self._held: dict[str, _Lease] = {}
+        weakref.finalize(self, _cancel_timers, self._held)  # for an app with no lifespan
 
     async def take(self, ticket: Ticket, ttl: float, wait: float) -> LeaseRow | None:
         """None if it is refused, and the ticket says why."""
-        await self._relief.fresh_reading()
+        await self._reclaimer.fresh_reading()
         ticket.finish_by = self._controller.now() + wait
         try:
             if decision := self._controller.enter(ticket):
@@ -39,7 +90,7 @@ class Leases:
             self._controller.leave(ticket, _OVER)
             raise
         if ticket.state is not State.RUNNING:
-            self._relief.note_refusal(ticket, None)
+            self._reclaimer.note_refusal(ticket, None)
             return None
         lease_id = secrets.token_hex(12)
         self._held[lease_id] = _Lease(ticket, ttl)
@@ -53,8 +104,9 @@ class Leases:
                 lease.timer.cancel()
             lease.ttl = ttl or lease.ttl
             lease.expires = time.monotonic() + lease.ttl
-            lease.timer = threading.Timer(lease.ttl, self._expire, (lease_id, lease.expires))
-            lease.timer.daemon = True
+            arguments = (weakref.WeakMethod(self._expire), lease_id, lease.expires)
+            lease.timer = threading.Timer(lease.ttl, _call_if_alive, arguments)
+            lease.timer.name, lease.timer.daemon = "admission-lease", True
             lease.timer.start()
             return _row(lease_id, lease)
 
@@ -85,6 +137,17 @@ class Leases:
         with self._controller.lock:
             if (lease := self._held.get(lease_id)) and lease.expires == expires:
                 self.release(lease_id, "expired")
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Any]", *arguments: object) -> None:
+    if alive := method():
+        alive(*arguments)
+
+
+def _cancel_timers(held: dict[str, _Lease]) -> None:
+    for lease in held.values():
+        if lease.timer is not None:
+            lease.timer.cancel()
 
 
 def _row(lease_id: str, lease: _Lease) -> LeaseRow:

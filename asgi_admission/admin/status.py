@@ -12,8 +12,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from ..gpu.evictor import Evictor
-from ..gpu.relief import describe_neighbours
+from ..gpu.reclaim import Evictor, describe_neighbours
 from ..gpu.watch import Watch
 from ..process.concurrency import in_background
 from ..process.workers import Identity
@@ -145,7 +144,7 @@ class Status:
         return {"store": self.link.store.name, "pool": pool, "available": sharing.mode == "store"}
 
     def _memory(self, pool: Pool) -> dict[str, Any] | None:
-        if self.watch is None:
+        if self.watch is None or not self.watch.is_in_use:
             return None
         reading = self.watch.latest and self.watch.latest.reading
         return {

@@ -1,10 +1,18 @@
-"""What a source of memory readings gives, and the source that a user writes."""
+"""What a source of memory readings gives, how one is opened, and the one that a user writes."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
+import anyio
+
+from ..process.concurrency import in_background
 from ..scheduler.memory import Reading
+
+IMPOSSIBLE_SIZE = 1 << 60  # and above: a driver says "not available" with all bits set
 
 
 class DeviceError(Exception):
@@ -23,7 +31,6 @@ class Card:
 class Sample:
     reading: Reading
     cards: tuple[Card, ...]  # those that the reading stands for, the tightest first
-    reusable: int = 0  # the part of `reading.free` that is this process's cache
     # Bytes on the tightest card by PID, as the driver names them. None is unknown.
     processes: Mapping[int, int | None] | None = None
     why_no_processes: str | None = None
@@ -54,9 +61,55 @@ class Monitor:
         answer = self._monitor()
         if not isinstance(answer, MemoryReading) or not 0 <= answer.free <= answer.total > 0:
             raise DeviceError("memory_monitor must return a MemoryReading with 0 <= free <= total")
+        if answer.total >= IMPOSSIBLE_SIZE:
+            raise DeviceError(f"memory_monitor gives an impossible total, {answer.total}")
         total, free = int(answer.total), int(answer.free)
         return Sample(
             Reading(total, free, own=total - free),
             (Card(self.name, self.name, total, free),),
             why_no_processes="memory_monitor gives no figures for each process",
         )
+
+
+def open_device(kind: Literal["nvml", "mlx"]) -> Device:
+    """Raises DeviceError. It talks to the driver, so it may block."""
+    if kind == "mlx":
+        from .mlx import Mlx
+
+        return Mlx()
+    from .nvml import Nvml
+
+    return Nvml()
+
+
+class NvmlInBackground:
+    """NVML for whoever is on an event loop: its start can take seconds, or never end."""
+
+    name = "nvml"
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._opening: Future[Device] | None = None
+
+    async def check(self, patience: float) -> None:
+        """Raises DeviceError if it is known by then that the driver cannot be used."""
+        with anyio.move_on_after(patience):
+            await asyncio.wrap_future(self._open())
+
+    def sample(self) -> Sample:
+        if error := self._open().exception():
+            raise DeviceError(str(error))  # a new one, since each raise makes a traceback longer
+        return self._open().result().sample()
+
+    def _open(self) -> Future[Device]:
+        with self._lock:
+            self._opening = self._opening or in_background("driver", lambda: open_device("nvml"))
+            return self._opening
+
+
+def format_size(size: int) -> str:
+    """In MiB, as `nvidia-smi` shows it."""
+    if size < 2**20:
+        return f"{size:,} B"
+    decimals = 1 if size % 2**20 and size < 100 * 2**20 else 0
+    return f"{size / 2**20:,.{decimals}f} MiB"

@@ -1,17 +1,117 @@
 """Readings of NVIDIA GPUs: which cards count, and how much of what is used there is ours."""
 
+import enum
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import psutil
 import pynvml
 
 from ..scheduler.memory import Reading
-from . import driver
-from .device import Card, DeviceError, Sample
-from .owners import Owner, Owners
-from .torch_cache import Held, TorchCache
-from .visible import DRIVER_ERRORS, Gpu, visible_gpus
+from .device import IMPOSSIBLE_SIZE, Card, DeviceError, Sample
+from .driver import (
+    DRIVER_ERRORS,
+    CardMemory,
+    Gpu,
+    Processes,
+    device_memory,
+    processes_on,
+    system_memory,
+    visible_gpus,
+)
+
+_DEEPEST_FAMILY = 64  # a PID that is reused during the walk could make it a circle
+
+
+class Owner(enum.Enum):
+    OURS = enum.auto()  # this process or a descendant
+    STRANGER = enum.auto()
+    UNKNOWN = enum.auto()  # no such process here: in a container it may be ours, by its host PID
+
+
+class Owners:
+    """Walks up from each PID: listing our children would scan every process."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Owner] = {}
+
+    def of(self, pids: Iterable[int]) -> Mapping[int, Owner]:
+        """An answer is kept for as long as its PID is asked about each time."""
+        self._known = {pid: self._known.get(pid) or _owner(pid) for pid in pids}
+        return self._known
+
+
+def _owner(pid: int) -> Owner:
+    if not psutil.pid_exists(pid):  # `Process` would take a thread's number for a process
+        return Owner.UNKNOWN
+    ancestor = pid
+    for _ in range(_DEEPEST_FAMILY):
+        if ancestor == os.getpid():
+            return Owner.OURS
+        try:
+            ancestor = psutil.Process(ancestor).ppid()
+        except psutil.Error:
+            return Owner.UNKNOWN if ancestor == pid else Owner.STRANGER
+        if ancestor == 0:
+            break
+    return Owner.STRANGER
+
+
+class Held(NamedTuple):
+    allocated: int = 0
+    cached: int = 0
+
+
+class TorchCache:
+    """What PyTorch holds on each GPU. It is never imported here, and no CUDA context is made."""
+
+    def __init__(self, gpu_ids: Sequence[str]) -> None:
+        """`gpu_ids` are the UUIDs of the visible GPUs, in CUDA's order as far as it is known."""
+        self._gpu_ids = gpu_ids
+        self._id_by_ordinal: dict[int, str] | None = None
+
+    def held(self) -> dict[str, Held] | None:
+        """By UUID. None if this process does not use CUDA through PyTorch."""
+        cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+        # Another thread may be half-way through importing it.
+        if not hasattr(cuda, "is_initialized") or not cuda.is_initialized():
+            return None
+        if self._id_by_ordinal is None:
+            self._id_by_ordinal = self._match(cuda)
+        held = {}
+        for ordinal, gpu_id in self._id_by_ordinal.items():
+            reserved = cuda.memory_reserved(ordinal)
+            allocated = cuda.memory_allocated(ordinal)
+            held[gpu_id] = Held(allocated, max(0, reserved - allocated))
+        return held
+
+    def _match(self, cuda: Any) -> dict[int, str]:
+        by_uuid = {_bare(gpu_id): gpu_id for gpu_id in self._gpu_ids}
+        matched = {}
+        for ordinal in range(cuda.device_count()):
+            uuid = _uuid(cuda, ordinal)
+            if uuid in by_uuid:
+                matched[ordinal] = by_uuid[uuid]
+            elif ordinal < len(self._gpu_ids):
+                gpu_id = self._gpu_ids[ordinal]
+                # For a MIG instance, CUDA may give the UUID of the whole card.
+                if uuid is None or gpu_id.startswith("MIG-"):
+                    matched[ordinal] = gpu_id
+        return matched
+
+
+def _uuid(cuda: Any, ordinal: int) -> str | None:
+    try:
+        return _bare(str(cuda.get_device_properties(ordinal).uuid))
+    except AttributeError:  # an older PyTorch
+        return None
+
+
+def _bare(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +119,11 @@ class _Look:
     """One GPU at one moment."""
 
     gpu: Gpu
-    memory: driver.Memory
-    processes: driver.Processes
+    memory: CardMemory
+    processes: Processes
     owners: Mapping[int, Owner]
     torch: Held | None
+    is_steady: bool
 
     @property
     def usable(self) -> int:
@@ -43,11 +144,6 @@ class _Look:
     @property
     def has_our_memory(self) -> bool:
         return any(size != 0 for size in self._sizes(Owner.OURS)) or any(self.torch or ())
-
-    @property
-    def own_may_be_cache(self) -> bool:
-        listed = self.processes.bytes_by_pid or {}
-        return self.torch is None and listed.get(os.getpid()) is not None
 
     def own(self) -> tuple[int, bool]:
         """The bytes, and whether they were measured."""
@@ -95,37 +191,52 @@ class Nvml:
                 tightest.free,
                 own=sum(look.own()[0] for look in counted),
                 own_is_exact=len(counted) == 1 and tightest.own()[1],
-                own_may_be_cache=any(look.own_may_be_cache for look in counted),
+                # Whichever PID it is listed under: ours, a child's, the host's or none.
+                own_may_be_cache=any(look.torch is None for look in counted),
                 strangers=tightest.strangers(),
+                reusable=tightest.reusable if tightest.torch else None,
+                is_steady=all(look.is_steady for look in counted),
             ),
             tuple(Card(c.gpu.id, c.gpu.name, c.memory.total, c.free) for c in counted),
-            tightest.reusable,
             tightest.processes.bytes_by_pid,
             tightest.processes.why_none,
         )
 
     def _look(self) -> list[_Look]:
-        # The app allocates meanwhile. With what is ours read first and what is free read after,
-        # bytes taken in between are counted twice for a moment, and never missed.
-        before = self._held_by_torch()
-        processes = [driver.processes(gpu) for gpu in self._gpus]
+        # Memory is taken and freed meanwhile. What each holds is read before and after what is
+        # free, and the lesser figure counts, so that no byte is seen as both held and free.
+        torch_before = self._held_by_torch()
+        before = [processes_on(gpu) for gpu in self._gpus]
         memories = [self._memory(gpu) for gpu in self._gpus]
-        after = self._held_by_torch()
-        owners = self._owners.of(pid for found in processes for pid in found.bytes_by_pid or ())
+        after = [processes_on(gpu) for gpu in self._gpus]
+        torch_after = self._held_by_torch()
+        owners = self._owners.of(pid for found in after for pid in found.bytes_by_pid or ())
+        if os.getpid() not in owners and any(map(any, (torch_before or {}).values())):
+            # We hold memory and are not listed, so these are the host's PIDs, and match by chance.
+            owners = dict.fromkeys(owners, Owner.UNKNOWN)
         return [
-            _Look(gpu, memory, found, owners, _held_throughout(gpu, before, after))
-            for gpu, memory, found in zip(self._gpus, memories, processes, strict=True)
+            _Look(
+                gpu,
+                memory,
+                _listed_throughout(first, last),
+                owners,
+                _held_throughout(gpu, torch_before, torch_after),
+                is_steady=(first, torch_before) == (last, torch_after),
+            )
+            for gpu, memory, first, last in zip(self._gpus, memories, before, after, strict=True)
         ]
 
-    def _memory(self, gpu: Gpu) -> driver.Memory:
+    def _memory(self, gpu: Gpu) -> CardMemory:
         try:
-            memory = driver.device_memory(gpu)
+            memory = device_memory(gpu)
         except DRIVER_ERRORS as error:
             may_be_unified = gpu.id not in self._with_own_memory and not gpu.old_mig_id
             if may_be_unified and isinstance(error, pynvml.NVMLError_NotSupported):
-                return driver.system_memory()
+                return system_memory()
             raise DeviceError(f"NVML cannot read the memory of {gpu.id}: {error}") from error
-        if not 0 <= memory.free <= memory.total > memory.reserved:
+        if not (
+            0 <= memory.free <= memory.total and memory.reserved < memory.total < IMPOSSIBLE_SIZE
+        ):
             raise DeviceError(f"NVML gives impossible figures for {gpu.id}: {memory}")
         self._with_own_memory.add(gpu.id)
         return memory
@@ -137,10 +248,19 @@ class Nvml:
             raise DeviceError(f"PyTorch cannot say what it has cached: {error}") from error
 
 
+def _listed_throughout(before: Processes, after: Processes) -> Processes:
+    if before.bytes_by_pid is None or after.bytes_by_pid is None:
+        return after
+    least: dict[int, int | None] = {}
+    for pid, size in after.bytes_by_pid.items():
+        earlier = before.bytes_by_pid.get(pid, 0)
+        least[pid] = None if size is None or earlier is None else min(size, earlier)
+    return Processes(least)
+
+
 def _held_throughout(
     gpu: Gpu, before: Mapping[str, Held] | None, after: Mapping[str, Held] | None
 ) -> Held | None:
-    """A cache that was emptied or filled during the driver's calls may be in its free figure."""
     if before is None or after is None or gpu.id not in before:
         return None
-    return Held(before[gpu.id].allocated, min(before[gpu.id].cached, after[gpu.id].cached))
+    return Held(*map(min, before[gpu.id], after[gpu.id]))

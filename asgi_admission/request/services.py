@@ -13,7 +13,7 @@ from ..config.classes import Classifier
 from ..config.settings import Settings
 from ..controller import Controller
 from ..engines.link import EngineLink
-from ..gpu.relief import Relief
+from ..gpu.reclaim import Reclaimer
 from ..process.concurrency import Clock, Turns
 from ..protocols.cors import Cors
 from ..protocols.layers import Wrapper
@@ -113,7 +113,7 @@ class Services:
     budget: BodyBudget
     assessor: Assessor
     engine: EngineLink
-    memory: Relief | None
+    memory: Reclaimer | None
     cors: Cors
     # With a store: charges a ticket to its tenant's quota there.
     charge: Callable[[Ticket], Awaitable[None]] | None

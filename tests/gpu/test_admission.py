@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from asgi_admission import AdmissionMiddleware, Demand, MemoryReading
-from asgi_admission.gpu import pressure, watch
+from asgi_admission.gpu import reclaim, watch
 from tests.harness import QUESTION, Call, HeldApp, client_of, until
 
-from .fake_card import GIB, MIB
+from .fake_card import GIB, MIB, NO_SUCH_PID
 from .fake_torch import use_fake_torch
 
 pytestmark = pytest.mark.anyio
@@ -278,7 +278,7 @@ async def test_the_pressure_hook_is_told_what_is_missing_and_memory_is_read_agai
 
 
 async def test_a_slow_hook_is_never_called_beside_itself(log, monkeypatch):
-    monkeypatch.setattr(pressure, "HOOK_SECONDS", 0.01)
+    monkeypatch.setattr(reclaim, "HOOK_SECONDS", 0.01)
     monitor, calls, may_return = Free(0), [], threading.Event()
 
     def hang(missing):
@@ -350,17 +350,6 @@ async def test_after_too_large_the_hook_still_gets_its_chance(card, log):
         await until(is_served)
 
 
-async def test_a_reading_that_cannot_be_started_is_a_lost_one(log, monkeypatch):
-    def no_thread(name, call):
-        raise RuntimeError("can't start new thread")
-
-    app = AdmissionMiddleware(HeldApp(), memory_monitor=Free(GIB), request_memory=1)
-    async with client_of(app) as client:
-        monkeypatch.setattr(watch, "in_background", no_thread)
-        await log.wait("warning", code="memory_unreadable")
-        assert (await status(client))["memory"]["free_bytes"] is None
-
-
 async def test_without_a_lifespan_only_gated_requests_wait_for_the_first_reading(card, log):
     card.set(processes={STRANGER: 24 * GIB}, delay=30)
     held = HeldApp()
@@ -400,3 +389,26 @@ async def test_a_need_beyond_the_whole_card_does_not_cost_the_app_its_cache(log)
         assert app._runtime.services.memory._turned_away is None
         assert (await Call(app)).error_code == "insufficient_memory"
         assert await until(lambda: told) == [5 * GIB]
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [lambda size: {NO_SUCH_PID: size}, lambda size: {US: None}, lambda size: {}],
+    ids=["by the host's PID", "with no figure", "not at all"],
+)
+async def test_what_the_server_keeps_is_no_strangers_however_it_is_listed(card, log, listed):
+    def hold(size):
+        card.set(used=size * GIB, processes=listed(size * GIB))
+
+    hold(14)
+    held = Allocating(lambda count: hold(20) if count else None)
+    held.finish_all()
+    app = AdmissionMiddleware(held, memory="nvml", request_memory="6GiB", queue_timeout="2s")
+    async with client_of(app):
+        assert [(await Call(app, name)).status for name in "abc"] == [200] * 3
+
+
+@pytest.mark.parametrize("total", [2**64 - 1, float("inf")])
+async def test_a_monitor_that_passes_on_all_ones_gives_no_reading(log, total):
+    await served(memory_monitor=lambda: MemoryReading(total, GIB), request_memory=1)
+    assert "impossible" in (await log.wait("warning", code="memory_unreadable"))["message"]

@@ -8,10 +8,11 @@ import threading
 import pytest
 
 from asgi_admission import AdmissionMiddleware, MemoryReading
-from asgi_admission.gpu.neighbours import neighbours
+from asgi_admission.gpu.neighbours import eviction
 from tests.harness import Call, HeldApp, client_of, until
 
 from .fake_card import GIB, MIB
+from .fake_torch import use_fake_torch
 from .neighbours.stand_ins import Street
 
 pytestmark = pytest.mark.anyio
@@ -23,7 +24,7 @@ UNLISTED = os.getppid()
 def street(card, tmp_path, monkeypatch):
     """A card of 24,000 MiB whose driver follows what the stand-ins hold."""
     done = threading.Event()
-    monkeypatch.setattr(neighbours, "PROBE_SECONDS", 20)  # for a loaded machine
+    monkeypatch.setattr(eviction, "PROBE_SECONDS", 20)  # for a loaded machine
     with Street(tmp_path, monkeypatch) as street:
 
         def show():
@@ -85,7 +86,7 @@ async def test_nobody_is_evicted_for_a_need_that_would_still_not_fit(street, log
 
 
 async def test_a_consumer_that_frees_nothing_gives_way_to_the_next(street, log, monkeypatch):
-    monkeypatch.setattr(neighbours, "EVICTION_SECONDS", 0.3)
+    monkeypatch.setattr(eviction, "EVICTION_SECONDS", 0.3)
     street.add("deaf", holds=998 * MIB, on_unload="ignore")
     street.add("voice", holds=998 * MIB)
     async with serving(street, request_memory="11000MiB") as (app, _):
@@ -153,6 +154,7 @@ async def test_a_lease_holds_memory_and_no_permit_until_it_is_released(log):
         assert (taken.status_code, now["in_flight"]) == (201, 0)
         assert (now["memory"]["leased_bytes"], now["leases"][0]["name"]) == (8 * GIB, "render")
         assert (await client.put(url, json={"ttl": "2h"})).json()["expires_in_ms"] > 3_600_000
+        assert "`ttl` is not usable" in (await client.put(url, json={"ttl": 0})).text
         assert (await client.put(url)).json()["expires_in_ms"] > 3_600_000
         assert (await client.delete(url)).status_code == 204
         assert (await call).status == 200
@@ -197,6 +199,8 @@ async def test_a_waiting_lease_whose_client_leaves_takes_nothing(log):
         ({"ttl": "1e30"}, 400, "`ttl`"),
         ({"wait": -1}, 400, "`wait`"),
         ({"name": ["x"]}, 400, "`name`"),
+        ({"name": " "}, 400, "`name`"),
+        ({"name": 5}, 400, "`name`"),
         ({"tll": 5}, 400, "'tll'"),
         ({"name": "x" * 5000}, 413, "4096"),
         ({"memory": "1TiB"}, 413, "GPU memory"),
@@ -212,3 +216,33 @@ async def test_a_bad_lease_is_refused_with_its_cause(log, changes, code, named):
 async def test_a_lease_needs_memory_to_be_read(log):
     async with serving() as (_, client):
         assert (await lease(client)).status_code == 409
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_lease_cannot_have_what_pytorch_has_cached(
+    card, log, monkeypatch, tmp_path, shared
+):
+    card.set(processes={os.getpid(): 22 * GIB})
+    use_fake_torch(monkeypatch, {"allocated": 8 * GIB, "reserved": 22 * GIB})
+    store = f"file://{tmp_path}/store" if shared else None
+    async with serving(memory="nvml", request_memory="14GiB", shared=store) as (app, client):
+        assert (await lease(client)).status_code == 503
+        assert (await lease(client, memory="2GiB")).status_code == 201
+        assert (await Call(app)).status == 200
+    why = log.only("warning", code="insufficient_memory")
+    assert (why["missing_bytes"], "cached 14,336 MiB" in why["message"]) == (6 * GIB, True)
+
+
+async def test_a_lease_is_granted_once_the_hook_has_emptied_the_cache(card, log, monkeypatch):
+    card.set(processes={os.getpid(): 22 * GIB})
+    cuda = use_fake_torch(monkeypatch, {"allocated": 8 * GIB, "reserved": 22 * GIB})
+    told = []
+
+    def empty_cache(missing):
+        told.append(missing)
+        cuda.devices[0]["reserved"] = 8 * GIB
+        card.set(processes={os.getpid(): 8 * GIB})
+
+    async with serving(memory="nvml", on_memory_pressure=empty_cache) as (_, client):
+        assert (await lease(client, wait=20)).status_code == 201
+    assert told == [6 * GIB]
