@@ -68,7 +68,7 @@ class Configuration:
         member = Membership(
             process=f"{os.getpid()}-{secrets.token_hex(6)}",
             pool=settings.pool,
-            lease=settings.shared_lease,
+            ttl=settings.shared_lease,
             timeout=min(_LONGEST_STORE_CALL, max(0.25, settings.shared_lease / 2)),
             permits=permits,
             tokens=tokens,

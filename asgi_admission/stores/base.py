@@ -5,7 +5,7 @@ is never called twice at once, but `beat` and `census` may run beside it.
 
 So that no process starves, those that were told to wait hold *places*: one in their pool's line,
 and one in the line of each tenant that was at its cap. A place keeps its age until it is granted
-or given up, and lapses `PLACE_SECONDS` after its process last settled. "Ahead" means the older
+or given up, and expires `PLACE_SECONDS` after its process last settled. "Ahead" means the older
 places of other processes, or all of them for a process with no place in that line. An ask is
 decided by the first of these that holds:
 
@@ -20,6 +20,7 @@ decided by the first of these that holds:
 ask's tokens and memory. A grant gives up both places.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Forgotten(Exception):
 class Membership:
     process: str  # unique, and safe as a file's name
     pool: str
-    lease: float
+    ttl: float  # how long its entries outlive it
     timeout: float
     # None: not shared.
     permits: int | None
@@ -48,7 +49,7 @@ class Membership:
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class Entry:
     id: str  # unique in the store
     tenant: str
     tokens: int
@@ -73,20 +74,20 @@ class MemoryShare:
 class Change:
     """Applied atomically, in this order."""
 
-    release: Sequence[Claim] = ()  # harmless for one that is not held
-    register: Sequence[Claim] = ()  # already running: held whatever the limits say
+    release: Sequence[Entry] = ()  # harmless for one that is not held
+    register: Sequence[Entry] = ()  # already running: held whatever the limits say
     keep_pool_place: bool = False
     keep_tenant_places: frozenset[str] = frozenset()
     # It replaces the last one. A grant adds its memory to `promised` and `untaken`, and takes it
     # from `available`.
     memory: MemoryShare | None = None
-    ask: Sequence[Claim] = ()
+    ask: Sequence[Entry] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
     verdicts: Sequence[Verdict]  # one for each ask
-    retry_in: float | None = None  # until the first lease or place in the way may lapse
+    retry_in: float | None = None  # until the first permit or place in the way may expire
     # Of other processes on the same cards, in any pool.
     promised_elsewhere: int = 0
     untaken_elsewhere: int = 0
@@ -105,13 +106,13 @@ class Store(Protocol):
     name: str
     shares_memory: bool
 
-    def join(self, held: Sequence[Claim]) -> None:
+    def join(self, held: Sequence[Entry]) -> None:
         """Makes this process known, with exactly these permits and no places."""
 
     def settle(self, change: Change) -> Answer:
         """One round trip. If it frees a permit, memory or a place, waiting processes are woken."""
 
-    def beat(self, held: Sequence[Claim], note: bytes, report: bytes | None) -> Sequence[bytes]:
+    def beat(self, held: Sequence[Entry], note: bytes, report: bytes | None) -> Sequence[bytes]:
         """Renews this process and those of `held` that the store still has; it never brings back
         a released one. Returns the notes of the pool's other live processes, one for each
         (empty if it has left none). With no `report`, the last one stands."""
@@ -127,3 +128,8 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Leaves, and frees what it holds. It never raises."""
+
+
+def digest(name: str) -> str:
+    """A pool's or a tenant's name, which is any text, in a form that is safe to store."""
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]

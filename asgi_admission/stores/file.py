@@ -15,23 +15,137 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from .base import FORMAT, Answer, Census, Change, Claim, Forgotten, Membership
-from .bell import Bell, ring
-from .descriptors import Descriptor
-from .names import digest
+from .base import FORMAT, Answer, Census, Change, Entry, Forgotten, Membership, digest
 from .records import Record, Settlement, decode, encode
 
 MUTEX = "admission.mutex"
 EVICTION_TURN = "admission.eviction"
-_KINDS = ("record", "bell", "note", "report", "draft")
+_WAKEUP = "bell"  # as format 1 names it
+_KINDS = ("record", _WAKEUP, "note", "report", "draft")
 _FILE_OF_PROCESS = re.compile(rf"admission-(.+)\.({'|'.join(_KINDS)})")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002
+
+
+_open: set["Descriptor"] = set()
+# No fork may fall between opening a file and noting it.
+_fork_guard = threading.RLock()
+
+
+class Descriptor:
+    """An open file that a forked child closes, so that it cannot keep a dead parent's locks."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        with _fork_guard:
+            self.number = os.open(path, flags | os.O_NOFOLLOW, 0o666)
+            _open.add(self)
+
+    def __enter__(self) -> "Descriptor":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self in _open
+
+    def try_lock(self, kind: int = fcntl.LOCK_EX) -> bool:
+        """The lock lasts until `close`, or the death of the process."""
+        try:
+            fcntl.flock(self.number, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def is_at(self, path: Path) -> bool:
+        try:
+            return self.is_open and os.path.samestat(os.fstat(self.number), path.stat())
+        except FileNotFoundError:
+            return False
+
+    def read_all(self) -> bytes:
+        size = 1 << 14
+        while len(content := os.pread(self.number, size, 0)) == size:
+            size *= 4
+        return content
+
+    def overwrite(self, content: bytes) -> None:
+        written = 0
+        while written < len(content):
+            written += os.pwrite(self.number, content[written:], written)
+        os.ftruncate(self.number, written)
+
+    def close(self) -> None:
+        with _fork_guard:
+            if self.is_open:
+                _open.remove(self)
+                number, self.number = self.number, -1
+                os.close(number)
+
+
+def _close_in_child() -> None:
+    try:
+        for descriptor in list(_open):
+            descriptor.close()
+    finally:
+        _fork_guard.release()
+
+
+os.register_at_fork(
+    before=_fork_guard.acquire, after_in_parent=_fork_guard.release, after_in_child=_close_in_child
+)
+
+
+def _send_wakeup(path: Path) -> None:
+    """A pipe that is gone has nobody to wake, and a full one will wake its reader anyway."""
+    # Opened for reading too, or the owner's death could raise SIGPIPE here.
+    with contextlib.suppress(OSError), Descriptor(path, os.O_RDWR | os.O_NONBLOCK) as pipe:
+        os.write(pipe.number, b"!")
+
+
+class Wakeup:
+    """A named pipe by which other processes wake this one, so that nobody has to poll."""
+
+    def __init__(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        os.mkfifo(path)
+        self._reader = Descriptor(path, os.O_RDWR)
+        try:
+            self._writer = Descriptor(path, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            self._reader.close()
+            raise
+        self._has_listener = False
+        self._closed = False
+
+    def is_at(self, path: Path) -> bool:
+        return self._writer.is_at(path)
+
+    def listen(self, wake: Callable[[], None]) -> None:
+        if not self._has_listener:
+            threading.Thread(
+                target=self._relay, args=(wake,), name="admission-wake", daemon=True
+            ).start()
+            self._has_listener = True
+
+    def close(self) -> None:
+        self._closed = True
+        with self._writer, contextlib.suppress(OSError):
+            os.write(self._writer.number, b"!")
+        if not self._has_listener:
+            self._reader.close()
+
+    def _relay(self, wake: Callable[[], None]) -> None:
+        with self._reader:
+            while os.read(self._reader.number, 1 << 16) and not self._closed:
+                with contextlib.suppress(Exception):
+                    wake()
 
 
 def prepare(directory: Path) -> None:
     """Makes the directory, and raises OSError if it cannot hold what the store puts there."""
     directory.mkdir(0o700, parents=True, exist_ok=True)
-    probe = directory / f"admission-{uuid.uuid4().hex}.bell"
+    probe = directory / f"admission-{uuid.uuid4().hex}.{_WAKEUP}"
     os.mkfifo(probe)
     probe.unlink(missing_ok=True)
 
@@ -45,15 +159,15 @@ class FileStore:
         self._membership = membership
         self._process = membership.process
         self._record = Record(FORMAT, digest(membership.pool))
-        self._held: dict[str, Claim] = {}
+        self._held: dict[str, Entry] = {}
         self._file: Descriptor | None = None
-        self._bell: Bell | None = None
+        self._wakeup: Wakeup | None = None
         self._wake: Callable[[], None] | None = None
         self._state_lock = threading.Lock()
-        self._bell_lock = threading.Lock()
+        self._wakeup_lock = threading.Lock()
         self._draft_lock = threading.Lock()
 
-    def join(self, held: Sequence[Claim]) -> None:
+    def join(self, held: Sequence[Entry]) -> None:
         self._directory.mkdir(0o700, parents=True, exist_ok=True)
         with self._mutex():
             others = self._sweep_and_read()
@@ -70,7 +184,7 @@ class FileStore:
             except BaseException:
                 file.close()  # half a record must not pass for a live one
                 raise
-        self._ring_waiting(others)
+        self._wake_waiting(others)
 
     def settle(self, change: Change) -> Answer:
         with self._mutex():
@@ -81,11 +195,11 @@ class FileStore:
             answer = settlement.apply(change)
             self._commit(file, settlement)
         if settlement.freed:
-            self._ring_waiting(others)
+            self._wake_waiting(others)
         return answer
 
-    def beat(self, held: Sequence[Claim], note: bytes, report: bytes | None) -> Sequence[bytes]:
-        # The lock on the record is the lease of all its permits: there is nothing to renew.
+    def beat(self, held: Sequence[Entry], note: bytes, report: bytes | None) -> Sequence[bytes]:
+        # The lock on the record keeps all its permits: there is nothing to renew.
         with self._mutex():
             self._own_record()
             pool = self._rest_of_pool()
@@ -106,10 +220,10 @@ class FileStore:
         )
 
     def listen(self, wake: Callable[[], None]) -> None:
-        with self._bell_lock:
+        with self._wakeup_lock:
             self._wake = wake
-            if self._bell is not None:
-                self._bell.listen(wake)
+            if self._wakeup is not None:
+                self._wakeup.listen(wake)
 
     @contextlib.contextmanager
     def eviction_turn(self) -> Iterator[bool]:
@@ -135,12 +249,12 @@ class FileStore:
 
     def _leave(self, file: Descriptor) -> None:
         self._wake = None
-        self._replace_bell(None)
+        self._replace_wakeup(None)
         with file:
             for kind in _KINDS:
                 self._path(self._process, kind).unlink(missing_ok=True)
-        for bell in self._directory.glob("admission-*.bell"):
-            ring(bell)
+        for wakeup in self._directory.glob(f"admission-*.{_WAKEUP}"):
+            _send_wakeup(wakeup)
 
     @contextlib.contextmanager
     def _mutex(self) -> Iterator[None]:
@@ -170,13 +284,14 @@ class FileStore:
         return self._file is not None and self._file.is_at(self._path(self._process, "record"))
 
     def _own_record(self) -> Descriptor:
-        has_bell = self._bell is not None and self._bell.is_at(self._path(self._process, "bell"))
-        if self._file is None or not has_bell or not self._is_known():
+        pipe = self._path(self._process, _WAKEUP)
+        has_wakeup = self._wakeup is not None and self._wakeup.is_at(pipe)
+        if self._file is None or not has_wakeup or not self._is_known():
             raise Forgotten(f"this process has no record in {self._directory}")
         return self._file
 
     def _make_files(self) -> Descriptor:
-        self._replace_bell(Bell(self._path(self._process, "bell")))
+        self._replace_wakeup(Wakeup(self._path(self._process, _WAKEUP)))
         if self._file is not None:
             self._file.close()
         path = self._path(self._process, "record")
@@ -187,9 +302,9 @@ class FileStore:
             raise BlockingIOError(f"another program has locked {path}")
         return self._file
 
-    def _replace_bell(self, new: Bell | None) -> None:
-        with self._bell_lock:
-            old, self._bell = self._bell, new
+    def _replace_wakeup(self, new: Wakeup | None) -> None:
+        with self._wakeup_lock:
+            old, self._wakeup = self._wakeup, new
             if old is not None:
                 old.close()
             if new is not None and self._wake is not None:
@@ -225,10 +340,10 @@ class FileStore:
         others = self._sweep_and_read().items()
         return {process: record for process, record in others if record.pool == self._record.pool}
 
-    def _ring_waiting(self, others: dict[str, Record]) -> None:
+    def _wake_waiting(self, others: dict[str, Record]) -> None:
         for process, record in others.items():
             if record.has_places:
-                ring(self._path(process, "bell"))
+                _send_wakeup(self._path(process, _WAKEUP))
 
     def _post(self, kind: str, content: bytes) -> None:
         draft = self._path(self._process, "draft")

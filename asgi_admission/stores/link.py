@@ -12,7 +12,6 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -21,7 +20,7 @@ from ..process.concurrency import in_background, running_future
 from ..scheduler.sharing import Mode
 from ..scheduler.ticket import Blocker, State, Ticket
 from ..telemetry.log import Log
-from .base import PLACE_SECONDS, Answer, Change, Claim, Forgotten, Membership, MemoryShare, Store
+from .base import PLACE_SECONDS, Answer, Change, Entry, Forgotten, Membership, MemoryShare, Store
 
 _RETRY_PAUSE = 0.1
 _GRACE = 0.5  # beyond a timeout, which another process may still be sitting out
@@ -86,7 +85,9 @@ class StoreLink:
             if not self.is_reachable:
                 return
             with self._controller.lock:
-                held = self._claims(t for t in self._gate.permits if t not in self._sharing.started)
+                held = self._entries(
+                    t for t in self._gate.permits if t not in self._sharing.started
+                )
             note, report = b"", None
             with self._sparing_the_permits():
                 note, report = self.note(), self.report()
@@ -127,7 +128,7 @@ class StoreLink:
         self._left.set()
 
     def _keep_beating(self) -> None:
-        while not self._stopped.wait(min(_LONGEST_BEAT, self._member.lease / 4)):
+        while not self._stopped.wait(min(_LONGEST_BEAT, self._member.ttl / 4)):
             self.beat()
 
     # While it is up
@@ -152,11 +153,11 @@ class StoreLink:
 
     def _serve(self) -> None:
         due = min(self._trust_at, self._ask_again_at)
-        self._work.wait(min(max(0, due - time.monotonic()), _ASK_AGAIN))
+        self._work.wait(min(max(0, due - self._controller.now()), _ASK_AGAIN))
         self._work.clear()
         if self._fault is not None:
             raise self._fault
-        now = time.monotonic()
+        now = self._controller.now()
         if now >= self._trust_at:
             self._come_back()
         with self._controller.lock:
@@ -168,7 +169,7 @@ class StoreLink:
         answer = self.store.settle(change)
         if answer.retry_in is not None:
             pause = min(answer.retry_in + 0.002, _ASK_AGAIN)
-            self._ask_again_at = min(self._ask_again_at, time.monotonic() + pause)
+            self._ask_again_at = min(self._ask_again_at, self._controller.now() + pause)
         self._controller.step(functools.partial(self._apply, asked, change, answer))
         if self._woken:
             self._work.set()
@@ -205,12 +206,12 @@ class StoreLink:
         }
         self._told_memory = self._memory_figures()
         return Change(
-            release=self._claims(ticket for ticket in ended if ticket.lease is None),
-            register=self._claims(t for t in started if t not in ended and t.lease is None),
+            release=self._entries(ticket for ticket in ended if ticket.lease is None),
+            register=self._entries(t for t in started if t not in ended and t.lease is None),
             keep_pool_place=sharing.wanted is not None,
             keep_tenant_places=frozenset(self._tenant_places),
             memory=self._memory_share(),
-            ask=self._claims(asked),
+            ask=self._entries(asked),
         )
 
     def _apply(
@@ -235,9 +236,9 @@ class StoreLink:
             answers = [(t, b) for t, b in answers if not (b and now < t.arrived + _SECOND_CHANCE)]
         return self._sharing.settle(answers, now)
 
-    def _claims(self, tickets: Iterable[Ticket]) -> list[Claim]:
+    def _entries(self, tickets: Iterable[Ticket]) -> list[Entry]:
         return [
-            Claim(
+            Entry(
                 f"{self._member.process}:{ticket.number}",
                 ticket.tenant,
                 ticket.claim.tokens,
@@ -257,7 +258,7 @@ class StoreLink:
         memory = self._gate.memory
         if memory is None or memory.reading is None or not self.store.shares_memory:
             return 0, 0
-        # Where we cannot tell our growth from another worker's, we must not claim it as ours.
+        # Where we cannot tell our growth from another worker's, we must not entry it as ours.
         return memory.promised, memory.untaken if memory.reading.own_is_exact else memory.promised
 
     def _memory_share(self) -> MemoryShare | None:
@@ -274,7 +275,7 @@ class StoreLink:
     def _join(self) -> None:
         with self._beating:
             with self._controller.lock:
-                held = self._claims(self._gate.permits)
+                held = self._entries(self._gate.permits)
                 self._sharing.started, self._sharing.ended = [], []
             self.store.join(held)
             self._fault, self._told_memory, self.is_reachable = None, (0, 0), True
@@ -283,7 +284,7 @@ class StoreLink:
         self._stopped.wait(_RETRY_PAUSE)
         with contextlib.suppress(Exception):
             self._join()
-            self._trust_at = time.monotonic() + self._member.timeout + _GRACE
+            self._trust_at = self._controller.now() + self._member.timeout + _GRACE
 
     def _go_down(self, error: BaseException) -> None:
         self.is_reachable, self._trust_at = False, math.inf

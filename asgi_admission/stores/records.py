@@ -7,10 +7,19 @@ from dataclasses import replace
 
 import msgspec
 
-from .base import FORMAT, PLACE_SECONDS, Answer, Change, Claim, Membership, MemoryShare, Verdict
-from .names import digest
+from .base import (
+    FORMAT,
+    PLACE_SECONDS,
+    Answer,
+    Change,
+    Entry,
+    Membership,
+    MemoryShare,
+    Verdict,
+    digest,
+)
 
-# A death rings no bell, so a waiting process looks this often.
+# A death wakes nobody, so a waiting process looks this often.
 DEATH_CHECK_SECONDS = 0.1
 _LAST = float("inf")
 
@@ -41,7 +50,7 @@ class Record(msgspec.Struct):
     def has_places(self) -> bool:
         return self.pool_place is not None or bool(self.tenant_turns)
 
-    def drop_lapsed_places(self, now: float) -> None:
+    def drop_expired_places(self, now: float) -> None:
         if not 0 <= now - self.settled_at < PLACE_SECONDS:
             self.pool_place, self.tenant_turns = None, {}
 
@@ -72,7 +81,7 @@ class Settlement:
         self,
         membership: Membership,
         record: Record,
-        held: Mapping[str, Claim],
+        held: Mapping[str, Entry],
         others: Sequence[Record],
         now: float,
     ) -> None:
@@ -84,41 +93,41 @@ class Settlement:
         self._others = others
         self._pool = [other for other in others if other.pool == record.pool]
         for each in (self.record, *others):
-            each.drop_lapsed_places(now)
+            each.drop_expired_places(now)
         self.record.settled_at = now
 
     def apply(self, change: Change) -> Answer:
-        for claim in change.release:
-            self.freed |= self._release(claim) or not claim.permit
-        for claim in change.register:
-            self._hold(claim)
+        for entry in change.release:
+            self.freed |= self._release(entry) or not entry.permit
+        for entry in change.register:
+            self._hold(entry)
         self._keep_places(change.keep_pool_place, change.keep_tenant_places)
         if change.memory is not None:
             self._share_memory(change.memory)
-        verdicts = [self._ask(claim) for claim in change.ask]
+        verdicts = [self._ask(entry) for entry in change.ask]
         must_wait = any(verdict != "granted" for verdict in verdicts)
         return Answer(
             verdicts,
-            min(DEATH_CHECK_SECONDS, self._limits.lease / 2) if must_wait else None,
+            min(DEATH_CHECK_SECONDS, self._limits.ttl / 2) if must_wait else None,
             sum(other.memory.promised for other in self._on_our_cards() if other.memory),
             self._untaken_elsewhere(),
         )
 
-    def _hold(self, claim: Claim) -> None:
-        if claim.permit:
-            self._release(claim)
-            self.held[claim.id] = claim
-            self._count(claim, 1)
+    def _hold(self, entry: Entry) -> None:
+        if entry.permit:
+            self._release(entry)
+            self.held[entry.id] = entry
+            self._count(entry, 1)
 
-    def _release(self, claim: Claim) -> bool:
-        if (held := self.held.pop(claim.id, None)) is not None:
+    def _release(self, entry: Entry) -> bool:
+        if (held := self.held.pop(entry.id, None)) is not None:
             self._count(held, -1)
         return held is not None
 
-    def _count(self, claim: Claim, step: int) -> None:
-        record, tenant = self.record, digest(claim.tenant)
+    def _count(self, entry: Entry, step: int) -> None:
+        record, tenant = self.record, digest(entry.tenant)
         record.permits += step
-        record.tokens += step * claim.tokens
+        record.tokens += step * entry.tokens
         record.tenants[tenant] += step
         if not record.tenants[tenant]:
             del record.tenants[tenant]
@@ -140,35 +149,35 @@ class Settlement:
         if old is not None:
             self.freed |= new.promised < old.promised or new.untaken < old.untaken
 
-    def _ask(self, claim: Claim) -> Verdict:
-        if claim.id in self.held:
+    def _ask(self, entry: Entry) -> Verdict:
+        if entry.id in self.held:
             return "granted"
-        record, tenant = self.record, digest(claim.tenant)
-        verdict = self._decide(claim, tenant)
+        record, tenant = self.record, digest(entry.tenant)
+        verdict = self._decide(entry, tenant)
         if verdict == "granted":
-            self._grant(claim, tenant)
+            self._grant(entry, tenant)
         elif verdict == "tenant":
             record.tenant_turns[tenant] = record.tenant_turns.get(tenant) or self._next_turn()
-        elif claim.permit:
+        elif entry.permit:
             turn = record.pool_place.turn if record.pool_place else self._next_turn()
-            self._set_pool_place(Place(turn, claim.tokens, claim.memory or 0))
+            self._set_pool_place(Place(turn, entry.tokens, entry.memory or 0))
         return verdict
 
-    def _grant(self, claim: Claim, tenant: str) -> None:
-        if claim.permit:
-            self._hold(claim)
+    def _grant(self, entry: Entry, tenant: str) -> None:
+        if entry.permit:
+            self._hold(entry)
             self._set_pool_place(None)
             self.freed |= self.record.tenant_turns.pop(tenant, None) is not None
-        if claim.memory and (share := self.record.memory):
+        if entry.memory and (share := self.record.memory):
             self.record.memory = replace(
                 share,
-                available=share.available - claim.memory,
-                promised=share.promised + claim.memory,
-                untaken=share.untaken + claim.memory,
+                available=share.available - entry.memory,
+                promised=share.promised + entry.memory,
+                untaken=share.untaken + entry.memory,
             )
 
-    def _decide(self, claim: Claim, tenant: str) -> Verdict:
-        if claim.permit:
+    def _decide(self, entry: Entry, tenant: str) -> Verdict:
+        if entry.permit:
             limits, pool = self._limits, (self.record, *self._pool)
             if limits.tenant_permits is not None and self._taken(tenant) >= limits.tenant_permits:
                 return "tenant"
@@ -177,11 +186,11 @@ class Settlement:
             if limits.permits is not None and permits >= limits.permits:
                 return "permit"
             tokens = sum(each.tokens for each in pool) + sum(place.tokens for place in ahead)
-            if limits.tokens is not None and permits and tokens + claim.tokens > limits.tokens:
+            if limits.tokens is not None and permits and tokens + entry.tokens > limits.tokens:
                 return "tokens"
-        if claim.memory is not None and (share := self.record.memory):
+        if entry.memory is not None and (share := self.record.memory):
             needed_ahead = sum(place.memory for place in self._places_ahead(self._on_our_cards()))
-            if claim.memory + needed_ahead + self._untaken_elsewhere() > share.available:
+            if entry.memory + needed_ahead + self._untaken_elsewhere() > share.available:
                 return "memory"
         return "granted"
 

@@ -4,7 +4,7 @@
 --   process:<process>      hash   epoch, note, report; while it exists, the process is known
 --   held:<process>         hash   permit -> tenant
 --   places:<process>       hash   line -> when the place was taken; `tokens` of its pool place
---   waiting                zset   process -> when its places lapse
+--   waiting                zset   process -> when its places expire
 --   pool:<pool>:members    zset   process -> expiry
 --   pool:<pool>:leases     zset   permit -> expiry
 --   pool:<pool>:tokens     hash   permit -> tokens
@@ -16,9 +16,9 @@ local prefix, call = KEYS[1], cjson.decode(ARGV[1])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local microseconds = time[1] .. string.format('%06d', time[2])
-local me, expiry = call.process, now + call.lease
+local me, expiry = call.process, now + call.ttl
 
-local function leases_of(line) return prefix .. line .. ':leases' end
+local function permits_of(line) return prefix .. line .. ':leases' end
 local function places_of(process) return prefix .. 'places:' .. process end
 local function profile_of(process) return prefix .. 'process:' .. process end
 
@@ -29,7 +29,7 @@ local held, places, waiting = prefix .. 'held:' .. me, places_of(me), prefix .. 
 local freed_lines = {}
 local retry_at = math.huge
 
--- Processes may differ in their leases, so a shared key's life is never shortened.
+-- Processes may differ in their ttl, so a shared key's life is never shortened.
 local function keep(key, milliseconds)
   if redis.call('PTTL', key) < milliseconds then redis.call('PEXPIRE', key, milliseconds) end
 end
@@ -37,10 +37,10 @@ end
 local function drop_expired(key) redis.call('ZREMRANGEBYSCORE', key, '-inf', now) end
 
 local function drop_expired_permits()
-  for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases_of(pool), '-inf', now)) do
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', permits_of(pool), '-inf', now)) do
     redis.call('HDEL', pool_tokens, id)
   end
-  drop_expired(leases_of(pool))
+  drop_expired(permits_of(pool))
 end
 
 local function others_in(key)
@@ -57,23 +57,23 @@ end
 local function renew_process()
   drop_expired(members)
   redis.call('ZADD', members, expiry, me)
-  keep(members, call.lease)
-  redis.call('PEXPIRE', profile_of(me), call.lease)
+  keep(members, call.ttl)
+  redis.call('PEXPIRE', profile_of(me), call.ttl)
 end
 
 local function renew_permit(id, tenant)
-  drop_expired(leases_of(tenant))
-  redis.call('ZADD', leases_of(pool), expiry, id)
-  redis.call('ZADD', leases_of(tenant), expiry, id)
-  for _, key in ipairs({leases_of(pool), leases_of(tenant), pool_tokens, held}) do
-    keep(key, call.lease)
+  drop_expired(permits_of(tenant))
+  redis.call('ZADD', permits_of(pool), expiry, id)
+  redis.call('ZADD', permits_of(tenant), expiry, id)
+  for _, key in ipairs({permits_of(pool), permits_of(tenant), pool_tokens, held}) do
+    keep(key, call.ttl)
   end
 end
 
-local function hold(claim)
-  redis.call('HSET', held, claim.id, claim.tenant)
-  redis.call('HSET', pool_tokens, claim.id, claim.tokens)
-  renew_permit(claim.id, claim.tenant)
+local function hold(entry)
+  redis.call('HSET', held, entry.id, entry.tenant)
+  redis.call('HSET', pool_tokens, entry.id, entry.tokens)
+  renew_permit(entry.id, entry.tenant)
 end
 
 local function release(id)
@@ -81,8 +81,8 @@ local function release(id)
   if tenant then
     redis.call('HDEL', held, id)
     redis.call('HDEL', pool_tokens, id)
-    redis.call('ZREM', leases_of(pool), id)
-    redis.call('ZREM', leases_of(tenant), id)
+    redis.call('ZREM', permits_of(pool), id)
+    redis.call('ZREM', permits_of(tenant), id)
     freed_lines[pool], freed_lines[tenant] = true, true
   end
 end
@@ -101,8 +101,16 @@ local function give_up_place(line)
   if line == pool then redis.call('HDEL', places, 'tokens') end
 end
 
+local function keep_only_places(lines)
+  local kept = {tokens = true}
+  for _, line in ipairs(lines) do kept[line] = true end
+  for _, line in ipairs(redis.call('HKEYS', places)) do
+    if not kept[line] then give_up_place(line) end
+  end
+end
+
 -- The hash's own expiry can come a millisecond after the others have stopped counting it.
-local function drop_lapsed_places()
+local function drop_expired_places()
   if (tonumber(redis.call('ZSCORE', waiting, me)) or 0) <= now then redis.call('DEL', places) end
 end
 
@@ -121,48 +129,48 @@ local function free_everything()
   renew_places()
 end
 
--- The permits of a line plus its places ahead of ours, those places' tokens, and the first lapse.
+-- The permits of a line plus its places ahead of ours, those places' tokens, and the first expiry.
 local function in_the_way(line)
-  drop_expired(leases_of(line))
-  local count, tokens = redis.call('ZCARD', leases_of(line)), 0
-  local lapse = tonumber(redis.call('ZRANGE', leases_of(line), 0, 0, 'WITHSCORES')[2]) or math.huge
+  drop_expired(permits_of(line))
+  local count, tokens = redis.call('ZCARD', permits_of(line)), 0
+  local expires = tonumber(redis.call('ZRANGE', permits_of(line), 0, 0, 'WITHSCORES')[2]) or math.huge
   local ours = tonumber(redis.call('HGET', places, line)) or math.huge
   for _, other in ipairs(others_in(waiting)) do
     local place = redis.call('HMGET', places_of(other.process), line, 'tokens')
     if place[1] and tonumber(place[1]) < ours then
       count, tokens = count + 1, tokens + tonumber(place[2] or 0)
-      lapse = math.min(lapse, other.expiry)
+      expires = math.min(expires, other.expiry)
     end
   end
-  return count, tokens, lapse
+  return count, tokens, expires
 end
 
-local function decide(claim)
+local function decide(entry)
   if call.tenant_permits then
-    local count, _, lapse = in_the_way(claim.tenant)
-    if count >= call.tenant_permits then return 'tenant', lapse end
+    local count, _, expires = in_the_way(entry.tenant)
+    if count >= call.tenant_permits then return 'tenant', expires end
   end
-  local count, tokens, lapse = in_the_way(pool)
-  if call.permits and count >= call.permits then return 'permit', lapse end
+  local count, tokens, expires = in_the_way(pool)
+  if call.permits and count >= call.permits then return 'permit', expires end
   if call.tokens and count > 0 then
     for _, each in ipairs(redis.call('HVALS', pool_tokens)) do tokens = tokens + tonumber(each) end
-    if tokens + tonumber(claim.tokens) > call.tokens then return 'tokens', lapse end
+    if tokens + tonumber(entry.tokens) > call.tokens then return 'tokens', expires end
   end
   return 'granted', math.huge
 end
 
-local function ask(claim)
-  if redis.call('ZSCORE', leases_of(pool), claim.id) then return 'granted' end
-  local verdict, lapse = decide(claim)
-  retry_at = math.min(retry_at, lapse)
+local function ask(entry)
+  if redis.call('ZSCORE', permits_of(pool), entry.id) then return 'granted' end
+  local verdict, expires = decide(entry)
+  retry_at = math.min(retry_at, expires)
   if verdict == 'granted' then
-    hold(claim)
+    hold(entry)
     give_up_place(pool)
-    give_up_place(claim.tenant)
+    give_up_place(entry.tenant)
   elseif verdict == 'tenant' then
-    take_place(claim.tenant)
+    take_place(entry.tenant)
   else
-    take_place(pool, claim.tokens)
+    take_place(pool, entry.tokens)
   end
   return verdict
 end
@@ -194,18 +202,18 @@ function calls.join()
   free_everything()
   redis.call('HSET', profile_of(me), 'epoch', call.epoch)
   renew_process()
-  for _, claim in ipairs(call.register) do hold(claim) end
+  for _, entry in ipairs(call.register) do hold(entry) end
   return {}
 end
 
 function calls.settle()
   if not known_epoch or is_outdated then return false end
-  drop_lapsed_places()
+  drop_expired_places()
   for _, id in ipairs(call.release) do release(id) end
-  for _, claim in ipairs(call.register) do hold(claim) end
-  for _, line in ipairs(call.give_up) do give_up_place(line) end
+  for _, entry in ipairs(call.register) do hold(entry) end
+  keep_only_places(call.keep)
   local verdicts = {}
-  for i, claim in ipairs(call.ask) do verdicts[i] = ask(claim) end
+  for i, entry in ipairs(call.ask) do verdicts[i] = ask(entry) end
   renew_places()
   return {verdicts, retry_at < math.huge and retry_at - now + 1}
 end
@@ -218,7 +226,7 @@ function calls.beat()
   local missing, notes = {}, {}
   for _, id in ipairs(call.renew) do
     local tenant = redis.call('HGET', held, id)
-    if tenant and redis.call('ZSCORE', leases_of(pool), id) then
+    if tenant and redis.call('ZSCORE', permits_of(pool), id) then
       renew_permit(id, tenant)
     else
       missing[#missing + 1] = id
@@ -235,7 +243,7 @@ function calls.census()
   for _, other in ipairs(others_in(members)) do
     reports[#reports + 1] = redis.call('HGET', profile_of(other.process), 'report') or nil
   end
-  return {redis.call('ZCARD', leases_of(pool)), redis.call('HVALS', pool_tokens), reports}
+  return {redis.call('ZCARD', permits_of(pool)), redis.call('HVALS', pool_tokens), reports}
 end
 
 function calls.leave()

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from importlib import resources
@@ -21,13 +22,12 @@ from .base import (
     Answer,
     Census,
     Change,
-    Claim,
+    Entry,
     Forgotten,
     Membership,
     Verdict,
+    digest,
 )
-from .names import digest
-from .subscription import Subscription
 
 PREFIX = f"{{asgi-admission}}:{FORMAT}:"
 _SCRIPT = resources.files(__package__).joinpath("redis.lua").read_bytes()
@@ -48,53 +48,41 @@ class RedisStore:
         self._subscription: Subscription | None = None
         self._epoch = 0
         self._held: set[str] = set()
-        # Those in whose lines we may hold a place, so that a call names only the ones to leave.
-        self._tenants_waiting: set[str] = set()
 
-    def join(self, held: Sequence[Claim]) -> None:
+    def join(self, held: Sequence[Entry]) -> None:
         self._epoch += 1
         self._held = set()
         self._run("join", register=_encoded(held))
         self._held = set(_ids(held))
-        self._tenants_waiting = set()
 
     def settle(self, change: Change) -> Answer:
         released = _ids(change.release)
         self._held.difference_update(released)
-        leaving = self._tenants_waiting - change.keep_tenant_places
-        give_up = [
-            *map(_tenant_line, leaving),
-            *([] if change.keep_pool_place else [self._pool_line]),
-        ]
-        staying = self._tenants_waiting - leaving
-        # If the reply is lost, any of these may have taken a place.
-        self._tenants_waiting.update(claim.tenant for claim in change.ask)
+        keep = [*map(_tenant_line, change.keep_tenant_places)]
         decided, retry_ms = self._run(
             "settle",
             release=released,
             register=_encoded(change.register),
-            give_up=give_up,
+            keep=[*keep, self._pool_line] if change.keep_pool_place else keep,
             ask=_encoded(change.ask),
         )
         replies = iter(decided)
         verdicts: list[Verdict] = [
-            next(replies).decode() if claim.permit else "granted" for claim in change.ask
+            next(replies).decode() if entry.permit else "granted" for entry in change.ask
         ]
         outcomes = list(zip(change.ask, verdicts, strict=True))
         self._held.update(_ids(change.register))
-        self._held.update(_ids(claim for claim, verdict in outcomes if verdict == "granted"))
-        staying.update(claim.tenant for claim, verdict in outcomes if verdict == "tenant")
-        self._tenants_waiting = staying
+        self._held.update(_ids(entry for entry, verdict in outcomes if verdict == "granted"))
         return Answer(verdicts, None if retry_ms is None else retry_ms / 1000)
 
-    def beat(self, held: Sequence[Claim], note: bytes, report: bytes | None) -> Sequence[bytes]:
+    def beat(self, held: Sequence[Entry], note: bytes, report: bytes | None) -> Sequence[bytes]:
         # A permit is lost only if it was ours before the call and still is: a `settle` beside
         # this one may register or release it meanwhile.
         ours = self._held.intersection(_ids(held))
         posts = [note] if report is None else [note, report]
         missing, notes = self._run("beat", *posts, renew=_ids(held))
         if any(id in ours and id in self._held for id in map(bytes.decode, missing)):
-            raise Forgotten("the lease of a running request has expired")
+            raise Forgotten("the entry of a running request has expired")
         return list(notes)
 
     def census(self) -> Census:
@@ -127,7 +115,7 @@ class RedisStore:
             "process": member.process,
             "epoch": self._epoch,
             "pool": self._pool_line,
-            "lease": math.ceil(member.lease * 1000),
+            "ttl": math.ceil(member.ttl * 1000),
             "place": math.ceil(PLACE_SECONDS * 1000),
             "permits": member.permits,
             "tokens": member.tokens,
@@ -166,14 +154,55 @@ def _tenant_line(tenant: str) -> str:
     return f"tenant:{digest(tenant)}"
 
 
-def _ids(claims: Iterable[Claim]) -> list[str]:
-    return [claim.id for claim in claims if claim.permit]
+def _ids(entries: Iterable[Entry]) -> list[str]:
+    return [entry.id for entry in entries if entry.permit]
 
 
-def _encoded(claims: Iterable[Claim]) -> list[dict[str, str]]:
+def _encoded(entries: Iterable[Entry]) -> list[dict[str, str]]:
     # Tokens go as text, which Lua stores without rounding.
     return [
-        {"id": claim.id, "tenant": _tenant_line(claim.tenant), "tokens": str(claim.tokens)}
-        for claim in claims
-        if claim.permit
+        {"id": entry.id, "tenant": _tenant_line(entry.tenant), "tokens": str(entry.tokens)}
+        for entry in entries
+        if entry.permit
     ]
+
+
+_RECONNECT_SECONDS = 0.25
+_PING_SECONDS = 2.0
+
+
+class Subscription:
+    """Listens on one channel from a thread, and comes back by itself after any fault."""
+
+    def __init__(self, connection: Any, channel: str, wake: Callable[[], None]) -> None:
+        self._connection = connection
+        self._channel = channel
+        self._wake = wake
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name="admission-wake", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            # Reporting a store that is down is left to the calls that fail on it.
+            with contextlib.suppress(Exception):
+                self._relay()
+            with contextlib.suppress(Exception):
+                self._connection.disconnect()
+            self._closed.wait(_RECONNECT_SECONDS)
+
+    def _relay(self) -> None:
+        self._connection.send_command("SUBSCRIBE", self._channel)
+        while True:
+            kind = self._connection.read_response()[0]
+            if self._closed.is_set():
+                return
+            # Also on `subscribe`, for what was published while nobody listened.
+            if kind != b"pong":
+                with contextlib.suppress(Exception):
+                    self._wake()
+            # A silent network looks like an idle channel, until a ping goes unanswered.
+            if not self._connection.can_read(_PING_SECONDS):
+                self._connection.send_command("PING")

@@ -3,34 +3,34 @@
 import itertools
 import threading
 
-from asgi_admission.stores.base import Change, Claim, Membership
+from asgi_admission.stores.base import Change, Entry, Membership
 from asgi_admission.stores.opening import open_store
 
 _numbers = itertools.count()
 
 
-def membership(pool="pool", lease=60, timeout=10, permits=1, tokens=None, tenant_permits=None):
-    return Membership(f"p{next(_numbers)}", pool, lease, timeout, permits, tokens, tenant_permits)
+def membership(pool="pool", ttl=60, timeout=10, permits=1, tokens=None, tenant_permits=None):
+    return Membership(f"p{next(_numbers)}", pool, ttl, timeout, permits, tokens, tenant_permits)
 
 
-def claim(tenant="tenant", tokens=1, **fields):
-    return Claim(f"c{next(_numbers)}", tenant, tokens, **fields)
+def entry(tenant="tenant", tokens=1, **fields):
+    return Entry(f"c{next(_numbers)}", tenant, tokens, **fields)
 
 
-def ask(store, *claims, **change):
-    """The verdicts, of a process that keeps the places it has for these claims."""
-    kept = {"keep_pool_place": True, "keep_tenant_places": frozenset(c.tenant for c in claims)}
-    return list(store.settle(Change(ask=claims, **{**kept, **change})).verdicts)
+def ask(store, *entries, **change):
+    """The verdicts, of a process that keeps the places it has for these entries."""
+    kept = {"keep_pool_place": True, "keep_tenant_places": frozenset(c.tenant for c in entries)}
+    return list(store.settle(Change(ask=entries, **{**kept, **change})).verdicts)
 
 
 def take(store, **fields):
-    wanted = claim(**fields)
+    wanted = entry(**fields)
     assert ask(store, wanted) == ["granted"]
     return wanted
 
 
-def release(store, *claims):
-    store.settle(Change(release=claims))
+def release(store, *entries):
+    store.settle(Change(release=entries))
 
 
 class Wakes:

@@ -13,7 +13,7 @@ from asgi_admission import AdmissionMiddleware
 from tests.harness import Call, turns
 from tests.processes import eventually
 
-from .members import ask, claim
+from .members import ask, entry
 
 pytestmark = pytest.mark.anyio
 
@@ -59,7 +59,7 @@ async def test_nothing_leaks(members, log, monkeypatch, during, ending):
         await asyncio.wait([call.task])
         assert await asyncio.to_thread(pause.done.wait, 30)
 
-        wanted = claim()
+        wanted = entry()
         await asyncio.to_thread(eventually, lambda: ask(neighbour, wanted) == ["granted"])
         assert neighbour.census().permits == 1
     assert len(started) == (during == "release")

@@ -8,98 +8,98 @@ import pytest
 from asgi_admission.stores.base import PLACE_SECONDS, Change, Forgotten
 from tests.processes import eventually
 
-from .members import Wakes, ask, claim, release, take
+from .members import Wakes, ask, entry, release, take
 
 
 def test_permits_are_a_total_of_the_pool(members):
     a, b = members.join(permits=3), members.join(permits=3)
     first = take(a, tokens=5)
-    assert ask(b, claim(), claim(), claim()) == ["granted", "granted", "permit"]
-    assert ask(members.join(pool="other"), claim()) == ["granted"]
+    assert ask(b, entry(), entry(), entry()) == ["granted", "granted", "permit"]
+    assert ask(members.join(pool="other"), entry()) == ["granted"]
     assert (a.census().permits, a.census().tokens) == (3, 7)
     release(a, first)
-    assert ask(b, claim()) == ["granted"]
+    assert ask(b, entry()) == ["granted"]
 
 
 def test_asking_or_releasing_twice_counts_once(members):
     a, b = members.join(permits=2), members.join(permits=2)
     first, second = take(a), take(a)
     assert ask(a, first) == ["granted"]
-    release(a, first, first, claim())
+    release(a, first, first, entry())
     release(b, second)
     assert b.census().permits == 1
 
 
 def test_running_work_is_registered_past_the_limit(members):
-    a = members.join(claim(), claim())
-    a.settle(Change(register=[claim()]))
+    a = members.join(entry(), entry())
+    a.settle(Change(register=[entry()]))
     assert a.census().permits == 3
-    assert ask(a, claim()) == ["permit"]
+    assert ask(a, entry()) == ["permit"]
 
 
 def test_joining_again_leaves_exactly_what_is_named_and_no_place(members):
     a, b = members.join(permits=2, tenant_permits=2), members.join(permits=2, tenant_permits=2)
     kept, _ = take(a, tokens=7), take(a)
-    assert ask(a, claim(), claim("other")) == ["tenant", "permit"]
+    assert ask(a, entry(), entry("other")) == ["tenant", "permit"]
     a.join([kept])
     assert (b.census().permits, b.census().tokens) == (1, 7)
-    assert ask(b, claim()) == ["granted"]
+    assert ask(b, entry()) == ["granted"]
 
 
 def test_tokens_are_a_total_but_one_request_may_run_alone(members):
     a, b = (members.join(permits=None, tokens=100) for _ in range(2))
     huge = take(a, tokens=10**15 + 1)
     assert a.census().tokens == 10**15 + 1
-    assert ask(b, claim(tokens=60)) == ["tokens"]
+    assert ask(b, entry(tokens=60)) == ["tokens"]
     release(a, huge)
-    assert ask(a, claim(tokens=40), claim(tokens=1)) == ["granted", "tokens"]
-    assert ask(b, claim(tokens=60)) == ["granted"]
+    assert ask(a, entry(tokens=40), entry(tokens=1)) == ["granted", "tokens"]
+    assert ask(b, entry(tokens=60)) == ["granted"]
 
 
 def test_a_tenant_cap_spans_pools(members):
     a, b = (members.join(pool=pool, permits=5, tenant_permits=1) for pool in "ab")
     first = take(a, tenant="x")
-    assert ask(b, claim("x"), claim("y")) == ["tenant", "granted"]
+    assert ask(b, entry("x"), entry("y")) == ["tenant", "granted"]
     release(a, first)
-    assert ask(a, claim("x")) == ["tenant"]
-    assert ask(b, claim("x")) == ["granted"]
+    assert ask(a, entry("x")) == ["tenant"]
+    assert ask(b, entry("x")) == ["granted"]
 
 
 def test_the_oldest_place_goes_first(members):
     a, b, c = (members.join() for _ in range(3))
-    first, of_b, of_c = take(a), claim(), claim()
+    first, of_b, of_c = take(a), entry(), entry()
     assert ask(b, of_b) == ask(c, of_c) == ask(b, of_b) == ["permit"]
-    assert ask(a, claim(), release=[first]) == ask(c, of_c) == ["permit"]
+    assert ask(a, entry(), release=[first]) == ask(c, of_c) == ["permit"]
     assert ask(b, of_b) == ["granted"]
-    assert ask(b, claim(), release=[of_b]) == ask(a, claim()) == ["permit"]
+    assert ask(b, entry(), release=[of_b]) == ask(a, entry()) == ["permit"]
     assert ask(c, of_c) == ["granted"]
 
 
-def test_a_place_lapses_and_does_not_come_back(members):
+def test_a_place_expires_and_does_not_come_back(members):
     a, silent = members.join(), members.join()
-    first, second = take(a), claim()
-    assert ask(silent, claim()) == ["permit"]
+    first, second = take(a), entry()
+    assert ask(silent, entry()) == ["permit"]
     answer = a.settle(Change(release=[first], ask=[second]))
     assert list(answer.verdicts) == ["permit"]
     assert 0 < answer.retry_in <= PLACE_SECONDS + 0.01
     eventually(lambda: ask(a, second) == ["granted"])
     silent.settle(Change(keep_pool_place=True))
-    assert ask(a, claim(), release=[second]) == ["granted"]
+    assert ask(a, entry(), release=[second]) == ["granted"]
 
 
-def test_a_claim_without_a_permit_holds_nothing_and_keeps_our_place(members):
+def test_an_entry_without_a_permit_holds_nothing_and_keeps_our_place(members):
     a, b = members.join(), members.join()
-    first, memory_only = take(a), claim(permit=False, memory=1)
-    assert ask(b, claim(), memory_only) == ["permit", "granted"]
+    first, memory_only = take(a), entry(permit=False, memory=1)
+    assert ask(b, entry(), memory_only) == ["permit", "granted"]
     assert b.beat([memory_only], b"", None) == [b""]
-    assert ask(a, claim(), release=[first]) == ["permit"]
+    assert ask(a, entry(), release=[first]) == ["permit"]
     assert a.census().permits == 0
 
 
 def test_any_text_names_a_pool_or_a_tenant_of_its_own(members):
     names = ["", "a", "A", "a:leases", "../a", "a/b", "{a}", "a\0", "\ud800", "é", "x" * 5000]
     for name in names:
-        assert ask(members.join(pool=name, tenant_permits=1), claim(name)) == ["granted"]
+        assert ask(members.join(pool=name, tenant_permits=1), entry(name)) == ["granted"]
 
 
 @pytest.mark.parametrize("freed_by", ["release", "place", "tenant", "join", "close"])
@@ -109,9 +109,9 @@ def test_what_is_freed_wakes_a_waiting_process(members, freed_by):
     wakes, first = Wakes(b), take(a)
     if freed_by == "place":
         holder, a = a, members.join()
-        assert ask(a, claim()) == ["permit"]
+        assert ask(a, entry()) == ["permit"]
         release(holder, first)
-    wanted = claim("tenant" if freed_by == "tenant" else "another")
+    wanted = entry("tenant" if freed_by == "tenant" else "another")
     assert ask(b, wanted) != ["granted"]
     {"join": lambda: a.join([]), "close": a.close}.get(freed_by, lambda: release(a, first))()
     wakes.expect()
@@ -140,7 +140,7 @@ def test_a_beat_does_not_bring_back_a_released_permit(members):
 
 
 def test_a_process_is_unknown_before_it_joins_and_after_it_leaves(members):
-    left = members.join(claim())
+    left = members.join(entry())
     left.close()
     left.close()
     for store in (left, members.open()):
@@ -168,7 +168,7 @@ def test_threads_that_settle_and_beat_at_once_keep_the_limit(members):
     def work(store):
         peak = 0
         for _ in range(15):
-            wanted = claim()
+            wanted = entry()
             while ask(store, wanted) != ["granted"]:
                 pass
             running[store] = wanted

@@ -8,18 +8,17 @@ import sys
 import pytest
 
 from asgi_admission.stores.base import Change, Forgotten, MemoryShare
-from asgi_admission.stores.descriptors import Descriptor
-from asgi_admission.stores.file import MUTEX
+from asgi_admission.stores.file import MUTEX, Descriptor
 from asgi_admission.stores.records import UnknownFormat, encode
 from tests.processes import ROOT
 
-from .members import Wakes, ask, claim, release, take
+from .members import Wakes, ask, entry, release, take
 
 FORKING_HOLDER = """
 import os, sys
-from tests.stores.members import Members, Wakes, claim
+from tests.stores.members import Members, Wakes, entry
 
-store = Members(sys.argv[1]).join(claim())
+store = Members(sys.argv[1]).join(entry())
 Wakes(store)
 store.beat([], b"note", b"report")
 if os.fork() == 0:
@@ -46,10 +45,10 @@ def test_a_killed_holder_is_swept_though_its_forked_child_lives(in_files, direct
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, **pipes) as holder:
         assert holder.stdout.readline() == b"forked\n"
-        assert ask(survivor, claim()) == ["permit"]
+        assert ask(survivor, entry()) == ["permit"]
         holder.send_signal(signal.SIGKILL)
         holder.wait()
-        assert ask(survivor, claim()) == ["granted"]
+        assert ask(survivor, entry()) == ["granted"]
         assert set(directory.iterdir()) == files
 
 
@@ -60,7 +59,7 @@ def test_a_mutex_that_is_never_let_go_is_a_timeout(in_files, directory):
         for call in (store.census, lambda: take(store), lambda: store.beat([], b"", None)):
             with pytest.raises(TimeoutError):
                 call()
-    assert ask(store, claim()) == ["granted"]
+    assert ask(store, entry()) == ["granted"]
 
 
 @pytest.mark.parametrize("deleted", ["directory", "*.record", "*.bell"])
@@ -77,7 +76,7 @@ def test_deleted_files_mean_forgotten_until_the_next_join(in_files, directory, d
         b.settle(Change())
     a.join([first])
     b.join([])
-    assert ask(b, claim()) == ["permit"]
+    assert ask(b, entry()) == ["permit"]
     release(a, first)
     wakes.expect()
 
@@ -94,7 +93,7 @@ def test_a_later_format_is_an_error_while_its_writer_lives(in_files, directory):
 
 
 def test_a_record_of_many_tenants_is_read_whole(in_files):
-    in_files.join(*(claim(str(number)) for number in range(2000)))
+    in_files.join(*(entry(str(number)) for number in range(2000)))
     assert in_files.join().census().permits == 2000
 
 
@@ -108,30 +107,30 @@ def test_one_process_evicts_at_a_time(in_files):
 
 def test_memory_promised_on_a_card_counts_in_every_pool(in_files):
     a, b, elsewhere = (in_files.join(pool=pool, permits=None) for pool in "abc")
-    assert ask(a, claim(memory=60), claim(memory=41, permit=False), memory=share(100)) == [
+    assert ask(a, entry(memory=60), entry(memory=41, permit=False), memory=share(100)) == [
         "granted",
         "memory",
     ]
-    answer = b.settle(Change(memory=share(100), ask=[claim(memory=40), claim(memory=1)]))
+    answer = b.settle(Change(memory=share(100), ask=[entry(memory=40), entry(memory=1)]))
     assert answer.verdicts == ["granted", "memory"]
     assert (answer.promised_elsewhere, answer.untaken_elsewhere) == (60, 60)
-    assert ask(b, claim(memory=None)) == ["granted"]
-    assert ask(elsewhere, claim(memory=100), memory=share(100, card="another")) == ["granted"]
+    assert ask(b, entry(memory=None)) == ["granted"]
+    assert ask(elsewhere, entry(memory=100), memory=share(100, card="another")) == ["granted"]
 
 
 def test_memory_taken_since_our_reading_still_counts(in_files):
     a, b = (in_files.join(permits=None) for _ in range(2))
     a.settle(Change(memory=share(0, promised=60, untaken=10, taken_at=5.0)))
-    assert ask(b, claim(memory=50), memory=share(100, read_at=4.0)) == ["memory"]
-    assert ask(b, claim(memory=50), memory=share(60, read_at=6.0)) == ["granted"]
+    assert ask(b, entry(memory=50), memory=share(100, read_at=4.0)) == ["memory"]
+    assert ask(b, entry(memory=50), memory=share(60, read_at=6.0)) == ["granted"]
 
 
 def test_a_place_on_the_card_keeps_its_memory_and_is_woken(in_files):
     holder, large, small = (in_files.join(pool=pool, permits=None) for pool in "abc")
     wakes = Wakes(large)
     holder.settle(Change(memory=share(50, promised=50, untaken=50)))
-    assert ask(large, claim(memory=90), memory=share(100)) == ["memory"]
-    assert ask(small, claim(memory=20), memory=share(100)) == ["memory"]
+    assert ask(large, entry(memory=90), memory=share(100)) == ["memory"]
+    assert ask(small, entry(memory=20), memory=share(100)) == ["memory"]
     holder.settle(Change(memory=share(100)))
     wakes.expect()
-    assert ask(large, claim(memory=90)) == ["granted"]
+    assert ask(large, entry(memory=90)) == ["granted"]

@@ -7,7 +7,7 @@ import pytest
 from asgi_admission.stores import records, redis
 from asgi_admission.stores.base import Change
 
-from .members import claim
+from .members import entry
 
 TENANTS = ("x", "y", "z")
 
@@ -66,18 +66,18 @@ def test_the_store_agrees_with_the_model(members, limits, verdicts, monkeypatch)
     pools = {members.join(pool=pool, **limits): pool for pool in "aaabb"}
     model = Model(pools, **limits)
 
-    def claims(count):
-        return [claim(rng.choice(TENANTS), rng.randrange(11)) for _ in range(count)]
+    def entries(count):
+        return [entry(rng.choice(TENANTS), rng.randrange(11)) for _ in range(count)]
 
     for _ in range(300):
         store = rng.choice(list(pools))
         ours = [each for each, holder in model.held.items() if holder is store]
         change = Change(
             release=[each for each in ours if rng.random() < 0.5],
-            register=claims(rng.random() < 0.05),
+            register=entries(rng.random() < 0.05),
             keep_pool_place=rng.random() < 0.7,
             keep_tenant_places=frozenset(t for t in TENANTS if rng.random() < 0.7),
-            ask=claims(rng.randrange(4)),
+            ask=entries(rng.randrange(4)),
         )
         answer, census = store.settle(change), store.census()
         assert list(answer.verdicts) == model.settle(store, change)

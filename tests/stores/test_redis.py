@@ -1,12 +1,11 @@
 import pytest
 import redis
 
-from asgi_admission.stores.base import Change, Forgotten
-from asgi_admission.stores.names import digest
+from asgi_admission.stores.base import Change, Forgotten, digest
 from asgi_admission.stores.redis import PREFIX
 from tests.processes import eventually
 
-from .members import Members, Wakes, ask, claim, release, take
+from .members import Members, Wakes, ask, entry, release, take
 from .proxy import Proxy
 
 
@@ -14,11 +13,11 @@ def calls_of(server, command):
     return server.client.info("commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)
 
 
-def test_a_lease_that_is_not_renewed_lapses_while_others_are(in_redis):
-    silent = in_redis.join(lease=0.2, permits=2, tokens=10, tenant_permits=2)
+def test_a_permit_that_is_not_renewed_expires_while_others_are(in_redis):
+    silent = in_redis.join(ttl=0.2, permits=2, tokens=10, tenant_permits=2)
     lively = in_redis.join(permits=2, tokens=10, tenant_permits=2)
     take(lively, tokens=3)
-    lost, wanted = take(silent, tokens=7), claim(tokens=7)
+    lost, wanted = take(silent, tokens=7), entry(tokens=7)
     eventually(lambda: ask(lively, wanted) == ["granted"])
     with pytest.raises(Forgotten):
         silent.beat([lost], b"", None)
@@ -26,7 +25,7 @@ def test_a_lease_that_is_not_renewed_lapses_while_others_are(in_redis):
 
 
 def test_a_beat_renews_only_what_it_names(in_redis):
-    store = in_redis.join(lease=0.7, permits=2)
+    store = in_redis.join(ttl=0.7, permits=2)
     kept, dropped = take(store), take(store)
     eventually(lambda: store.beat([kept], b"", None) or store.census().permits == 1)
     store.beat([kept], b"", None)
@@ -38,7 +37,7 @@ def test_a_beat_renews_only_what_it_names(in_redis):
 def test_every_key_is_prefixed_and_expires(in_redis, redis_server):
     a, b = in_redis.join(tenant_permits=1), in_redis.join(tenant_permits=1)
     a.beat([take(a)], b"note", b"report")
-    assert ask(b, claim(), claim("other")) == ["tenant", "permit"]
+    assert ask(b, entry(), entry("other")) == ["tenant", "permit"]
     for key in redis_server.client.scan_iter():
         assert key.decode().startswith(PREFIX)
         assert redis_server.client.pttl(key) != -1
@@ -47,9 +46,9 @@ def test_every_key_is_prefixed_and_expires(in_redis, redis_server):
     assert redis_server.client.keys() == []
 
 
-def test_a_short_lease_does_not_shorten_a_shared_key(in_redis, redis_server):
-    in_redis.join(claim(), lease=600)
-    in_redis.join(claim(), lease=1)
+def test_a_short_ttl_does_not_shorten_a_shared_key(in_redis, redis_server):
+    in_redis.join(entry(), ttl=600)
+    in_redis.join(entry(), ttl=1)
     assert redis_server.client.ttl(f"{PREFIX}pool:{digest('pool')}:leases") > 500
 
 
@@ -58,7 +57,7 @@ def test_a_settle_is_one_round_trip(redis_server):
         store = near.join(tokens=10, tenant_permits=1)
         first = take(store)
         proxy.requests.clear()
-        assert ask(store, claim(), claim("other"), release=[first]) == ["granted", "permit"]
+        assert ask(store, entry(), entry("other"), release=[first]) == ["granted", "permit"]
         assert len(proxy.requests) == 1
 
 
@@ -71,7 +70,7 @@ def test_the_work_of_a_settle_does_not_grow_with_permits_or_tenants(in_redis, re
         return redis_server.client.info("stats")["total_commands_processed"]
 
     few = commands_for_a_permit()
-    store.join([claim(str(number)) for number in range(500)])
+    store.join([entry(str(number)) for number in range(500)])
     assert commands_for_a_permit() <= few
     assert calls_of(redis_server, "hvals") == 0
 
@@ -79,7 +78,7 @@ def test_the_work_of_a_settle_does_not_grow_with_permits_or_tenants(in_redis, re
 def test_flushed_scripts_are_sent_again(in_redis, redis_server):
     store = in_redis.join()
     redis_server.client.script_flush()
-    assert ask(store, claim(), claim()) == ["granted", "permit"]
+    assert ask(store, entry(), entry()) == ["granted", "permit"]
 
 
 def test_a_frozen_server_is_a_timeout_whatever_the_url_says(redis_server):
@@ -94,10 +93,10 @@ def test_a_frozen_server_is_a_timeout_whatever_the_url_says(redis_server):
 
 def test_a_call_from_before_the_last_join_changes_nothing(in_redis):
     store = in_redis.join()
-    store.join([claim()])
+    store.join([entry()])
     store._epoch -= 1
     with pytest.raises(Forgotten):
-        store.settle(Change(register=[claim()]))
+        store.settle(Change(register=[entry()]))
     assert store.census().permits == 1
 
 
@@ -113,19 +112,19 @@ def test_after_a_restart_all_are_forgotten_and_waking_resumes(in_redis, redis_se
         a.settle(Change())
     a.join([first])
     b.join([])
-    assert ask(b, claim()) == ["permit"]
+    assert ask(b, entry()) == ["permit"]
     release(a, first)
     wakes.expect()
 
 
 def test_only_another_process_with_a_place_in_the_line_is_told(in_redis, redis_server):
-    a, b, stranger = in_redis.join(), in_redis.join(), in_redis.join(claim(), pool="other")
+    a, b, stranger = in_redis.join(), in_redis.join(), in_redis.join(entry(), pool="other")
     redis_server.client.config_resetstat()
-    assert ask(stranger, claim()) == ["permit"]
-    first, second = take(a), claim()
+    assert ask(stranger, entry()) == ["permit"]
+    first, second = take(a), entry()
     assert ask(a, second) == ["permit"]
     assert ask(a, second, release=[first]) == ["granted"]
-    assert ask(b, claim()) == ["permit"]
+    assert ask(b, entry()) == ["permit"]
     assert calls_of(redis_server, "publish") == 0
     release(a, second)
     assert calls_of(redis_server, "publish") == 1

@@ -10,7 +10,7 @@ from tests.processes import eventually
 from .workers import Stream, Worker, most_at_once, notes, share, start_order
 
 
-def test_a_stream_three_leases_long_keeps_its_permit(store_url, workers):
+def test_a_stream_three_times_the_ttl_keeps_its_permit(store_url, workers):
     a, b = share(workers[:2], store_url, max_concurrent=1, shared_lease="600ms")
     long = Stream(a, seconds=1.8).started()
     waiter = b.waiter(seconds=0)
@@ -26,7 +26,7 @@ def test_a_killed_holder_frees_its_permits_while_traffic_goes_on(store_url, work
         before = [Stream(worker, seconds=0.01) for worker in (a, b, a, b)]
         assert most_at_once(a.folder, [stream.ended() for stream in before]) == 1
         running, waiters = Stream(a).started(), [a.waiter(), b.waiter()]
-    # The survivors renew the keys that the dead leases are in, which must not keep those alive.
+    # The survivors renew the keys that the dead permits are in, which must not keep those alive.
     for stream in waiters:
         stream.started()
     last = b.waiter(seconds=0)
@@ -39,7 +39,7 @@ def test_a_killed_holder_frees_its_permits_while_traffic_goes_on(store_url, work
 
 
 def test_clients_that_leave_at_any_moment_leak_nothing(store_url, workers):
-    # No lease runs out during the test, so a leak would stay.
+    # No permit expires during the test, so a leak would stay.
     share(workers, store_url, max_concurrent=2, shared_lease="10m")
 
     def come_and_go(seed):
