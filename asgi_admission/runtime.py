@@ -136,7 +136,7 @@ class Runtime:
         clock = clock_of(asyncio.get_running_loop())
         permits = None if "max_concurrent" in limits.from_engine else limits.permits
         tokens = None if "token_budget" in limits.from_engine else limits.token_budget
-        if (opened := configuration.open_store(permits, tokens)) is None:
+        if (opened := configuration.open_store()) is None:
             return Controller(build_gate(configuration, self._engine, limits, None), clock), None
         store, member = opened
         sharing = Sharing(store.shares_memory, permits is not None, tokens is not None)

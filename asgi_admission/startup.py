@@ -57,11 +57,9 @@ class Configuration:
         self.device = self._open_device()
         self.need = self._read_need()
         self.consumers = self._read_consumers()
-        self.open_store(None, None)
+        self.open_store()
 
-    def open_store(
-        self, permits: int | None, tokens: int | None
-    ) -> tuple[Store, Membership] | None:
+    def open_store(self) -> tuple[Store, Membership] | None:
         settings = self.settings
         if settings.shared is None:
             return None
@@ -70,9 +68,6 @@ class Configuration:
             pool=settings.pool,
             ttl=settings.shared_lease,
             timeout=min(_LONGEST_STORE_CALL, max(0.25, settings.shared_lease / 2)),
-            permits=permits,
-            tokens=tokens,
-            tenant_permits=settings.tenant_max_concurrent,
         )
         with _blaming("shared", ValueError):
             return open_store(settings.shared.get_secret_value(), member), member

@@ -36,8 +36,8 @@ class Sharing(Limit):
         self.refused: set[Ticket] = set()  # no use asking until something changes
         self.started: list[Ticket] = []  # without the store's leave
         self.ended: list[Ticket] = []
-        self._shares_memory, self._shares_permits = shares_memory, shares_permits
-        self._shares_tokens = shares_tokens
+        self._shares_memory, self.shares_permits = shares_memory, shares_permits
+        self.shares_tokens = shares_tokens
         self._processes = 1
 
     # As a limit
@@ -74,8 +74,8 @@ class Sharing(Limit):
         permits, tokens = rules.max_concurrent, rules.token_budget
         return replace(
             rules,
-            max_concurrent=share(permits) if self._shares_permits else permits,
-            token_budget=share(tokens) if tokens and self._shares_tokens else tokens,
+            max_concurrent=share(permits) if self.shares_permits else permits,
+            token_budget=share(tokens) if tokens and self.shares_tokens else tokens,
             tenant_max_concurrent=rules.tenant_max_concurrent
             and share(rules.tenant_max_concurrent),
         )

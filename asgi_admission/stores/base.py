@@ -1,35 +1,48 @@
 """What a store does for one process.
 
-Every call blocks, is made from a thread, and either ends within the timeout or raises. `settle`
-is never called twice at once, but `beat` and `census` may run beside it.
+Every call blocks, is made from a thread, and raises if a wait passes the timeout. `settle` is
+never called twice at once, but `beat`, `census` and `charge` may run beside it.
 
 So that no process starves, those that were told to wait hold *places*: one in their pool's line,
-and one in the line of each tenant that was at its cap. A place keeps its age until it is granted
-or given up, and expires `PLACE_SECONDS` after its process last settled. "Ahead" means the older
-places of other processes, or all of them for a process with no place in that line. An ask is
-decided by the first of these that holds:
+one for each tenant that got `tenant`, and one for each class that got `class`. A place keeps its
+age until it is granted or given up, and expires `PLACE_SECONDS` after its process last settled.
+"Ahead" means the older places of other processes, or all of them for a process with no place. A
+place ahead counts as the permits that it waits for. The first of these that holds decides an ask:
 
-    tenant   the tenant's permits in all pools, plus places ahead in its line, reach the cap
-    permit   the pool's permits, plus places ahead in its line, reach the limit
-    tokens   with those of the pool's permits and of the places ahead, the budget is passed;
-             unless there are no such permits and no such places
+    tenant   it would pass its tenant's cap, counted over all pools
+    class    it would pass its class's cap, counted over the pool
+    class    it would pass the pool's permits, less those that other classes have reserved and do
+             not use; and such a permit is free
+    permit   the same, but no such permit is free
+    tokens   it would pass the pool's budget; unless nothing runs and nothing is ahead
     memory   with what others on the card have yet to take, and what places ahead on the card
              need, `MemoryShare.available` is passed (only where `shares_memory`)
 
-`tenant` takes a place in the tenant's line; the others take one in the pool's, which notes the
-ask's tokens and memory. A grant gives up both places.
+An ask needs at most the whole of a cap, and takes at most the permits that others have not
+reserved. A limit of 0 admits nothing. An ask that its class's reservation covers, with that
+class's places ahead, passes every place and every other reservation.
+
+A class that waits at its cap is in the way of no other. One that waits for an unreserved permit
+takes its turn for it with the pool's line, or a busy process would get them all. Between `class`
+and the verdicts below it, a class's place moves and keeps its age. A grant gives up its tenant's
+and its class's place, and the pool's unless it came from a reservation and that place is another
+class's. `tenant` gives up a class's place that this tenant took, or two processes could each hold
+the place that the other needs.
+
+Workers of the first release share this format. They count every permit of an entry, but their own
+are of no class, and they do not see the places of classes.
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 FORMAT = 1
 PLACE_SECONDS = 1.0
 
-Verdict = Literal["granted", "tenant", "permit", "tokens", "memory"]
+Verdict = Literal["granted", "tenant", "class", "permit", "tokens", "memory"]
 
 
 class Forgotten(Exception):
@@ -42,19 +55,34 @@ class Membership:
     pool: str
     ttl: float  # how long its entries outlive it
     timeout: float
-    # None: not shared.
-    permits: int | None
-    tokens: int | None
-    tenant_permits: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class ClassLimits:
+    cap: int | None = None
+    reserved: int = 0  # left free by other classes, if the pool's permits are shared
+
+
+@dataclass(frozen=True, slots=True)
+class PoolLimits:
+    """Totals, as the asking process has them now. None: not shared."""
+
+    permits: int | None = None
+    tokens: int | None = None
+    classes: Mapping[str, ClassLimits] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    id: str  # unique in the store
+    """What one request or lease takes of the shared limits."""
+
+    id: str  # unique in the store, and without a "+"
     tenant: str
     tokens: int
     memory: int | None = None  # None: not checked
-    permit: bool = True  # without one, only memory is checked, and it takes no place
+    permits: int = 1  # with 0, only memory is checked, and it takes no place
+    request_class: str = "default"
+    tenant_cap: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,14 +102,18 @@ class MemoryShare:
 class Change:
     """Applied atomically, in this order."""
 
+    # (tenant, tokens, per_minute): given back to a quota, or taken from it if negative.
+    refunds: Sequence[tuple[str, int, int]] = ()
     release: Sequence[Entry] = ()  # harmless for one that is not held
     register: Sequence[Entry] = ()  # already running: held whatever the limits say
     keep_pool_place: bool = False
     keep_tenant_places: frozenset[str] = frozenset()
+    keep_class_places: frozenset[str] = frozenset()
     # It replaces the last one. A grant adds its memory to `promised` and `untaken`, and takes it
     # from `available`.
     memory: MemoryShare | None = None
     ask: Sequence[Entry] = ()
+    limits: PoolLimits = PoolLimits()  # for these asks
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +148,13 @@ class Store(Protocol):
         """Renews this process and those of `held` that the store still has; it never brings back
         a released one. Returns the notes of the pool's other live processes, one for each
         (empty if it has left none). With no `report`, the last one stands."""
+
+    def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
+        """One round trip: whether the tenant's quota has paid, and its level after that.
+
+        A quota is a bucket of `per_minute` tokens (1 or more), refilled evenly, for all pools.
+        It pays if it holds `tokens` or is full, so its level can be negative. It outlives every
+        process, and expires once it is full. No `join` is needed."""
 
     def census(self) -> Census: ...
 

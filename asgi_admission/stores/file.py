@@ -1,7 +1,7 @@
 """Limits shared through a directory of one machine.
 
 Each process keeps its own record locked for as long as it lives, so the kernel says who is dead.
-Records are read and written only under one mutex. Notes and reports are files of their own,
+Records and quotas are used only under one mutex. Notes and reports are files of their own,
 which are replaced whole and need no mutex.
 """
 
@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import os
 import re
+import struct
 import threading
 import time
 import uuid
@@ -20,6 +21,7 @@ from .records import Record, Settlement, decode, encode
 
 MUTEX = "admission.mutex"
 EVICTION_TURN = "admission.eviction"
+QUOTAS = "admission.quotas"
 _WAKEUP = "bell"  # as format 1 names it
 _KINDS = ("record", _WAKEUP, "note", "report", "draft")
 _FILE_OF_PROCESS = re.compile(rf"admission-(.+)\.({'|'.join(_KINDS)})")
@@ -142,6 +144,58 @@ class Wakeup:
                     wake()
 
 
+class Quotas:
+    """A file for each tenant whose bucket is not full. The caller holds the store's mutex."""
+
+    # The level, when that was, and when it will be full. One small write, which no kill can tear.
+    _BUCKET = struct.Struct("<ddd")
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._unchecked: list[Path] = []
+
+    def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
+        path, now = self._directory / digest(tenant), time.monotonic()
+        level = self._level(path, per_minute, now)
+        if level < min(tokens, per_minute):
+            return False, level
+        self._set_level(path, level - tokens, per_minute, now)
+        return True, level - tokens
+
+    def refund(self, tenant: str, tokens: int, per_minute: int) -> None:
+        path, now = self._directory / digest(tenant), time.monotonic()
+        self._set_level(path, self._level(path, per_minute, now) + tokens, per_minute, now)
+
+    def remove_full(self, at_most: int) -> None:
+        """Looks at a few files, and goes on from there the next time."""
+        self._unchecked = self._unchecked or list(self._directory.glob("[0-9a-f]" * 32))
+        for _ in range(min(at_most, len(self._unchecked))):
+            with contextlib.suppress(OSError):
+                if self._read(path := self._unchecked.pop(), time.monotonic()) is None:
+                    path.unlink()
+
+    def _level(self, path: Path, size: int, now: float) -> float:
+        level, at = self._read(path, now) or (size, now)
+        return min(size, level + (now - at) * size / 60)
+
+    def _read(self, path: Path, now: float) -> tuple[float, float] | None:
+        try:
+            with Descriptor(path, os.O_RDONLY) as file:
+                level, at, full_at = self._BUCKET.unpack(file.read_all())
+        except (FileNotFoundError, struct.error):  # its maker may have died before it wrote
+            return None
+        # A time in the future is from before the machine restarted.
+        return (level, at) if at <= now < full_at else None
+
+    def _set_level(self, path: Path, level: float, size: int, now: float) -> None:
+        if level >= size:
+            path.unlink(missing_ok=True)
+            return
+        self._directory.mkdir(exist_ok=True)
+        with Descriptor(path, os.O_WRONLY | os.O_CREAT) as file:
+            file.overwrite(self._BUCKET.pack(level, now, now + (size - level) * 60 / size))
+
+
 def prepare(directory: Path) -> None:
     """Makes the directory, and raises OSError if it cannot hold what the store puts there."""
     directory.mkdir(0o700, parents=True, exist_ok=True)
@@ -159,6 +213,7 @@ class FileStore:
         self._membership = membership
         self._process = membership.process
         self._record = Record(FORMAT, digest(membership.pool))
+        self._quotas = Quotas(directory / QUOTAS)
         self._held: dict[str, Entry] = {}
         self._file: Descriptor | None = None
         self._wakeup: Wakeup | None = None
@@ -173,7 +228,7 @@ class FileStore:
             others = self._sweep_and_read()
             # What is promised stays promised, until the next change says otherwise.
             blank = Record(FORMAT, self._record.pool, memory=self._record.memory)
-            fresh = Settlement(self._membership, blank, {}, [*others.values()], time.monotonic())
+            fresh = Settlement(blank, {}, [*others.values()], time.monotonic())
             fresh.apply(Change(register=held))
             try:
                 file = self._own_record()
@@ -189,10 +244,10 @@ class FileStore:
     def settle(self, change: Change) -> Answer:
         with self._mutex():
             file, others = self._own_record(), self._sweep_and_read()
-            settlement = Settlement(
-                self._membership, self._record, self._held, [*others.values()], time.monotonic()
-            )
+            settlement = Settlement(self._record, self._held, [*others.values()], time.monotonic())
             answer = settlement.apply(change)
+            for refund in change.refunds:
+                self._quotas.refund(*refund)
             self._commit(file, settlement)
         if settlement.freed:
             self._wake_waiting(others)
@@ -203,10 +258,16 @@ class FileStore:
         with self._mutex():
             self._own_record()
             pool = self._rest_of_pool()
+            self._quotas.remove_full(at_most=32)
         self._post("note", note)
         if report is not None:
             self._post("report", report)
         return [self._posted(process, "note") or b"" for process in pool]
+
+    def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
+        with self._mutex():
+            self._quotas.remove_full(at_most=2)  # faster than new tenants can add files
+            return self._quotas.charge(tenant, tokens, per_minute)
 
     def census(self) -> Census:
         with self._mutex():

@@ -20,7 +20,17 @@ from ..process.concurrency import in_background, running_future
 from ..scheduler.sharing import Mode
 from ..scheduler.ticket import Blocker, State, Ticket
 from ..telemetry.log import Log
-from .base import PLACE_SECONDS, Answer, Change, Entry, Forgotten, Membership, MemoryShare, Store
+from .base import (
+    PLACE_SECONDS,
+    Answer,
+    Change,
+    Entry,
+    Forgotten,
+    Membership,
+    MemoryShare,
+    PoolLimits,
+    Store,
+)
 
 _RETRY_PAUSE = 0.1
 _GRACE = 0.5  # beyond a timeout, which another process may still be sitting out
@@ -212,6 +222,14 @@ class StoreLink:
             keep_tenant_places=frozenset(self._tenant_places),
             memory=self._memory_share(),
             ask=self._entries(asked),
+            limits=self._limits(),
+        )
+
+    def _limits(self) -> PoolLimits:
+        rules, sharing = self._gate.rules, self._sharing
+        return PoolLimits(
+            rules.max_concurrent if sharing.shares_permits else None,
+            rules.token_budget if sharing.shares_tokens else None,
         )
 
     def _apply(
@@ -243,7 +261,8 @@ class StoreLink:
                 ticket.tenant,
                 ticket.claim.tokens,
                 self._claimed_memory(ticket),
-                permit=ticket.lease is None,
+                permits=1 if ticket.lease is None else 0,
+                tenant_cap=self._gate.rules.tenant_max_concurrent,
             )
             for ticket in tickets
         ]

@@ -12,9 +12,10 @@ from .base import (
     PLACE_SECONDS,
     Answer,
     Change,
+    ClassLimits,
     Entry,
-    Membership,
     MemoryShare,
+    PoolLimits,
     Verdict,
     digest,
 )
@@ -32,9 +33,22 @@ class Place(msgspec.Struct, frozen=True):
     turn: int  # lower is older, across all lines
     tokens: int
     memory: int
+    permits: int = 1
+    request_class: str | None = None
+    # Only of a class's place:
+    tenant: str | None = None
+    at_cap: bool = False
+
+    def leaves_more_than(self, old: "Place") -> bool:
+        is_smaller = (
+            self.tokens < old.tokens or self.memory < old.memory or self.permits < old.permits
+        )
+        return is_smaller or (self.request_class, self.at_cap) != (old.request_class, old.at_cap)
 
 
 class Record(msgspec.Struct):
+    """Tenants and classes are digests. A new field needs a default: older workers omit it."""
+
     format: int
     pool: str
     permits: int = 0
@@ -45,14 +59,17 @@ class Record(msgspec.Struct):
     last_turn: int = 0
     pool_place: Place | None = None
     tenant_turns: dict[str, int] = {}
+    tenant_wants: dict[str, int] = {}  # the permits that each of those places waits for
+    classes: dict[str, int] = {}
+    class_places: dict[str, Place] = {}
 
     @property
     def has_places(self) -> bool:
-        return self.pool_place is not None or bool(self.tenant_turns)
+        return self.pool_place is not None or bool(self.tenant_turns or self.class_places)
 
     def drop_expired_places(self, now: float) -> None:
         if not 0 <= now - self.settled_at < PLACE_SECONDS:
-            self.pool_place, self.tenant_turns = None, {}
+            self.pool_place, self.tenant_turns, self.class_places = None, {}, {}
 
 
 class _Header(msgspec.Struct):
@@ -78,18 +95,12 @@ class Settlement:
     """One change to a process's record. What it is given stays as it was."""
 
     def __init__(
-        self,
-        membership: Membership,
-        record: Record,
-        held: Mapping[str, Entry],
-        others: Sequence[Record],
-        now: float,
+        self, record: Record, held: Mapping[str, Entry], others: Sequence[Record], now: float
     ) -> None:
         self.record = copy.copy(record)
-        self.record.tenants = Counter(record.tenants)
+        self.record.tenants, self.record.classes = Counter(record.tenants), Counter(record.classes)
         self.held = dict(held)
         self.freed = False
-        self._limits = membership
         self._others = others
         self._pool = [other for other in others if other.pool == record.pool]
         for each in (self.record, *others):
@@ -98,23 +109,25 @@ class Settlement:
 
     def apply(self, change: Change) -> Answer:
         for entry in change.release:
-            self.freed |= self._release(entry) or not entry.permit
+            self.freed |= self._release(entry) or not entry.permits
         for entry in change.register:
             self._hold(entry)
-        self._keep_places(change.keep_pool_place, change.keep_tenant_places)
+        self._keep_places(change)
         if change.memory is not None:
             self._share_memory(change.memory)
-        verdicts = [self._ask(entry) for entry in change.ask]
+        verdicts = [self._ask(entry, change.limits) for entry in change.ask]
         must_wait = any(verdict != "granted" for verdict in verdicts)
         return Answer(
             verdicts,
-            min(DEATH_CHECK_SECONDS, self._limits.ttl / 2) if must_wait else None,
+            DEATH_CHECK_SECONDS if must_wait else None,
             sum(other.memory.promised for other in self._on_our_cards() if other.memory),
             self._untaken_elsewhere(),
         )
 
+    # What is held
+
     def _hold(self, entry: Entry) -> None:
-        if entry.permit:
+        if entry.permits:
             self._release(entry)
             self.held[entry.id] = entry
             self._count(entry, 1)
@@ -125,49 +138,89 @@ class Settlement:
         return held is not None
 
     def _count(self, entry: Entry, step: int) -> None:
-        record, tenant = self.record, digest(entry.tenant)
-        record.permits += step
+        record = self.record
+        record.permits += step * entry.permits
         record.tokens += step * entry.tokens
-        record.tenants[tenant] += step
-        if not record.tenants[tenant]:
-            del record.tenants[tenant]
-
-    def _keep_places(self, in_pool: bool, of_tenants: frozenset[str]) -> None:
-        if not in_pool:
-            self._set_pool_place(None)
-        turns, kept = self.record.tenant_turns, set(map(digest, of_tenants))
-        self.record.tenant_turns = {tenant: turns[tenant] for tenant in kept & turns.keys()}
-        self.freed |= len(self.record.tenant_turns) < len(turns)
-
-    def _set_pool_place(self, new: Place | None) -> None:
-        old, self.record.pool_place = self.record.pool_place, new
-        if old is not None:
-            self.freed |= new is None or new.tokens < old.tokens or new.memory < old.memory
+        for counts, name in ((record.tenants, entry.tenant), (record.classes, entry.request_class)):
+            counts[key := digest(name)] += step * entry.permits
+            if not counts[key]:
+                del counts[key]
 
     def _share_memory(self, new: MemoryShare) -> None:
         old, self.record.memory = self.record.memory, new
         if old is not None:
             self.freed |= new.promised < old.promised or new.untaken < old.untaken
 
-    def _ask(self, entry: Entry) -> Verdict:
+    # Asks
+
+    def _ask(self, entry: Entry, limits: PoolLimits) -> Verdict:
         if entry.id in self.held:
             return "granted"
-        record, tenant = self.record, digest(entry.tenant)
-        verdict = self._decide(entry, tenant)
-        if verdict == "granted":
-            self._grant(entry, tenant)
-        elif verdict == "tenant":
-            record.tenant_turns[tenant] = record.tenant_turns.get(tenant) or self._next_turn()
-        elif entry.permit:
-            turn = record.pool_place.turn if record.pool_place else self._next_turn()
-            self._set_pool_place(Place(turn, entry.tokens, entry.memory or 0))
-        return verdict
+        if not entry.permits:
+            fits = self._memory_fits(entry, self._turn_in_pool(None))
+            return self._promise_memory(entry) if fits else "memory"
+        tenant, name = digest(entry.tenant), digest(entry.request_class)
+        own = limits.classes.get(entry.request_class, ClassLimits())
+        reserved = {digest(n): each.reserved for n, each in limits.classes.items() if each.reserved}
+        reserved.pop(name, None)
+        if limits.permits is not None:
+            whole = limits.permits - sum(reserved.values())
+            entry = replace(entry, permits=_at_most(whole, entry.permits))
+        if _passes(entry.tenant_cap, self._taken_by_tenant(tenant), entry.permits):
+            return self._wait_for_tenant(entry)
 
-    def _grant(self, entry: Entry, tenant: str) -> None:
-        if entry.permit:
-            self._hold(entry)
+        turn = self._turn_in_pool(name)
+        ahead = self._places_ahead(turn)
+        running = self._running_in_class(name)
+        if _passes(own.cap, running + _wanted(ahead, name), entry.permits):
+            return self._wait_for_class(entry, at_cap=True)
+        ahead = [place for place in ahead if not place.at_cap]
+        if is_covered := running + _wanted(ahead, name) + entry.permits <= own.reserved:
+            turn, ahead, reserved = 0, [], {}
+
+        verdict = self._decide_in_pool(entry, limits, reserved, ahead)
+        if verdict == "class":
+            return self._wait_for_class(entry, at_cap=False)
+        if verdict == "granted" and self._memory_fits(entry, turn):
+            return self._grant(entry, is_covered)
+        self._wait_in_pool(entry)
+        return "memory" if verdict == "granted" else verdict
+
+    def _decide_in_pool(
+        self, entry: Entry, limits: PoolLimits, reserved: Mapping[str, int], ahead: Sequence[Place]
+    ) -> Verdict:
+        """`reserved` is by other classes."""
+        pool = (self.record, *self._pool)
+        running = sum(each.permits for each in pool)
+        taken = running + sum(place.permits for place in ahead)
+        if limits.permits is not None:
+            unused = {name: n - self._running_in_class(name) for name, n in reserved.items()}
+            set_aside = sum(max(0, n - _wanted(ahead, name)) for name, n in unused.items())
+            if taken + set_aside + entry.permits > limits.permits:
+                is_one_free = running < limits.permits and any(n > 0 for n in unused.values())
+                return "class" if is_one_free else "permit"
+        tokens = sum(each.tokens for each in pool) + sum(place.tokens for place in ahead)
+        if limits.tokens is not None and taken and tokens + entry.tokens > limits.tokens:
+            return "tokens"
+        return "granted"
+
+    def _memory_fits(self, entry: Entry, turn: float) -> bool:
+        if entry.memory is None or (share := self.record.memory) is None:
+            return True
+        places = (other.pool_place for other in self._on_our_cards())
+        needed_ahead = sum(place.memory for place in places if place and place.turn < turn)
+        return entry.memory + needed_ahead + self._untaken_elsewhere() <= share.available
+
+    def _grant(self, entry: Entry, is_reserved: bool) -> Verdict:
+        self._hold(entry)
+        name, in_pool = digest(entry.request_class), self.record.pool_place
+        if in_pool and (not is_reserved or in_pool.request_class == name):
             self._set_pool_place(None)
-            self.freed |= self.record.tenant_turns.pop(tenant, None) is not None
+        self._set_class_place(name, None)
+        self.freed |= self.record.tenant_turns.pop(digest(entry.tenant), None) is not None
+        return self._promise_memory(entry)
+
+    def _promise_memory(self, entry: Entry) -> Verdict:
         if entry.memory and (share := self.record.memory):
             self.record.memory = replace(
                 share,
@@ -175,33 +228,79 @@ class Settlement:
                 promised=share.promised + entry.memory,
                 untaken=share.untaken + entry.memory,
             )
-
-    def _decide(self, entry: Entry, tenant: str) -> Verdict:
-        if entry.permit:
-            limits, pool = self._limits, (self.record, *self._pool)
-            if limits.tenant_permits is not None and self._taken(tenant) >= limits.tenant_permits:
-                return "tenant"
-            ahead = self._places_ahead(self._pool)
-            permits = sum(each.permits for each in pool) + len(ahead)
-            if limits.permits is not None and permits >= limits.permits:
-                return "permit"
-            tokens = sum(each.tokens for each in pool) + sum(place.tokens for place in ahead)
-            if limits.tokens is not None and permits and tokens + entry.tokens > limits.tokens:
-                return "tokens"
-        if entry.memory is not None and (share := self.record.memory):
-            needed_ahead = sum(place.memory for place in self._places_ahead(self._on_our_cards()))
-            if entry.memory + needed_ahead + self._untaken_elsewhere() > share.available:
-                return "memory"
         return "granted"
 
-    def _taken(self, tenant: str) -> int:
-        turn = self.record.tenant_turns.get(tenant, _LAST)
-        ahead = sum(other.tenant_turns.get(tenant, _LAST) < turn for other in self._others)
-        return ahead + sum(each.tenants.get(tenant, 0) for each in (self.record, *self._others))
+    # Our places
 
-    def _places_ahead(self, others: Sequence[Record]) -> list[Place]:
-        turn = self.record.pool_place.turn if self.record.pool_place else _LAST
-        return [place for other in others if (place := other.pool_place) and place.turn < turn]
+    def _keep_places(self, change: Change) -> None:
+        record = self.record
+        if not change.keep_pool_place:
+            self._set_pool_place(None)
+        before = len(record.tenant_turns) + len(record.class_places)
+        tenants = record.tenant_turns.keys() & map(digest, change.keep_tenant_places)
+        classes = record.class_places.keys() & map(digest, change.keep_class_places)
+        record.tenant_turns = {tenant: record.tenant_turns[tenant] for tenant in tenants}
+        record.tenant_wants = {tenant: record.tenant_wants[tenant] for tenant in tenants}
+        record.class_places = {name: record.class_places[name] for name in classes}
+        self.freed |= len(tenants) + len(classes) < before
+
+    def _wait_for_tenant(self, entry: Entry) -> Verdict:
+        record, tenant, name = self.record, digest(entry.tenant), digest(entry.request_class)
+        record.tenant_turns[tenant] = record.tenant_turns.get(tenant) or self._next_turn()
+        self.freed |= entry.permits < record.tenant_wants.get(tenant, 0)
+        record.tenant_wants[tenant] = entry.permits
+        if (place := record.class_places.get(name)) and place.tenant == tenant:
+            self._set_class_place(name, None)
+        return "tenant"
+
+    def _wait_for_class(self, entry: Entry, at_cap: bool) -> Verdict:
+        name, in_pool = digest(entry.request_class), self.record.pool_place
+        old = self.record.class_places.get(name)
+        if in_pool and in_pool.request_class == name:
+            old = in_pool
+            self._set_pool_place(None)
+        turn = old.turn if old else self._next_turn()
+        new = Place(turn, 0, 0, entry.permits, name, digest(entry.tenant), at_cap)
+        self._set_class_place(name, new)
+        return "class"
+
+    def _wait_in_pool(self, entry: Entry) -> None:
+        name = digest(entry.request_class)
+        turn = self._turn_in_pool(name)
+        turn = self._next_turn() if turn == _LAST else int(turn)
+        self._set_class_place(name, None)
+        self._set_pool_place(Place(turn, entry.tokens, entry.memory or 0, entry.permits, name))
+
+    def _set_pool_place(self, new: Place | None) -> None:
+        old, self.record.pool_place = self.record.pool_place, new
+        self.freed |= old is not None and (new is None or new.leaves_more_than(old))
+
+    def _set_class_place(self, name: str, new: Place | None) -> None:
+        old = self.record.class_places.pop(name, None)
+        if new is not None:
+            self.record.class_places[name] = new
+        self.freed |= old is not None and (new is None or new.leaves_more_than(old))
+
+    def _turn_in_pool(self, name: str | None) -> float:
+        ours = (self.record.pool_place, self.record.class_places.get(name) if name else None)
+        return min((place.turn for place in ours if place), default=_LAST)
+
+    # What all processes have
+
+    def _taken_by_tenant(self, tenant: str) -> int:
+        turn = self.record.tenant_turns.get(tenant, _LAST)
+        ahead = (other for other in self._others if other.tenant_turns.get(tenant, _LAST) < turn)
+        running = sum(each.tenants.get(tenant, 0) for each in (self.record, *self._others))
+        return running + sum(other.tenant_wants.get(tenant, 1) for other in ahead)
+
+    def _running_in_class(self, name: str) -> int:
+        return sum(each.classes.get(name, 0) for each in (self.record, *self._pool))
+
+    def _places_ahead(self, turn: float) -> list[Place]:
+        places = (
+            p for other in self._pool for p in (other.pool_place, *other.class_places.values())
+        )
+        return [place for place in places if place and place.turn < turn]
 
     def _next_turn(self) -> int:
         self.record.last_turn = 1 + max(each.last_turn for each in (self.record, *self._others))
@@ -218,3 +317,15 @@ class Settlement:
             for other in self._on_our_cards()
             if (theirs := other.memory)
         )
+
+
+def _at_most(limit: int, permits: int) -> int:
+    return max(1, min(limit, permits))
+
+
+def _passes(cap: int | None, taken: int, permits: int) -> bool:
+    return cap is not None and taken + _at_most(cap, permits) > cap
+
+
+def _wanted(places: Sequence[Place], name: str) -> int:
+    return sum(place.permits for place in places if place.request_class == name)

@@ -1,16 +1,21 @@
 -- Every call of RedisStore, each atomic. base.py has the rules.
 -- KEYS[1] is the prefix of all keys. ARGV: the call as JSON, then a beat's note and report.
 --
---   process:<process>      hash   epoch, note, report; while it exists, the process is known
---   held:<process>         hash   permit -> tenant
---   places:<process>       hash   line -> when the place was taken; `tokens` of its pool place
---   waiting                zset   process -> when its places expire
---   pool:<pool>:members    zset   process -> expiry
---   pool:<pool>:leases     zset   permit -> expiry
---   pool:<pool>:tokens     hash   permit -> tokens
---   tenant:<tenant>:leases zset   permit -> expiry
+--   process:<process>    hash   epoch, note, report; while it exists, the process is known
+--   held:<process>       hash   entry -> its tenant's line
+--   entries:<process>    hash   entry -> its permits and its class's line, as JSON
+--   places:<process>     hash   <line> -> when the place was taken (the pool's or a tenant's);
+--                               tokens, wants:<line> -> what it waits for;
+--                               classes:<pool's line> -> the places of classes, as JSON
+--   waiting              zset   process -> when its places expire
+--   pool:<pool>:members  zset   process -> expiry
+--   pool:<pool>:tokens   hash   entry -> tokens
+--   <line>:leases        zset   permit -> expiry
+--   <tenant's line>:quota hash  level, at
 --
--- A line is named `pool:<pool>` or `tenant:<tenant>`. Expiries are milliseconds of TIME.
+-- A line is `pool:<pool>`, `pool:<pool>:class:<class>` or `tenant:<tenant>`. An entry's permits are
+-- <entry>, <entry>+2 and so on, so that a worker of the first release counts them all. Expiries are
+-- milliseconds of TIME. A turn is microseconds, kept as text because cjson would round it.
 
 local prefix, call = KEYS[1], cjson.decode(ARGV[1])
 local time = redis.call('TIME')
@@ -25,9 +30,9 @@ local function profile_of(process) return prefix .. 'process:' .. process end
 local pool = call.pool
 local pool_tokens, members = prefix .. pool .. ':tokens', prefix .. pool .. ':members'
 local held, places, waiting = prefix .. 'held:' .. me, places_of(me), prefix .. 'waiting'
+local entries, class_places = prefix .. 'entries:' .. me, 'classes:' .. pool
 
 local freed_lines = {}
-local retry_at = math.huge
 
 -- Processes may differ in their ttl, so a shared key's life is never shortened.
 local function keep(key, milliseconds)
@@ -45,10 +50,10 @@ end
 
 local function others_in(key)
   drop_expired(key)
-  local others, entries = {}, redis.call('ZRANGE', key, 0, -1, 'WITHSCORES')
-  for i = 1, #entries, 2 do
-    if entries[i] ~= me then
-      others[#others + 1] = {process = entries[i], expiry = tonumber(entries[i + 1])}
+  local others, found = {}, redis.call('ZRANGE', key, 0, -1, 'WITHSCORES')
+  for i = 1, #found, 2 do
+    if found[i] ~= me then
+      others[#others + 1] = {process = found[i], expiry = tonumber(found[i + 1])}
     end
   end
   return others
@@ -61,51 +66,106 @@ local function renew_process()
   redis.call('PEXPIRE', profile_of(me), call.ttl)
 end
 
-local function renew_permit(id, tenant)
-  drop_expired(permits_of(tenant))
-  redis.call('ZADD', permits_of(pool), expiry, id)
-  redis.call('ZADD', permits_of(tenant), expiry, id)
-  for _, key in ipairs({permits_of(pool), permits_of(tenant), pool_tokens, held}) do
-    keep(key, call.ttl)
+-- What is held
+
+local function permit_name(id, number) return number == 1 and id or id .. '+' .. number end
+
+-- One of our entries: the lines that it counts in, and its permits.
+local function held_entry(id)
+  local tenant, rest = redis.call('HGET', held, id), redis.call('HGET', entries, id)
+  if not (tenant and rest) then return nil end
+  rest = cjson.decode(rest)
+  return {pool, tenant, rest.class}, rest.permits
+end
+
+local function renew_entry(id, lines, permits)
+  for _, line in ipairs(lines) do
+    drop_expired(permits_of(line))
+    for n = 1, permits do redis.call('ZADD', permits_of(line), expiry, permit_name(id, n)) end
+    keep(permits_of(line), call.ttl)
+  end
+  for _, key in ipairs({pool_tokens, held, entries}) do keep(key, call.ttl) end
+end
+
+local function release(id)
+  local lines, permits = held_entry(id)
+  if not lines then return end
+  for _, key in ipairs({pool_tokens, held, entries}) do redis.call('HDEL', key, id) end
+  for _, line in ipairs(lines) do
+    for n = 1, permits do redis.call('ZREM', permits_of(line), permit_name(id, n)) end
+    freed_lines[line] = true
   end
 end
 
 local function hold(entry)
+  release(entry.id)
   redis.call('HSET', held, entry.id, entry.tenant)
+  redis.call('HSET', entries, entry.id, cjson.encode({permits = entry.permits, class = entry.class}))
   redis.call('HSET', pool_tokens, entry.id, entry.tokens)
-  renew_permit(entry.id, entry.tenant)
+  renew_entry(entry.id, {pool, entry.tenant, entry.class}, entry.permits)
 end
 
-local function release(id)
-  local tenant = redis.call('HGET', held, id)
-  if tenant then
-    redis.call('HDEL', held, id)
-    redis.call('HDEL', pool_tokens, id)
-    redis.call('ZREM', permits_of(pool), id)
-    redis.call('ZREM', permits_of(tenant), id)
-    freed_lines[pool], freed_lines[tenant] = true, true
+-- The permits that are out in a line, and when the first of them expires.
+local function running_in(line)
+  drop_expired(permits_of(line))
+  local first = redis.call('ZRANGE', permits_of(line), 0, 0, 'WITHSCORES')[2]
+  return redis.call('ZCARD', permits_of(line)), tonumber(first) or math.huge
+end
+
+-- Places: {turn, permits, class, tokens}, and for a class's also {tenant, at_cap}
+
+local function place_in(line, process)
+  local found = redis.call('HMGET', places_of(process), line, 'wants:' .. line, 'tokens')
+  if not found[1] then return nil end
+  local place = found[2] and cjson.decode(found[2]) or {permits = 1}
+  place.turn, place.tokens = found[1], line == pool and found[3] or 0
+  return place
+end
+
+local function class_places_of(process)
+  return cjson.decode(redis.call('HGET', places_of(process), class_places) or '{}')
+end
+
+local function turn_of(place) return place and tonumber(place.turn) or math.huge end
+
+local function note_change(line, old, new)
+  if old and (not new or new.permits < old.permits or tonumber(new.tokens) < tonumber(old.tokens)
+    or new.class ~= old.class or new.at_cap ~= old.at_cap) then
+    freed_lines[line] = true
   end
 end
 
-local function take_place(line, tokens)
-  redis.call('HSETNX', places, line, microseconds)
-  if tokens then
-    local before = tonumber(redis.call('HGET', places, 'tokens') or 0)
-    if tonumber(tokens) < before then freed_lines[line] = true end
-    redis.call('HSET', places, 'tokens', tokens)
+local function set_place(line, new)
+  note_change(line, place_in(line, me), new)
+  if new then
+    local wants = cjson.encode({permits = new.permits, class = new.class})
+    redis.call('HSET', places, line, new.turn, 'wants:' .. line, wants)
+    if line == pool then redis.call('HSET', places, 'tokens', new.tokens) end
+  else
+    redis.call('HDEL', places, line, 'wants:' .. line)
+    if line == pool then redis.call('HDEL', places, 'tokens') end
   end
 end
 
-local function give_up_place(line)
-  if redis.call('HDEL', places, line) == 1 then freed_lines[line] = true end
-  if line == pool then redis.call('HDEL', places, 'tokens') end
+local function set_class_place(class, new)
+  local ours = class_places_of(me)
+  note_change(pool, ours[class], new)
+  ours[class] = new
+  if next(ours) then
+    redis.call('HSET', places, class_places, cjson.encode(ours))
+  else
+    redis.call('HDEL', places, class_places)
+  end
 end
 
 local function keep_only_places(lines)
-  local kept = {tokens = true}
+  local kept = {}
   for _, line in ipairs(lines) do kept[line] = true end
-  for _, line in ipairs(redis.call('HKEYS', places)) do
-    if not kept[line] then give_up_place(line) end
+  for _, field in ipairs(redis.call('HKEYS', places)) do
+    if (field == pool or field:find('^tenant:')) and not kept[field] then set_place(field, nil) end
+  end
+  for class in pairs(class_places_of(me)) do
+    if not kept[class] then set_class_place(class, nil) end
   end
 end
 
@@ -125,55 +185,166 @@ end
 
 local function free_everything()
   for _, id in ipairs(redis.call('HKEYS', held)) do release(id) end
-  for _, line in ipairs(redis.call('HKEYS', places)) do give_up_place(line) end
+  keep_only_places({})
   renew_places()
 end
 
--- The permits of a line plus its places ahead of ours, those places' tokens, and the first expiry.
-local function in_the_way(line)
-  drop_expired(permits_of(line))
-  local count, tokens = redis.call('ZCARD', permits_of(line)), 0
-  local expires = tonumber(redis.call('ZRANGE', permits_of(line), 0, 0, 'WITHSCORES')[2]) or math.huge
-  local ours = tonumber(redis.call('HGET', places, line)) or math.huge
+-- Asks
+
+-- The pool's line includes the places of classes. The second result is when the first expires.
+local function places_ahead(line, turn)
+  local ahead, expires = {}, math.huge
   for _, other in ipairs(others_in(waiting)) do
-    local place = redis.call('HMGET', places_of(other.process), line, 'tokens')
-    if place[1] and tonumber(place[1]) < ours then
-      count, tokens = count + 1, tokens + tonumber(place[2] or 0)
-      expires = math.min(expires, other.expiry)
+    local theirs = line == pool and class_places_of(other.process) or {}
+    theirs[line] = place_in(line, other.process)
+    for _, place in pairs(theirs) do
+      if turn_of(place) < turn then
+        ahead[#ahead + 1], expires = place, math.min(expires, other.expiry)
+      end
     end
   end
-  return count, tokens, expires
+  return ahead, expires
 end
 
-local function decide(entry)
-  if call.tenant_permits then
-    local count, _, expires = in_the_way(entry.tenant)
-    if count >= call.tenant_permits then return 'tenant', expires end
+-- The permits that these places wait for: all, or one class's.
+local function wanted(ahead, class)
+  local permits = 0
+  for _, place in ipairs(ahead) do
+    if not class or place.class == class then permits = permits + place.permits end
   end
-  local count, tokens, expires = in_the_way(pool)
-  if call.permits and count >= call.permits then return 'permit', expires end
-  if call.tokens and count > 0 then
+  return permits
+end
+
+local function at_most(limit, permits) return math.max(1, math.min(limit, permits)) end
+local function passes(cap, taken, permits) return cap and taken + at_most(cap, permits) > cap end
+
+local function wait_for_tenant(entry)
+  local old, of_class = place_in(entry.tenant, me), class_places_of(me)[entry.class]
+  local turn = old and old.turn or microseconds
+  set_place(entry.tenant, {turn = turn, permits = entry.permits, tokens = 0})
+  if of_class and of_class.tenant == entry.tenant then set_class_place(entry.class, nil) end
+  return 'tenant'
+end
+
+local function wait_for_class(entry, at_cap)
+  local old, in_pool = class_places_of(me)[entry.class], place_in(pool, me)
+  if in_pool and in_pool.class == entry.class then
+    old = in_pool
+    set_place(pool, nil)
+  end
+  set_class_place(entry.class, {
+    turn = old and old.turn or microseconds, permits = entry.permits, class = entry.class,
+    tokens = 0, tenant = entry.tenant, at_cap = at_cap,
+  })
+  return 'class'
+end
+
+local function oldest_place_in_pool(class)
+  local in_pool, of_class = place_in(pool, me), class_places_of(me)[class]
+  return turn_of(of_class) < turn_of(in_pool) and of_class or in_pool
+end
+
+local function wait_in_pool(entry)
+  local old = oldest_place_in_pool(entry.class)
+  set_class_place(entry.class, nil)
+  set_place(pool, {
+    turn = old and old.turn or microseconds, permits = entry.permits, class = entry.class,
+    tokens = entry.tokens,
+  })
+end
+
+local function grant(entry, is_reserved)
+  hold(entry)
+  local in_pool = place_in(pool, me)
+  if in_pool and (not is_reserved or in_pool.class == entry.class) then set_place(pool, nil) end
+  set_class_place(entry.class, nil)
+  set_place(entry.tenant, nil)
+  return 'granted'
+end
+
+-- `reserved` is by other classes.
+local function decide_in_pool(entry, running, reserved, ahead)
+  local taken = running + wanted(ahead)
+  if call.permits then
+    local set_aside, is_one_free = 0, false
+    for class, permits in pairs(reserved) do
+      local unused = permits - running_in(class)
+      set_aside = set_aside + math.max(0, unused - wanted(ahead, class))
+      is_one_free = is_one_free or (unused > 0 and running < call.permits)
+    end
+    if taken + set_aside + entry.permits > call.permits then
+      return is_one_free and 'class' or 'permit'
+    end
+  end
+  if call.tokens and taken > 0 then
+    local tokens = tonumber(entry.tokens)
+    for _, place in ipairs(ahead) do tokens = tokens + tonumber(place.tokens) end
     for _, each in ipairs(redis.call('HVALS', pool_tokens)) do tokens = tokens + tonumber(each) end
-    if tokens + tonumber(entry.tokens) > call.tokens then return 'tokens', expires end
+    if tokens > call.tokens then return 'tokens' end
   end
-  return 'granted', math.huge
+  return 'granted'
 end
 
+-- The verdict, and when the first thing in the way expires.
 local function ask(entry)
   if redis.call('ZSCORE', permits_of(pool), entry.id) then return 'granted' end
-  local verdict, expires = decide(entry)
-  retry_at = math.min(retry_at, expires)
-  if verdict == 'granted' then
-    hold(entry)
-    give_up_place(pool)
-    give_up_place(entry.tenant)
-  elseif verdict == 'tenant' then
-    take_place(entry.tenant)
-  else
-    take_place(pool, entry.tokens)
+  local reserved, whole = {}, call.permits or math.huge
+  for class, permits in pairs(call.reserved) do
+    if class ~= entry.class then reserved[class], whole = permits, whole - permits end
   end
-  return verdict
+  entry.permits = at_most(whole, entry.permits)
+  if entry.tenant_cap then
+    local running, permit_expires = running_in(entry.tenant)
+    local ahead, place_expires = places_ahead(entry.tenant, turn_of(place_in(entry.tenant, me)))
+    if passes(entry.tenant_cap, running + wanted(ahead), entry.permits) then
+      return wait_for_tenant(entry), math.min(permit_expires, place_expires)
+    end
+  end
+
+  local running, permit_expires = running_in(pool)
+  local all_ahead, place_expires = places_ahead(pool, turn_of(oldest_place_in_pool(entry.class)))
+  local in_class, expires = running_in(entry.class), math.min(permit_expires, place_expires)
+  if passes(entry.class_cap, in_class + wanted(all_ahead, entry.class), entry.permits) then
+    return wait_for_class(entry, true), expires
+  end
+  local ahead = {}
+  for _, place in ipairs(all_ahead) do
+    if not place.at_cap then ahead[#ahead + 1] = place end
+  end
+  local is_covered =
+    in_class + wanted(ahead, entry.class) + entry.permits <= (call.reserved[entry.class] or 0)
+  if is_covered then ahead, reserved = {}, {} end
+
+  local verdict = decide_in_pool(entry, running, reserved, ahead)
+  if verdict == 'granted' then return grant(entry, is_covered) end
+  if verdict == 'class' then return wait_for_class(entry, false), expires end
+  wait_in_pool(entry)
+  return verdict, expires
 end
+
+-- Quotas: {tenant, tokens, size}
+
+local LONGEST_EXPIRY = 1e15 -- beyond it, Redis's own sum would overflow
+
+local function key_of(quota) return prefix .. quota.tenant .. ':quota' end
+local function exactly(number) return string.format('%.17g', number) end
+
+local function level_of(quota)
+  local found = redis.call('HMGET', key_of(quota), 'level', 'at')
+  if not found[1] then return quota.size end
+  -- After a failover, the clock is another machine's and may be behind.
+  local refill = math.max(0, now - found[2]) * quota.size / 60000
+  return math.min(quota.size, found[1] + refill)
+end
+
+local function set_level(quota, level)
+  if level >= quota.size then return redis.call('DEL', key_of(quota)) end
+  local full_in = math.min(LONGEST_EXPIRY, math.ceil((quota.size - level) * 60000 / quota.size))
+  redis.call('HSET', key_of(quota), 'level', exactly(level), 'at', now)
+  redis.call('PEXPIRE', key_of(quota), exactly(full_in))
+end
+
+-- Waking
 
 -- A user who may not publish still gets its permits: the others then ask again by the clock.
 local function wake(process) redis.pcall('PUBLISH', prefix .. 'wake:' .. process, '') end
@@ -182,7 +353,8 @@ local function wake_those_in_freed_lines()
   if next(freed_lines) == nil then return end
   for _, other in ipairs(others_in(waiting)) do
     for line in pairs(freed_lines) do
-      if redis.call('HEXISTS', places_of(other.process), line) == 1 then
+      local found = redis.call('HMGET', places_of(other.process), line, 'classes:' .. line)
+      if found[1] or found[2] then
         wake(other.process)
         break
       end
@@ -209,11 +381,15 @@ end
 function calls.settle()
   if not known_epoch or is_outdated then return false end
   drop_expired_places()
+  for _, quota in ipairs(call.refunds) do set_level(quota, level_of(quota) + quota.tokens) end
   for _, id in ipairs(call.release) do release(id) end
   for _, entry in ipairs(call.register) do hold(entry) end
   keep_only_places(call.keep)
-  local verdicts = {}
-  for i, entry in ipairs(call.ask) do verdicts[i] = ask(entry) end
+  local verdicts, retry_at = {}, math.huge
+  for i, entry in ipairs(call.ask) do
+    local verdict, expires = ask(entry)
+    verdicts[i], retry_at = verdict, math.min(retry_at, expires or math.huge)
+  end
   renew_places()
   return {verdicts, retry_at < math.huge and retry_at - now + 1}
 end
@@ -225,9 +401,9 @@ function calls.beat()
   renew_process()
   local missing, notes = {}, {}
   for _, id in ipairs(call.renew) do
-    local tenant = redis.call('HGET', held, id)
-    if tenant and redis.call('ZSCORE', permits_of(pool), id) then
-      renew_permit(id, tenant)
+    local lines, permits = held_entry(id)
+    if lines and redis.call('ZSCORE', permits_of(pool), id) then
+      renew_entry(id, lines, permits)
     else
       missing[#missing + 1] = id
     end
@@ -236,6 +412,14 @@ function calls.beat()
     notes[i] = redis.call('HGET', profile_of(other.process), 'note') or ''
   end
   return {missing, notes}
+end
+
+function calls.charge()
+  local quota = call.quota
+  local level = level_of(quota)
+  if level < math.min(quota.tokens, quota.size) then return {0, exactly(level)} end
+  set_level(quota, level - quota.tokens)
+  return {1, exactly(level - quota.tokens)}
 end
 
 function calls.census()

@@ -22,9 +22,11 @@ from .base import (
     Answer,
     Census,
     Change,
+    ClassLimits,
     Entry,
     Forgotten,
     Membership,
+    PoolLimits,
     Verdict,
     digest,
 )
@@ -32,6 +34,8 @@ from .base import (
 PREFIX = f"{{asgi-admission}}:{FORMAT}:"
 _SCRIPT = resources.files(__package__).joinpath("redis.lua").read_bytes()
 _SCRIPT_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+_RECONNECT_SECONDS = 0.25
+_PING_SECONDS = 2.0
 
 
 class RedisStore:
@@ -52,23 +56,36 @@ class RedisStore:
     def join(self, held: Sequence[Entry]) -> None:
         self._epoch += 1
         self._held = set()
-        self._run("join", register=_encoded(held))
+        self._run("join", register=self._encoded(held))
         self._held = set(_ids(held))
 
     def settle(self, change: Change) -> Answer:
         released = _ids(change.release)
         self._held.difference_update(released)
-        keep = [*map(_tenant_line, change.keep_tenant_places)]
+        keep = [
+            *([self._pool_line] if change.keep_pool_place else []),
+            *map(_tenant_line, change.keep_tenant_places),
+            *map(self._class_line, change.keep_class_places),
+        ]
+        limits = change.limits
         decided, retry_ms = self._run(
             "settle",
+            refunds=[_quota(*refund) for refund in change.refunds],
             release=released,
-            register=_encoded(change.register),
-            keep=[*keep, self._pool_line] if change.keep_pool_place else keep,
-            ask=_encoded(change.ask),
+            register=self._encoded(change.register),
+            keep=keep,
+            ask=self._encoded(change.ask, limits),
+            permits=limits.permits,
+            tokens=limits.tokens,
+            reserved={
+                self._class_line(name): each.reserved
+                for name, each in limits.classes.items()
+                if each.reserved
+            },
         )
         replies = iter(decided)
         verdicts: list[Verdict] = [
-            next(replies).decode() if entry.permit else "granted" for entry in change.ask
+            next(replies).decode() if entry.permits else "granted" for entry in change.ask
         ]
         outcomes = list(zip(change.ask, verdicts, strict=True))
         self._held.update(_ids(change.register))
@@ -84,6 +101,10 @@ class RedisStore:
         if any(id in ours and id in self._held for id in map(bytes.decode, missing)):
             raise Forgotten("the entry of a running request has expired")
         return list(notes)
+
+    def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
+        granted, level = self._run("charge", quota=_quota(tenant, tokens, per_minute))
+        return bool(granted), float(level)
 
     def census(self) -> Census:
         permits, tokens, reports = self._run("census")
@@ -108,6 +129,29 @@ class RedisStore:
     def _new_connection(self) -> Any:
         return self._connections.connection_class(**self._connections.connection_kwargs)
 
+    def _class_line(self, name: str) -> str:
+        return f"{self._pool_line}:class:{digest(name)}"
+
+    def _encoded(
+        self, entries: Iterable[Entry], limits: PoolLimits | None = None
+    ) -> list[dict[str, object]]:
+        classes = limits.classes if limits else {}
+        return [
+            _without_none(
+                {
+                    "id": entry.id,
+                    "tenant": _tenant_line(entry.tenant),
+                    "class": self._class_line(entry.request_class),
+                    "permits": entry.permits,
+                    "tokens": str(entry.tokens),  # as text, which Lua stores without rounding
+                    "tenant_cap": entry.tenant_cap,
+                    "class_cap": classes.get(entry.request_class, ClassLimits()).cap,
+                }
+            )
+            for entry in entries
+            if entry.permits
+        ]
+
     def _run(self, name: str, *posts: bytes, **details: object) -> Any:
         member = self._membership
         call = {
@@ -117,13 +161,9 @@ class RedisStore:
             "pool": self._pool_line,
             "ttl": math.ceil(member.ttl * 1000),
             "place": math.ceil(PLACE_SECONDS * 1000),
-            "permits": member.permits,
-            "tokens": member.tokens,
-            "tenant_permits": member.tenant_permits,
             **details,
         }
-        # JSON's null is true in Lua.
-        encoded = json.dumps({key: value for key, value in call.items() if value is not None})
+        encoded = json.dumps(_without_none(call))
         try:
             reply = self._client.evalsha(_SCRIPT_SHA, 1, PREFIX, encoded, *posts)
         except NoScriptError:
@@ -155,20 +195,16 @@ def _tenant_line(tenant: str) -> str:
 
 
 def _ids(entries: Iterable[Entry]) -> list[str]:
-    return [entry.id for entry in entries if entry.permit]
+    return [entry.id for entry in entries if entry.permits]
 
 
-def _encoded(entries: Iterable[Entry]) -> list[dict[str, str]]:
-    # Tokens go as text, which Lua stores without rounding.
-    return [
-        {"id": entry.id, "tenant": _tenant_line(entry.tenant), "tokens": str(entry.tokens)}
-        for entry in entries
-        if entry.permit
-    ]
+def _quota(tenant: str, tokens: int, per_minute: int) -> dict[str, object]:
+    return {"tenant": _tenant_line(tenant), "tokens": tokens, "size": per_minute}
 
 
-_RECONNECT_SECONDS = 0.25
-_PING_SECONDS = 2.0
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON's null is true in Lua."""
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 class Subscription:

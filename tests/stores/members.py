@@ -2,25 +2,37 @@
 
 import itertools
 import threading
+from dataclasses import replace
 
-from asgi_admission.stores.base import Change, Entry, Membership
+from asgi_admission.stores.base import Change, Entry, Membership, PoolLimits
 from asgi_admission.stores.opening import open_store
 
 _numbers = itertools.count()
 
 
-def membership(pool="pool", ttl=60, timeout=10, permits=1, tokens=None, tenant_permits=None):
-    return Membership(f"p{next(_numbers)}", pool, ttl, timeout, permits, tokens, tenant_permits)
+def membership(pool="pool", ttl=60, timeout=10):
+    return Membership(f"p{next(_numbers)}", pool, ttl, timeout)
 
 
 def entry(tenant="tenant", tokens=1, **fields):
     return Entry(f"c{next(_numbers)}", tenant, tokens, **fields)
 
 
+def settle(store, ask=(), **change):
+    """With the limits that the member was opened with, unless others are named."""
+    if store.tenant_cap is not None:
+        ask = [replace(each, tenant_cap=store.tenant_cap) for each in ask]
+    return store.settle(Change(ask=ask, **{"limits": store.limits, **change}))
+
+
 def ask(store, *entries, **change):
     """The verdicts, of a process that keeps the places it has for these entries."""
-    kept = {"keep_pool_place": True, "keep_tenant_places": frozenset(c.tenant for c in entries)}
-    return list(store.settle(Change(ask=entries, **{**kept, **change})).verdicts)
+    kept = {
+        "keep_pool_place": True,
+        "keep_tenant_places": frozenset(each.tenant for each in entries),
+        "keep_class_places": frozenset(each.request_class for each in entries),
+    }
+    return list(settle(store, entries, **{**kept, **change}).verdicts)
 
 
 def take(store, **fields):
@@ -56,9 +68,11 @@ class Members:
         for store in self._stores:
             store.close()
 
-    def open(self, **limits):
-        self._stores.append(open_store(self.url, membership(**limits)))
-        return self._stores[-1]
+    def open(self, permits=1, tokens=None, tenant_permits=None, classes=None, **member):
+        store = open_store(self.url, membership(**member))
+        store.limits, store.tenant_cap = PoolLimits(permits, tokens, classes or {}), tenant_permits
+        self._stores.append(store)
+        return store
 
     def join(self, *held, **limits):
         store = self.open(**limits)

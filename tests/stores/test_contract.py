@@ -8,7 +8,7 @@ import pytest
 from asgi_admission.stores.base import PLACE_SECONDS, Change, Forgotten
 from tests.processes import eventually
 
-from .members import Wakes, ask, entry, release, take
+from .members import Wakes, ask, entry, release, settle, take
 
 
 def test_permits_are_a_total_of_the_pool(members):
@@ -79,7 +79,7 @@ def test_a_place_expires_and_does_not_come_back(members):
     a, silent = members.join(), members.join()
     first, second = take(a), entry()
     assert ask(silent, entry()) == ["permit"]
-    answer = a.settle(Change(release=[first], ask=[second]))
+    answer = settle(a, release=[first], ask=[second])
     assert list(answer.verdicts) == ["permit"]
     assert 0 < answer.retry_in <= PLACE_SECONDS + 0.01
     eventually(lambda: ask(a, second) == ["granted"])
@@ -89,7 +89,7 @@ def test_a_place_expires_and_does_not_come_back(members):
 
 def test_an_entry_without_a_permit_holds_nothing_and_keeps_our_place(members):
     a, b = members.join(), members.join()
-    first, memory_only = take(a), entry(permit=False, memory=1)
+    first, memory_only = take(a), entry(permits=0, memory=1)
     assert ask(b, entry(), memory_only) == ["permit", "granted"]
     assert b.beat([memory_only], b"", None) == [b""]
     assert ask(a, entry(), release=[first]) == ["permit"]

@@ -2,15 +2,16 @@ import math
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 
 import pytest
 
-from asgi_admission.stores.base import Change, Forgotten, MemoryShare
-from asgi_admission.stores.file import MUTEX, Descriptor
+from asgi_admission.stores.base import Change, Forgotten, MemoryShare, digest
+from asgi_admission.stores.file import MUTEX, QUOTAS, Descriptor
 from asgi_admission.stores.records import UnknownFormat, encode
-from tests.processes import ROOT
+from tests.processes import ROOT, eventually
 
 from .members import Wakes, ask, entry, release, take
 
@@ -97,6 +98,23 @@ def test_a_record_of_many_tenants_is_read_whole(in_files):
     assert in_files.join().census().permits == 2000
 
 
+def test_the_files_of_full_quotas_are_removed(in_files, directory):
+    store = in_files.join()
+    store.charge("in debt", 1000, 1)
+    for number in range(50):
+        store.charge(str(number), 1, 600)
+    eventually(lambda: store.beat([], b"", None) or len(os.listdir(directory / QUOTAS)) == 1)
+    assert not store.charge("in debt", 1, 1)[0]
+
+
+@pytest.mark.parametrize("content", [b"", struct.pack("<ddd", -5, 1e15, 2e15)])
+def test_a_quota_left_by_a_kill_or_from_before_a_reboot_is_full(in_files, directory, content):
+    store = in_files.open()
+    store.charge("x", 1000, 10)
+    (directory / QUOTAS / digest("x")).write_bytes(content)
+    assert store.charge("x", 4, 10) == (True, 6)
+
+
 def test_one_process_evicts_at_a_time(in_files):
     a, b = in_files.join(), in_files.join()
     with a.eviction_turn() as first, b.eviction_turn() as second:
@@ -107,7 +125,7 @@ def test_one_process_evicts_at_a_time(in_files):
 
 def test_memory_promised_on_a_card_counts_in_every_pool(in_files):
     a, b, elsewhere = (in_files.join(pool=pool, permits=None) for pool in "abc")
-    assert ask(a, entry(memory=60), entry(memory=41, permit=False), memory=share(100)) == [
+    assert ask(a, entry(memory=60), entry(memory=41, permits=0), memory=share(100)) == [
         "granted",
         "memory",
     ]

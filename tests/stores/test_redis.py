@@ -1,7 +1,7 @@
 import pytest
 import redis
 
-from asgi_admission.stores.base import Change, Forgotten, digest
+from asgi_admission.stores.base import Change, ClassLimits, Forgotten, PoolLimits, digest
 from asgi_admission.stores.redis import PREFIX
 from tests.processes import eventually
 
@@ -24,6 +24,15 @@ def test_a_permit_that_is_not_renewed_expires_while_others_are(in_redis):
     assert (lively.census().tokens, lively.beat([], b"", None)) == (10, [])
 
 
+def test_all_permits_of_an_entry_are_renewed_and_expire_together(in_redis):
+    limits = {"permits": 9, "classes": {"default": ClassLimits(cap=5)}}
+    store, other = in_redis.join(ttl=0.7, **limits), in_redis.join(**limits)
+    kept, _ = take(store, permits=3), take(store, permits=2)
+    eventually(lambda: store.beat([kept], b"", None) and store.census().permits == 3)
+    store.beat([kept], b"", None)
+    assert ask(other, entry(permits=2), entry()) == ["granted", "class"]
+
+
 def test_a_beat_renews_only_what_it_names(in_redis):
     store = in_redis.join(ttl=0.7, permits=2)
     kept, dropped = take(store), take(store)
@@ -36,8 +45,10 @@ def test_a_beat_renews_only_what_it_names(in_redis):
 
 def test_every_key_is_prefixed_and_expires(in_redis, redis_server):
     a, b = in_redis.join(tenant_permits=1), in_redis.join(tenant_permits=1)
-    a.beat([take(a)], b"note", b"report")
+    a.beat([take(a, permits=2)], b"note", b"report")
     assert ask(b, entry(), entry("other")) == ["tenant", "permit"]
+    paused = PoolLimits(classes={"paused": ClassLimits(cap=0)})
+    assert ask(a, entry("third", request_class="paused"), limits=paused) == ["class"]
     for key in redis_server.client.scan_iter():
         assert key.decode().startswith(PREFIX)
         assert redis_server.client.pttl(key) != -1
@@ -59,6 +70,17 @@ def test_a_settle_is_one_round_trip(redis_server):
         proxy.requests.clear()
         assert ask(store, entry(), entry("other"), release=[first]) == ["granted", "permit"]
         assert len(proxy.requests) == 1
+
+
+def test_a_charge_is_one_round_trip_and_its_key_expires_when_full(redis_server):
+    with Proxy(redis_server.port) as proxy, Members(redis_server.url_through(proxy.port)) as near:
+        store = near.open()
+        store.charge("x", 0, 100)
+        assert redis_server.client.keys() == []
+        proxy.requests.clear()
+        store.charge("x", 1000, 100)
+        assert len(proxy.requests) == 1
+    assert 540 < redis_server.client.ttl(f"{PREFIX}tenant:{digest('x')}:quota") <= 600
 
 
 def test_the_work_of_a_settle_does_not_grow_with_permits_or_tenants(in_redis, redis_server):

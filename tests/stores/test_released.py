@@ -5,8 +5,10 @@ import subprocess
 
 import pytest
 
+from asgi_admission.stores.base import ClassLimits
 from tests.processes import ROOT, eventually
 
+from .members import Members, ask, entry, release, take
 from .workers import Stream, Worker, most_at_once, share, start_order
 
 RELEASED = "0db9908"
@@ -65,3 +67,21 @@ def test_each_counts_the_others_tokens_and_tenants(store_url, old, new, limit, b
         waiter = other.waiter(seconds=0, tenant="x", tokens=60)
         assert most_at_once(new.folder, [first.finish(), waiter.ended()]) == 1
         assert other.line(waiter.id)["waited_for"] == blocker
+
+
+def test_it_counts_each_permit_of_an_entry_and_passes_over_what_is_new(store_url, old):
+    old.open_gate(shared=store_url, max_concurrent=4, tenant_max_concurrent=3)
+    with Members(store_url) as members:
+        new = members.join(pool="default", permits=4, classes={"batch": ClassLimits(cap=3)})
+        heavy = take(new, tenant="x", permits=3, request_class="batch")
+        assert new.charge("x", 1000, 10) == (True, -990)
+        assert ask(new, entry("y", request_class="batch")) == ["class"]
+        of_tenant = old.waiter(seconds=0, tenant="x")
+        last = Stream(old, tenant="y").started()
+        of_pool = old.waiter(seconds=0, tenant="z")
+        assert old.status()["in_flight"] == new.census().permits == 4
+        release(new, heavy)
+        for stream in (of_tenant, of_pool, last):
+            stream.finish()
+        assert not new.charge("x", 1, 10)[0]
+    assert old.warnings() == []
