@@ -124,7 +124,10 @@ class Settings(BaseSettings):
     shared: Annotated[
         SecretStr | None,
         BeforeValidator(units.store_url),
-        Field(description="file:///dir, redis://host:port/db or rediss://host:port/db"),
+        Field(
+            description="file:///dir, redis://host:port/db, rediss://host:port/db or "
+            "redis+sentinel://host:port,host:port/service/db"
+        ),
     ] = None
     pool: Annotated[str, Field(max_length=100, description="a name of up to 100 characters")] = (
         "default"

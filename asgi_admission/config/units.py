@@ -139,7 +139,7 @@ def log_target(value: object) -> object:
 
 def store_url(value: object) -> str:
     scheme, _, rest = str(value).partition("://")
-    if scheme.lower() not in ("file", "redis", "rediss") or not rest:
+    if scheme.lower() not in ("file", "redis", "rediss", "redis+sentinel") or not rest:
         raise ValueError(scheme)
     return f"{scheme.lower()}://{rest}"
 

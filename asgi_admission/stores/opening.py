@@ -2,23 +2,34 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from .base import Membership, Store
 
-_ACCEPTED = "file:///dir, redis://host:port/db or rediss://host:port/db"
+if TYPE_CHECKING:
+    from .redis import SentinelGroup
+
+_SENTINEL_FORM = "redis+sentinel://host:port,host:port/service/db"
+_SENTINEL_PORT = 26379
+_ACCEPTED = "file:///dir, redis://host:port/db, rediss://host:port/db or " + _SENTINEL_FORM
 _ESCAPING = "percent-encode any of / ? # @ [ ] in a password"
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _OPTION = re.compile(r"[?&;#]([^?&;#=]*)=")
+_SENTINEL_URL = re.compile(
+    r"redis\+sentinel://(?P<login>[^/?#]*@)?(?P<hosts>[^/?#@]+)/(?P<service>[^/?#@]+)(?P<rest>.*)",
+    re.IGNORECASE | re.DOTALL,
+)
+_ADDRESS = re.compile(
+    r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?"
+)
 
 
 def open_store(url: str, membership: Membership) -> Store:
     """Checks the URL. The store holds no descriptor and no thread until it is used."""
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        # The library's message can quote the password.
-        raise _bad(url, f"it is not a URL; {_ESCAPING}") from None
+    if url.lower().startswith("redis+sentinel:"):
+        return _open_sentinel(url, membership)
+    parts = _split(url, url)
     if parts.scheme == "file":
         return _open_directory(url, parts, membership)
     if parts.scheme in ("redis", "rediss"):
@@ -43,10 +54,39 @@ def without_password(url: str) -> str:
     if has_credentials:
         user, colon, _ = rest[:end_of_credentials].partition(":")
         rest = (f"{user}:***" if colon else "***") + rest[end_of_credentials:]
-    elif not is_path:
+    elif not is_path and not _lists_sentinels(url):
         # With the host left out, a password stands where the port should.
         rest = re.sub(r"^(\[[^]]*\]|[^:[]*):(?!\d{1,5}(?:[/?]|$)).*", r"\1:***", rest, flags=re.S)
     return scheme + rest + hidden_tail
+
+
+def _split(url: str, shown: str) -> SplitResult:
+    try:
+        return urlsplit(url)
+    except ValueError:
+        # The library's message can quote the password.
+        raise _bad(shown, f"it is not a URL; {_ESCAPING}") from None
+
+
+def _lists_sentinels(url: str) -> bool:
+    match = _SENTINEL_URL.fullmatch(url)
+    return match is not None and all(map(_address, match["hosts"].split(",")))
+
+
+def _address(text: str) -> tuple[str, int] | None:
+    if (match := _ADDRESS.fullmatch(text.strip())) is None:
+        return None
+    port = int(match["port"] or _SENTINEL_PORT)
+    return (match["ipv6"] or match["name"], port) if 0 < port <= 65535 else None
+
+
+def _open_sentinel(url: str, membership: Membership) -> Store:
+    if (match := _SENTINEL_URL.fullmatch(url)) is None or not _lists_sentinels(url):
+        raise _bad(url, f"expected {_SENTINEL_FORM}; {_ESCAPING}")
+    sentinels = list(filter(None, map(_address, match["hosts"].split(","))))
+    # The rest describes the primary, whose address the sentinels will supply.
+    primary = _split(f"redis://{match['login'] or ''}primary{match['rest']}", url)
+    return _open_redis(url, primary, membership, (sentinels, unquote(match["service"])))
 
 
 def _open_directory(url: str, parts: SplitResult, membership: Membership) -> Store:
@@ -66,14 +106,17 @@ def _open_directory(url: str, parts: SplitResult, membership: Membership) -> Sto
     return FileStore(directory, membership)
 
 
-def _open_redis(url: str, parts: SplitResult, membership: Membership) -> Store:
+def _open_redis(
+    url: str, parts: SplitResult, membership: Membership, group: "SentinelGroup | None" = None
+) -> Store:
     try:
         _ = parts.port
     except ValueError:
         raise _bad(url, f"the port is not a number up to 65535; {_ESCAPING}") from None
     options_have_values = not parts.query or all("=" in each for each in parts.query.split("&"))
     if parts.fragment or not options_have_values or not re.fullmatch(r"/?|/[0-9]+/?", parts.path):
-        raise _bad(url, f"only a database number and options may follow the host; {_ESCAPING}")
+        last = "service" if group else "host"
+        raise _bad(url, f"only a database number and options may follow the {last}; {_ESCAPING}")
     if not parts.hostname:
         raise _bad(url, "it names no host")
     try:
@@ -83,7 +126,7 @@ def _open_redis(url: str, parts: SplitResult, membership: Membership) -> Store:
             url, "it needs redis-py 5 or later: pip install 'asgi-admission[redis]'"
         ) from None
     try:
-        return RedisStore(parts.scheme + url[url.index(":") :], membership)
+        return RedisStore(parts.geturl(), membership, group)
     except Exception:
         raise _bad(url, "redis-py does not accept its options") from None
 

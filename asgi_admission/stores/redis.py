@@ -15,6 +15,7 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.exceptions import NoScriptError
 from redis.retry import Retry
+from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from .base import (
     FORMAT,
@@ -37,13 +38,17 @@ _SCRIPT_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _RECONNECT_SECONDS = 0.25
 _PING_SECONDS = 2.0
 
+SentinelGroup = tuple[list[tuple[str, int]], str]  # the sentinels, and the name of their service
+
 
 class RedisStore:
     name = "redis"
     shares_memory = False
 
-    def __init__(self, url: str, membership: Membership) -> None:
-        self._connections = _connections(url, membership.timeout)
+    def __init__(
+        self, url: str, membership: Membership, group: SentinelGroup | None = None
+    ) -> None:
+        self._connections, self._to_sentinels = _connections(url, membership.timeout, group)
         # Made now, though not connected, because that is what checks the URL's options.
         self._listening_connection = self._new_connection()
         self._client: Any = Redis(connection_pool=self._connections)
@@ -123,8 +128,9 @@ class RedisStore:
         if self._epoch:
             with contextlib.suppress(Exception):
                 self._run("leave")
-        with contextlib.suppress(Exception):
-            self._connections.disconnect()
+        for connections in (self._connections, *self._to_sentinels):
+            with contextlib.suppress(Exception):
+                connections.disconnect()
 
     def _new_connection(self) -> Any:
         return self._connections.connection_class(**self._connections.connection_kwargs)
@@ -173,21 +179,32 @@ class RedisStore:
         return reply
 
 
-def _connections(url: str, timeout: float) -> ConnectionPool:
+def _connections(
+    url: str, timeout: float, group: SentinelGroup | None
+) -> tuple[ConnectionPool, list[ConnectionPool]]:
+    """Those to the primary, and those to each sentinel."""
     read_options: Callable[[str], Any] = parse_url
     # The URL's options cannot override these: a retry or a longer wait would break the deadline.
-    options: dict[str, Any] = {
-        **read_options(url),
+    fixed: dict[str, Any] = {
         "socket_timeout": timeout,
         "socket_connect_timeout": timeout,
         "retry": Retry(NoBackoff(), 0),
-        "retry_on_timeout": False,
-        "retry_on_error": [],
         "health_check_interval": 0,
         "decode_responses": False,
         "protocol": 2,
     }
-    return ConnectionPool(**options)
+    options = {**read_options(url), **fixed, "retry_on_timeout": False, "retry_on_error": []}
+    if group is None:
+        return ConnectionPool(**options), []
+    if "ssl" in options:  # redis-py would take any text for yes, and leave the sentinels in clear
+        raise ValueError("ssl")
+    del options["host"]
+    login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    addresses, service = group
+    sentinel = Sentinel(addresses, sentinel_kwargs={**login, **fixed})
+    to_sentinels = [client.connection_pool for client in sentinel.sentinels]
+    connections: Callable[..., ConnectionPool] = SentinelConnectionPool
+    return connections(service, sentinel, **options), to_sentinels
 
 
 def _tenant_line(tenant: str) -> str:
@@ -230,6 +247,7 @@ class Subscription:
             self._closed.wait(_RECONNECT_SECONDS)
 
     def _relay(self) -> None:
+        self._connection.connect()  # under Sentinel, only this looks for the present primary
         self._connection.send_command("SUBSCRIBE", self._channel)
         while True:
             kind = self._connection.read_response()[0]

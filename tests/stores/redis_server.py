@@ -20,11 +20,11 @@ def find_binary():
 
 
 class RedisServer:
-    def __init__(self, folder, tls=False):
+    def __init__(self, folder, tls=False, arguments=()):
         self.port = free_port()
         self._folder = folder
         self._command = [find_binary(), "--bind", "127.0.0.1", "--save", "", "--dir", folder]
-        self._command += ["--requirepass", PASSWORD]
+        self._command += ["--requirepass", PASSWORD, *arguments]
         self._command += self._tls_arguments() if tls else ["--port", self.port]
         self._options = f"?ssl_ca_certs={folder}/certificate" if tls else ""
         self._scheme = "rediss" if tls else "redis"
@@ -81,3 +81,22 @@ class RedisServer:
             *("--port", 0, "--tls-port", self.port, "--tls-auth-clients", "no"),
             *("--tls-cert-file", certificate, "--tls-key-file", key),
         ]
+
+
+SENTINEL_PASSWORD = "who-goes-there"
+
+
+class SentinelServer(RedisServer):
+    """It watches `primary` as the service `main`, and decides alone."""
+
+    def __init__(self, folder, primary):
+        super().__init__(folder)
+        configuration = folder / f"sentinel-{self.port}.conf"
+        configuration.write_text(
+            f"bind 127.0.0.1\nport {self.port}\nrequirepass {SENTINEL_PASSWORD}\n"
+            f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
+            f"sentinel auth-pass main {PASSWORD}\n"
+            "sentinel down-after-milliseconds main 500\nsentinel failover-timeout main 2000\n"
+        )
+        self._command = [find_binary(), configuration, "--sentinel", "--dir", folder]
+        self.client = redis.Redis("127.0.0.1", self.port, password=SENTINEL_PASSWORD, protocol=2)

@@ -26,6 +26,16 @@ from .members import membership
         ("me:secret@127.0.0.1", "me:***@127.0.0.1"),
         ("redis:/:secret@127.0.0.1", "redis:***@127.0.0.1"),
         ("redis:///:secret@127.0.0.1", "redis:///:***@127.0.0.1"),
+        (
+            "redis+sentinel://127.0.0.1:1,[::1]:2/main/0",
+            "redis+sentinel://127.0.0.1:1,[::1]:2/main/0",
+        ),
+        ("redis+sentinel://:secret@[::1]:1,[::1]/main", "redis+sentinel://:***@[::1]:1,[::1]/main"),
+        (
+            "redis+sentinel://[::1]:1,[::1]:2/main?sentinel_password=secret",
+            "redis+sentinel://[::1]:1,[::1]:2/main?sentinel_password=***",
+        ),
+        ("redis+sentinel://me:secret/main", "redis+sentinel://me:***"),
     ],
 )
 def test_a_url_is_shown_without_its_password(url, shown):
@@ -48,6 +58,14 @@ def test_a_url_is_shown_without_its_password(url, shown):
         ("redis://:secret@127.0.0.1/first", "database number"),
         ("redis://:secret@127.0.0.1?colour=red", "options"),
         ("redis://:secret@127.0.0.1?db=first", "options"),
+        ("redis+sentinel://:secret@127.0.0.1:1", "host:port/service/db"),
+        ("redis+sentinel://:secret@127.0.0.1:1,/main", "host:port/service/db"),
+        ("redis+sentinel://:secret@127.0.0.1:99999/main", "host:port/service/db"),
+        ("redis+sentinel://me:123/secret@127.0.0.1/main", "percent-encode"),
+        ("redis+sentinel://:[secret@127.0.0.1/main", "percent-encode"),
+        ("redis+sentinel://:secret@127.0.0.1/main/first", "follow the service"),
+        ("redis+sentinel://127.0.0.1/main?sentinel_password=secret&colour=red", "options"),
+        ("redis+sentinel://:secret@127.0.0.1/main?ssl=true", "options"),
     ],
 )
 def test_a_bad_url_is_refused_by_its_cause(url, cause):
@@ -55,6 +73,20 @@ def test_a_bad_url_is_refused_by_its_cause(url, cause):
         open_store(url, membership())
     assert "secret" not in str(raised.value)
     assert raised.value.__context__ is None or raised.value.__suppress_context__
+
+
+@pytest.mark.parametrize(
+    ("hosts", "addresses"),
+    [
+        ("127.0.0.1", [("127.0.0.1", 26379)]),
+        ("[::1]:1,[::1]:2", [("::1", 1), ("::1", 2)]),
+        ("127.0.0.1:1, localhost:2", [("127.0.0.1", 1), ("localhost", 2)]),
+    ],
+)
+def test_each_sentinel_is_read_from_the_url(hosts, addresses):
+    store = open_store(f"redis+sentinel://{hosts}/main", membership())
+    options = [each.connection_kwargs for each in store._to_sentinels]
+    assert [(each["host"], each["port"]) for each in options] == addresses
 
 
 def test_a_missing_package_is_named(monkeypatch):
