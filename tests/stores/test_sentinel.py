@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
+from redis.sentinel import MasterNotFoundError
 
 from tests.processes import eventually
 
@@ -46,6 +47,9 @@ def test_a_failover_under_traffic_fails_no_request_and_the_limit_holds_after_it(
         while not finished.is_set():
             streams.append(Stream(worker, seconds=0.02).ended())
         return streams
+
+    with Members(url.replace("/main/", "/misspelt/")) as lost, pytest.raises(MasterNotFoundError):
+        lost.join()
 
     with Members(url) as members, ThreadPoolExecutor(4) as threads:
         a, b = (members.join(pool="other") for _ in range(2))
