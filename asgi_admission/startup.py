@@ -57,22 +57,17 @@ class Configuration:
         self.device = self._open_device()
         self.need = self._read_need()
         self.consumers = self._read_consumers()
-        self.open_store(None, None)
+        self.open_store()
 
-    def open_store(
-        self, permits: int | None, tokens: int | None
-    ) -> tuple[Store, Membership] | None:
+    def open_store(self) -> tuple[Store, Membership] | None:
         settings = self.settings
         if settings.shared is None:
             return None
         member = Membership(
             process=f"{os.getpid()}-{secrets.token_hex(6)}",
             pool=settings.pool,
-            lease=settings.shared_lease,
+            ttl=settings.shared_lease,
             timeout=min(_LONGEST_STORE_CALL, max(0.25, settings.shared_lease / 2)),
-            permits=permits,
-            tokens=tokens,
-            tenant_permits=settings.tenant_max_concurrent,
         )
         with _blaming("shared", ValueError):
             return open_store(settings.shared.get_secret_value(), member), member

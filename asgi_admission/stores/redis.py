@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from importlib import resources
@@ -14,6 +15,7 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.exceptions import NoScriptError
 from redis.retry import Retry
+from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from .base import (
     FORMAT,
@@ -21,25 +23,32 @@ from .base import (
     Answer,
     Census,
     Change,
-    Claim,
+    ClassLimits,
+    Entry,
     Forgotten,
     Membership,
+    PoolLimits,
     Verdict,
+    digest,
 )
-from .names import digest
-from .subscription import Subscription
 
 PREFIX = f"{{asgi-admission}}:{FORMAT}:"
 _SCRIPT = resources.files(__package__).joinpath("redis.lua").read_bytes()
 _SCRIPT_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+_RECONNECT_SECONDS = 0.25
+_PING_SECONDS = 2.0
+
+SentinelGroup = tuple[list[tuple[str, int]], str]  # the sentinels, and the name of their service
 
 
 class RedisStore:
     name = "redis"
     shares_memory = False
 
-    def __init__(self, url: str, membership: Membership) -> None:
-        self._connections = _connections(url, membership.timeout)
+    def __init__(
+        self, url: str, membership: Membership, group: SentinelGroup | None = None
+    ) -> None:
+        self._connections, self._to_sentinels = _connections(url, membership.timeout, group)
         # Made now, though not connected, because that is what checks the URL's options.
         self._listening_connection = self._new_connection()
         self._client: Any = Redis(connection_pool=self._connections)
@@ -48,54 +57,59 @@ class RedisStore:
         self._subscription: Subscription | None = None
         self._epoch = 0
         self._held: set[str] = set()
-        # Those in whose lines we may hold a place, so that a call names only the ones to leave.
-        self._tenants_waiting: set[str] = set()
 
-    def join(self, held: Sequence[Claim]) -> None:
+    def join(self, held: Sequence[Entry]) -> None:
         self._epoch += 1
         self._held = set()
-        self._run("join", register=_encoded(held))
+        self._run("join", register=self._encoded(held))
         self._held = set(_ids(held))
-        self._tenants_waiting = set()
 
     def settle(self, change: Change) -> Answer:
         released = _ids(change.release)
         self._held.difference_update(released)
-        leaving = self._tenants_waiting - change.keep_tenant_places
-        give_up = [
-            *map(_tenant_line, leaving),
-            *([] if change.keep_pool_place else [self._pool_line]),
+        keep = [
+            *([self._pool_line] if change.keep_pool_place else []),
+            *map(_tenant_line, change.keep_tenant_places),
+            *map(self._class_line, change.keep_class_places),
         ]
-        staying = self._tenants_waiting - leaving
-        # If the reply is lost, any of these may have taken a place.
-        self._tenants_waiting.update(claim.tenant for claim in change.ask)
+        limits = change.limits
         decided, retry_ms = self._run(
             "settle",
+            refunds=[_quota(*refund) for refund in change.refunds],
             release=released,
-            register=_encoded(change.register),
-            give_up=give_up,
-            ask=_encoded(change.ask),
+            register=self._encoded(change.register),
+            keep=keep,
+            ask=self._encoded(change.ask, limits),
+            permits=limits.permits,
+            tokens=limits.tokens,
+            reserved={
+                self._class_line(name): each.reserved
+                for name, each in limits.classes.items()
+                if each.reserved
+            },
         )
         replies = iter(decided)
         verdicts: list[Verdict] = [
-            next(replies).decode() if claim.permit else "granted" for claim in change.ask
+            next(replies).decode() if entry.permits else "granted" for entry in change.ask
         ]
         outcomes = list(zip(change.ask, verdicts, strict=True))
         self._held.update(_ids(change.register))
-        self._held.update(_ids(claim for claim, verdict in outcomes if verdict == "granted"))
-        staying.update(claim.tenant for claim, verdict in outcomes if verdict == "tenant")
-        self._tenants_waiting = staying
+        self._held.update(_ids(entry for entry, verdict in outcomes if verdict == "granted"))
         return Answer(verdicts, None if retry_ms is None else retry_ms / 1000)
 
-    def beat(self, held: Sequence[Claim], note: bytes, report: bytes | None) -> Sequence[bytes]:
+    def beat(self, held: Sequence[Entry], note: bytes, report: bytes | None) -> Sequence[bytes]:
         # A permit is lost only if it was ours before the call and still is: a `settle` beside
         # this one may register or release it meanwhile.
         ours = self._held.intersection(_ids(held))
         posts = [note] if report is None else [note, report]
         missing, notes = self._run("beat", *posts, renew=_ids(held))
         if any(id in ours and id in self._held for id in map(bytes.decode, missing)):
-            raise Forgotten("the lease of a running request has expired")
+            raise Forgotten("the entry of a running request has expired")
         return list(notes)
+
+    def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
+        granted, level = self._run("charge", quota=_quota(tenant, tokens, per_minute))
+        return bool(granted), float(level)
 
     def census(self) -> Census:
         permits, tokens, reports = self._run("census")
@@ -114,11 +128,35 @@ class RedisStore:
         if self._epoch:
             with contextlib.suppress(Exception):
                 self._run("leave")
-        with contextlib.suppress(Exception):
-            self._connections.disconnect()
+        for connections in (self._connections, *self._to_sentinels):
+            with contextlib.suppress(Exception):
+                connections.disconnect()
 
     def _new_connection(self) -> Any:
         return self._connections.connection_class(**self._connections.connection_kwargs)
+
+    def _class_line(self, name: str) -> str:
+        return f"{self._pool_line}:class:{digest(name)}"
+
+    def _encoded(
+        self, entries: Iterable[Entry], limits: PoolLimits | None = None
+    ) -> list[dict[str, object]]:
+        classes = limits.classes if limits else {}
+        return [
+            _without_none(
+                {
+                    "id": entry.id,
+                    "tenant": _tenant_line(entry.tenant),
+                    "class": self._class_line(entry.request_class),
+                    "permits": entry.permits,
+                    "tokens": str(entry.tokens),  # as text, which Lua stores without rounding
+                    "tenant_cap": entry.tenant_cap,
+                    "class_cap": classes.get(entry.request_class, ClassLimits()).cap,
+                }
+            )
+            for entry in entries
+            if entry.permits
+        ]
 
     def _run(self, name: str, *posts: bytes, **details: object) -> Any:
         member = self._membership
@@ -127,15 +165,11 @@ class RedisStore:
             "process": member.process,
             "epoch": self._epoch,
             "pool": self._pool_line,
-            "lease": math.ceil(member.lease * 1000),
+            "ttl": math.ceil(member.ttl * 1000),
             "place": math.ceil(PLACE_SECONDS * 1000),
-            "permits": member.permits,
-            "tokens": member.tokens,
-            "tenant_permits": member.tenant_permits,
             **details,
         }
-        # JSON's null is true in Lua.
-        encoded = json.dumps({key: value for key, value in call.items() if value is not None})
+        encoded = json.dumps(_without_none(call))
         try:
             reply = self._client.evalsha(_SCRIPT_SHA, 1, PREFIX, encoded, *posts)
         except NoScriptError:
@@ -145,35 +179,84 @@ class RedisStore:
         return reply
 
 
-def _connections(url: str, timeout: float) -> ConnectionPool:
+def _connections(
+    url: str, timeout: float, group: SentinelGroup | None
+) -> tuple[ConnectionPool, list[ConnectionPool]]:
+    """Those to the primary, and those to each sentinel."""
     read_options: Callable[[str], Any] = parse_url
     # The URL's options cannot override these: a retry or a longer wait would break the deadline.
-    options: dict[str, Any] = {
-        **read_options(url),
+    fixed: dict[str, Any] = {
         "socket_timeout": timeout,
         "socket_connect_timeout": timeout,
         "retry": Retry(NoBackoff(), 0),
-        "retry_on_timeout": False,
-        "retry_on_error": [],
         "health_check_interval": 0,
         "decode_responses": False,
         "protocol": 2,
     }
-    return ConnectionPool(**options)
+    options = {**read_options(url), **fixed, "retry_on_timeout": False, "retry_on_error": []}
+    if group is None:
+        return ConnectionPool(**options), []
+    if "ssl" in options:  # redis-py would take any text for yes, and leave the sentinels in clear
+        raise ValueError("ssl")
+    del options["host"]
+    login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    addresses, service = group
+    sentinel = Sentinel(addresses, sentinel_kwargs={**login, **fixed})
+    to_sentinels = [client.connection_pool for client in sentinel.sentinels]
+    connections: Callable[..., ConnectionPool] = SentinelConnectionPool
+    return connections(service, sentinel, **options), to_sentinels
 
 
 def _tenant_line(tenant: str) -> str:
     return f"tenant:{digest(tenant)}"
 
 
-def _ids(claims: Iterable[Claim]) -> list[str]:
-    return [claim.id for claim in claims if claim.permit]
+def _ids(entries: Iterable[Entry]) -> list[str]:
+    return [entry.id for entry in entries if entry.permits]
 
 
-def _encoded(claims: Iterable[Claim]) -> list[dict[str, str]]:
-    # Tokens go as text, which Lua stores without rounding.
-    return [
-        {"id": claim.id, "tenant": _tenant_line(claim.tenant), "tokens": str(claim.tokens)}
-        for claim in claims
-        if claim.permit
-    ]
+def _quota(tenant: str, tokens: int, per_minute: int) -> dict[str, object]:
+    return {"tenant": _tenant_line(tenant), "tokens": tokens, "size": per_minute}
+
+
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON's null is true in Lua."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+class Subscription:
+    """Listens on one channel from a thread, and comes back by itself after any fault."""
+
+    def __init__(self, connection: Any, channel: str, wake: Callable[[], None]) -> None:
+        self._connection = connection
+        self._channel = channel
+        self._wake = wake
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name="admission-wake", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            # Reporting a store that is down is left to the calls that fail on it.
+            with contextlib.suppress(Exception):
+                self._relay()
+            with contextlib.suppress(Exception):
+                self._connection.disconnect()
+            self._closed.wait(_RECONNECT_SECONDS)
+
+    def _relay(self) -> None:
+        self._connection.connect()  # under Sentinel, only this looks for the present primary
+        self._connection.send_command("SUBSCRIBE", self._channel)
+        while True:
+            kind = self._connection.read_response()[0]
+            if self._closed.is_set():
+                return
+            # Also on `subscribe`, for what was published while nobody listened.
+            if kind != b"pong":
+                with contextlib.suppress(Exception):
+                    self._wake()
+            # A silent network looks like an idle channel, until a ping goes unanswered.
+            if not self._connection.can_read(_PING_SECONDS):
+                self._connection.send_command("PING")
