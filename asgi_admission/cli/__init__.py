@@ -42,6 +42,10 @@ def _dispatch(arguments: list[str]) -> int:
         from .sglang import launch
 
         return launch(arguments[1:])
+    if arguments[:1] == ["run"]:  # the rest is the program's
+        from . import run
+
+        return run.launch(arguments[1:])
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a tenant's name may not fit the locale
@@ -72,5 +76,6 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
+    commands.add_parser("run", help="start a program that uses uvicorn behind the middleware")
     commands.add_parser("sglang", help="start SGLang behind the middleware, with its own arguments")
     return parser
