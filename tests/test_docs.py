@@ -20,6 +20,7 @@ def snippets(language):
     found = [
         pytest.param(code, id=page.name)
         for page in PAGES
+        if page.name != "recipes.md"  # run by tests/recipes, which installs their servers
         for code in re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
     ]
     assert found
