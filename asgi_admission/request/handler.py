@@ -283,8 +283,8 @@ class Handler:
 
     def _cancel_after_grace(self) -> None:
         job, grace = self._account.job, self._services.settings.disconnect_grace
-        if self._run is not None:
-            self._run.cancel_after(0 if job and job.cancels_at_once else grace)
+        if self._run is not None and self._holds is not None:
+            self._run.cancel_after(0 if job and job.cancels_at_once else grace, self._holds)
 
     def _cancel_now(self) -> None:
         if self._run is not None:

@@ -44,6 +44,7 @@ class Holds(Struct, eq=False):
     _on_release: Callable[[], None]
     app_is_done: bool = False
     stopped: bool = False
+    has_wsgi_thread: bool = False
     _pool_jobs_count: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _holds: set[Hold] = set()
@@ -115,8 +116,13 @@ class AppRun(Struct, eq=False):
     def cancel(self) -> None:
         self._scope.cancel()
 
-    def cancel_after(self, seconds: float) -> None:
-        self._grace = self.task.get_loop().call_later(seconds, self.cancel)
+    def cancel_after(self, seconds: float, holds: Holds) -> None:
+        def cancel() -> None:
+            # A WSGI thread needs the app's task to take its output, or it blocks for ever.
+            if not holds.has_wsgi_thread:
+                self.cancel()
+
+        self._grace = self.task.get_loop().call_later(seconds, cancel)
 
     def spare(self) -> None:
         """Calls off `cancel_after`."""
@@ -161,6 +167,7 @@ def watch_thread_pools() -> None:
     def noting_submit(pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = submit(pool, *args, **kwargs)
         if (holds := current_holds.get()) is not None:
+            holds.has_wsgi_thread |= any(type(a) is dict and "wsgi.input" in a for a in args)
             job = holds.pool_job()
             future.add_done_callback(lambda _: job.release())
         return future

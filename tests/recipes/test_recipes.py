@@ -89,3 +89,11 @@ def test_a_packaged_server(request, name):
     assert server.line("leaver")["completion_tokens"] < 1500
     assert server.lines("warning") == []
     assert "asgi-admission:" not in server.output
+
+
+def test_a_flask_stream_that_ignores_the_flag_runs_to_its_end(frameworks, tmp_path):
+    flask = RECIPES["Flask"]
+    stubborn = flask._replace(code=flask.code.replace("not current_request().disconnected", "True"))
+    with Served(stubborn, tmp_path, frameworks) as server:
+        assert_a_leavers_permit_comes_back(server, 60)
+        assert (len(server.steps("leaver")), server.overlaps()) == (60, [])

@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from a2wsgi import WSGIMiddleware
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
@@ -86,6 +87,25 @@ async def test_a_thread_keeps_the_permit_when_starlette_itself_cancels_the_strea
     call.leave()
     await call
     await assert_permit_kept_until(stage, work.may_return.set)
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+async def test_a_wsgi_thread_runs_to_its_end_and_then_gives_the_permit_back(log, mounted):
+    work = Stubborn()
+
+    def wsgi(environ, start_response):
+        start_response("200 OK", [])
+        work()
+        yield from [token()] * 30  # more than the bridge's queue holds
+
+    bridge = WSGIMiddleware(wsgi)
+    stage = Stage(Mount("", bridge) if mounted else bridge, disconnect_grace=0)
+    call = Call(stage.app, http_version="1.1")
+    await work.running.wait()
+    call.leave()
+    await assert_permit_kept_until(stage, work.may_return.set)
+    await call
+    assert (await log.wait(request_id="a"))["outcome"] == "disconnected"
 
 
 async def test_a_background_task_in_a_pool_does_not_keep_the_permit(log):
