@@ -16,7 +16,7 @@ from .engines.link import EngineLink
 from .gpu.device import Device, DeviceError, MemoryReading, Monitor
 from .gpu.pressure import OnPressure
 from .gpu.sources import open_device
-from .process.workers import declared_workers
+from .process.workers import declared_workers, litserve_index
 from .request.classify import Classify
 from .scheduler.core import Gate
 from .scheduler.memory import Memory
@@ -217,10 +217,11 @@ def _warnings(
 ) -> Iterator[tuple[str, str]]:
     settings, hooks = configuration.settings, configuration.hooks
     workers = engine.capacity.api_processes if engine.capacity else declared_workers()
-    if workers > 1 and settings.shared is None and scopes.keys() - limits.from_engine:
+    several = f"{workers} workers" if workers > 1 else litserve_index() and "LitServe's API servers"
+    if several and settings.shared is None and scopes.keys() - limits.from_engine:
         yield (
             "limits_not_shared",
-            f"Each of {workers} workers has the whole limit. Set ADMISSION_SHARED to share it.",
+            f"Each of {several} has the whole limit. Set ADMISSION_SHARED to share it.",
         )
     unused = [name.upper() for name in _NEED_A_READING if getattr(settings, name) is not None]
     unused += ["on_memory_pressure"] * (hooks.on_memory_pressure is not None)

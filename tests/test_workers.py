@@ -26,10 +26,11 @@ def test_the_number_of_workers(monkeypatch, command, environment, workers):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(("scope", "warnings"), [("process", 1), ("shared", 0)])
+@pytest.mark.parametrize("variable", [("WEB_CONCURRENCY", "4"), ("LITSERVE_WORKER_ID", "1")])
 async def test_several_workers_with_no_store_get_a_warning(
-    log, monkeypatch, tmp_path, scope, warnings
+    log, monkeypatch, tmp_path, scope, warnings, variable
 ):
-    monkeypatch.setenv("WEB_CONCURRENCY", "4")
+    monkeypatch.setenv(*variable)
     shared = tmp_path.as_uri() if scope == "shared" else None
     async with client_of(AdmissionMiddleware(HeldApp(), shared=shared)):
         assert log.only("started")["limits"] == {"max_concurrent": scope}

@@ -23,6 +23,12 @@ def identity() -> Identity:
     return Identity(f"{host}:{os.getpid()}", f"{host}:{os.getppid() if is_worker else os.getpid()}")
 
 
+def litserve_index() -> int | None:
+    """Which of LitServe's API servers this is. It does not say how many there are."""
+    index = os.environ.get("LITSERVE_WORKER_ID", "")
+    return int(index) if index.isdecimal() else None
+
+
 def declared_workers() -> int:
     """1 where it cannot be told. A worker inherits its server's arguments."""
     is_a_server = bool(sys.argv and _SERVERS.search(sys.argv[0]))

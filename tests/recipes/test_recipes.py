@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.processes import ROOT
+from tests.processes import ROOT, eventually
 
 from .page import RECIPES, Served, installed
 
@@ -97,3 +97,10 @@ def test_a_flask_stream_that_ignores_the_flag_runs_to_its_end(frameworks, tmp_pa
     with Served(stubborn, tmp_path, frameworks) as server:
         assert_a_leavers_permit_comes_back(server, 60)
         assert (len(server.steps("leaver")), server.overlaps()) == (60, [])
+
+
+def test_litserve_with_no_store_gets_a_warning(frameworks, tmp_path):
+    unshared = RECIPES["LitServe"]._replace(command="asgi-admission run python app.py")
+    with Served(unshared, tmp_path, frameworks) as server:
+        (warning,) = eventually(lambda: server.lines("warning"))
+        assert warning["code"] == "limits_not_shared"
