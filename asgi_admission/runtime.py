@@ -128,7 +128,8 @@ class Runtime:
         mode = settings.on_disconnect
         if mode == "auto":
             named = settings.routes is not None or not self._engine.is_generic
-            mode = "cancel" if named or _WELL_KNOWN.match(scope) else "wait"
+            can_stop = workers.litserve_index() is None  # nothing stops LitServe's workers
+            mode = "cancel" if can_stop and (named or _WELL_KNOWN.match(scope)) else "wait"
         return Route(inner_path[:MAX_TEXT], mode)
 
     def _make_controller(self) -> tuple[Controller, StoreLink | None]:

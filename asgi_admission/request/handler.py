@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ..process.concurrency import call_on, running_loop
+from ..process.workers import litserve_index
 from ..protocols.layers import is_behind_base_http
 from ..protocols.prompt import read_prompt
 from ..protocols.refusal import refusal, refusal_messages
@@ -157,7 +158,10 @@ class Handler:
             account.job = services.engine.begin(scope)
         if account.job is None and (mode == "cancel" or (mode == "wait" and account.record.stream)):
             watch_thread_pools()
-        if scope.get("asgi", {}).get("spec_version", "2.0") not in _SPECS_WITHOUT_RAISING_SEND:
+        if mode == "wait" and litserve_index() is not None:
+            # Its worker goes on whatever happens here, so the stream must too, to show its end.
+            scope["asgi"] = {**scope.get("asgi", {}), "spec_version": "2.4"}
+        elif scope.get("asgi", {}).get("spec_version", "2.0") not in _SPECS_WITHOUT_RAISING_SEND:
             # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
             scope["asgi"] = {**scope["asgi"], "spec_version": "2.3"}
         run = self._run = self._sender.run = AppRun(self._returned, anyio.CancelScope())

@@ -108,6 +108,23 @@ async def test_a_wsgi_thread_runs_to_its_end_and_then_gives_the_permit_back(log,
     assert (await log.wait(request_id="a"))["outcome"] == "disconnected"
 
 
+async def test_on_litserve_a_stream_keeps_the_permit_until_its_worker_is_done(log, monkeypatch):
+    monkeypatch.setenv("LITSERVE_WORKER_ID", "0")
+    worker_is_done = asyncio.Event()
+
+    async def tokens():
+        yield token()
+        await worker_is_done.wait()
+
+    stage = Stage(starlette(lambda _: StreamingResponse(tokens())), disconnect_grace=0)
+    call = Call(stage.app)
+    await call.got_bytes.wait()
+    call.leave()
+    await assert_permit_kept_until(stage, worker_is_done.set)
+    await call
+    assert (await log.wait(request_id="a"))["outcome"] == "disconnected"
+
+
 async def test_a_background_task_in_a_pool_does_not_keep_the_permit(log):
     work = Stubborn()
     background = BackgroundTask(asyncio.to_thread, work)
