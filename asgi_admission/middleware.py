@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from .engines.link import EngineLink, find_engine
 from .gpu.device import MemoryReading
 from .gpu.pressure import OnPressure
 from .process.concurrency import running_future, running_loop
+from .protocols.layers import inner_layer
 from .request.classify import Classify
 from .request.context import current, put_in_state
 from .request.handler import Handler, Route
@@ -67,6 +69,8 @@ class AdmissionMiddleware:
             self._configuration = error
         for warning in unknown_variables():
             tell_operator(warning)
+        if inner_layer(app, lambda layer: layer.__module__.startswith("litestar.middleware.")):
+            _warn_of_litestar()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         runtime = self._runtime
@@ -140,3 +144,11 @@ class AdmissionMiddleware:
             raise
         weakref.finalize(self, runtime.stop_threads)  # for an app with no lifespan
         return runtime
+
+
+@functools.cache
+def _warn_of_litestar() -> None:
+    tell_operator(
+        "WARNING: Litestar builds this middleware once for each route, so each has a limit of its "
+        "own and there are no admin routes. Write instead: app = AdmissionMiddleware(Litestar(...))"
+    )

@@ -184,3 +184,12 @@ async def test_sigterm_drains_and_still_reaches_the_server(log, drains):
         signal.signal(signal.SIGTERM, previous)
     assert (heard, statuses) == ([True], [200, 503, 503] if drains else [200] * 3)
     assert len(log.all(reason="draining")) == 2 * drains
+
+
+def test_litestars_middleware_for_each_route_gets_one_warning(capfd):
+    innermost = type("Layer", (), {"__module__": "litestar.middleware._internal.exceptions"})
+    AdmissionMiddleware(type("Litestar", (), {"__module__": "litestar.app"})())
+    assert capfd.readouterr().err == ""
+    for _ in range(2):
+        AdmissionMiddleware(app=innermost())
+    assert capfd.readouterr().err.count("app = AdmissionMiddleware(Litestar(...))") == 1

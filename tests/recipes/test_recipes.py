@@ -104,3 +104,10 @@ def test_litserve_with_no_store_gets_a_warning(frameworks, tmp_path):
     with Served(unshared, tmp_path, frameworks) as server:
         (warning,) = eventually(lambda: server.lines("warning"))
         assert warning["code"] == "limits_not_shared"
+
+
+def test_litestars_own_list_of_middleware_gets_a_warning(frameworks, tmp_path):
+    recipe = RECIPES["Litestar"]
+    code = recipe.code + "app = Litestar([chat], middleware=[AdmissionMiddleware])"
+    with Served(recipe._replace(code=code), tmp_path, frameworks) as server:
+        assert server.output.count("app = AdmissionMiddleware(Litestar(...))") == 1
