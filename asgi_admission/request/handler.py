@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..process.concurrency import call_on, resolve, running_loop
+from ..process.workers import litserve_index
 from ..protocols.layers import is_behind_base_http
 from ..protocols.prompt import read_prompt
 from ..protocols.refusal import as_event, quota_headers, refusal, status_of
@@ -277,7 +278,10 @@ class Handler:
         # A job in the background is meant to outlive its client.
         if account.is_http and not (services.engine.is_generic or account.in_background):
             account.job = services.engine.begin(scope)
-        if scope.get("asgi", {}).get("spec_version", "2.0") not in _SPECS_WITHOUT_RAISING_SEND:
+        if self._life.mode == "wait" and litserve_index() is not None:
+            # Its worker goes on whatever happens here, so the stream must too, to show its end.
+            scope["asgi"] = {**scope.get("asgi", {}), "spec_version": "2.4"}
+        elif scope.get("asgi", {}).get("spec_version", "2.0") not in _SPECS_WITHOUT_RAISING_SEND:
             # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
             scope["asgi"] = {**scope["asgi"], "spec_version": "2.3"}
         run = self._run = self._sender.run = AppRun(self._returned)
@@ -469,9 +473,11 @@ class Handler:
         job, grace = self._account.job, self._services.settings.disconnect_grace
         self._told_at = min(self._told_at, self._services.now())
         if self._run is not None and job is not None and job.cancels_at_once:
-            self._run.cancel_after(0, lambda: False)
-        elif self._run is not None:
-            self._run.cancel_after(grace, self._has_heard)
+            self._run.cancel_after(0)
+        elif self._run is not None and self._holds is not None:
+            holds = self._holds
+            # A WSGI thread needs the app's task to take its output, or it blocks for ever.
+            self._run.cancel_after(grace, self._has_heard, lambda: holds.has_wsgi_thread)
 
     def _has_heard(self) -> bool:
         """An app that knows, and has fallen silent, is cleaning up."""

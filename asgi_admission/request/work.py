@@ -50,6 +50,7 @@ class Holds(Struct, eq=False):
     _on_release: Callable[[], None]
     app_is_done: bool = False
     stopped: bool = False
+    has_wsgi_thread: bool = False
     _pool_jobs_count: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _holds: set[Hold] = set()
@@ -140,8 +141,10 @@ class AppRun(Struct, eq=False):
             self._scope.cancel()
             self._set_timer(CLEAN_UP_SECONDS, self.cancel)
 
-    def cancel_after(self, grace: float, is_cleaning_up: Callable[[], bool]) -> None:
+    def cancel_after(self, grace: float, is_cleaning_up: Callable[[], bool] = bool, must_go_on: Callable[[], bool] = bool) -> None:
         def end_grace() -> None:
+            if must_go_on():
+                return
             self.is_overdue = True
             if is_cleaning_up():
                 self._set_timer(CLEAN_UP_SECONDS, self.cancel)
@@ -200,6 +203,7 @@ def watch_thread_pools() -> None:
     def noting_submit(pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = submit(pool, *args, **kwargs)
         if (holds := current_holds.get()) is not None:
+            holds.has_wsgi_thread |= any(type(a) is dict and "wsgi.input" in a for a in args)
             job = holds.pool_job()
             future.add_done_callback(lambda _: job.release())
         return future
