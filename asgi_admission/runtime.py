@@ -83,6 +83,8 @@ class Runtime:
         self._engine.on_reading = lambda queue: self.controller.step(
             functools.partial(self.controller.gate.read_engine, queue)
         )
+        device = functools.cache(lambda: self._configuration.device or open_device("nvml"))
+        self._engine.start(self.controller, lambda: device().sample().reading)
         await self._gpu.start()
         if self._link is not None:
             await asyncio.wrap_future(self._link.start())
@@ -91,6 +93,7 @@ class Runtime:
 
     async def stop(self) -> None:
         sigterm.stop_listening(self.controller)
+        self._engine.stop()
         if self._leases is not None:
             self._leases.release_all()
         self.stop_threads()
@@ -121,6 +124,7 @@ class Runtime:
         app, inner_path = self.services.app, route_path(scope)
         if settings.admin_prefix != "off" and self._admin.route_of(scope):
             return self._admin
+        app = self._engine.around(method, inner_path, app)
         if not self._engine.is_generic and (method, inner_path.rstrip("/")) == ("GET", "/metrics"):
             return with_our_metrics(app, self._admin.metrics, self.services.log)
         if not self._gated.match(scope) or self._exempt.match(scope):
@@ -136,7 +140,8 @@ class Runtime:
         clock = clock_of(asyncio.get_running_loop())
         permits = None if "max_concurrent" in limits.from_engine else limits.permits
         tokens = None if "token_budget" in limits.from_engine else limits.token_budget
-        if (opened := configuration.open_store(permits, tokens)) is None:
+        opened = None if self._engine.must_not_wait else configuration.open_store(permits, tokens)
+        if opened is None:
             return Controller(build_gate(configuration, self._engine, limits, None), clock), None
         store, member = opened
         sharing = Sharing(store.shares_memory, permits is not None, tokens is not None)

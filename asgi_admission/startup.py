@@ -162,6 +162,7 @@ def build_gate(
         tenant_weights=settings.tenant_weights or {},
         engine_reserve=max(2, math.ceil(capacity.share / 16)) if capacity else None,
         cache_tokens=capacity.cache_share if capacity else None,
+        never_waits=engine.must_not_wait,
     )
     return Gate(rules, _memory(configuration, engine), sharing)
 

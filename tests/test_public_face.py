@@ -138,7 +138,9 @@ def test_codes():
     assert get_args(Phase) == ("receiving", "queued", "running", "streaming")
     assert get_args(Blocker) == ("permit", "tokens", "memory", "tenant", "engine")
     retryable = "queue_full queue_timeout insufficient_memory deadline displaced draining"
-    statuses = dict.fromkeys([*retryable.split(), "shared_unavailable"], 503) | {
+    statuses = dict.fromkeys(
+        [*retryable.split(), "shared_unavailable", "engine_unavailable"], 503
+    ) | {
         "tenant_limit": 429,
         "body_too_large": 413,
         "too_large": 413,
@@ -149,6 +151,7 @@ def test_codes():
 
 
 WARNINGS = """bad_report callback_failed classify_failed engine_failed engine_hook_missing
+engine_disaggregated engine_unavailable
 eviction_failed insufficient_memory limits_not_shared log_lines_dropped memory_not_used
 memory_unreadable parser_failed pressure_hook_failed restore_failed shared_recovered
 shared_unavailable span_failed status_failed"""

@@ -5,6 +5,7 @@ import importlib.util
 import os
 from typing import Any
 
+from ..engines.sglang import is_switched_on
 from ..startup import Configuration, Hooks
 from ..telemetry.log import tell_operator
 
@@ -48,10 +49,14 @@ def _bypass(arguments: object) -> str | None:
         if getattr(arguments, name, None):
             return "--" + name.replace("_", "-")
     for name in _BYPASSING_VARIABLES:
-        if os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "n"):
+        if is_switched_on(name):
             return name
     if os.environ.get(_APP_VARIABLE, _STOCK_APP) not in (_STOCK_APP, f"{_APP_MODULE}:app"):
         return _APP_VARIABLE
+    # Without that variable, each worker imports the stock app.
+    names_its_app = hasattr(_optional("sglang.srt.environ", "envs"), _APP_VARIABLE)
+    if getattr(arguments, "tokenizer_worker_num", 1) > 1 and not names_its_app:
+        return "--tokenizer-worker-num above 1 before SGLang 0.5.23"
     return None
 
 

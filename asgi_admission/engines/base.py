@@ -1,16 +1,21 @@
 """What the middleware asks of an engine. `Engine` itself is the generic one: it knows nothing."""
 
 import abc
+import asyncio
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.types import Message, Scope
 
 from ..config.routes import EVERY_POST
+from ..process.concurrency import clock_of
 from ..protocols.tokens import Usage
 from ..scheduler.limits import EngineQueue
+from .load import Gauge
+from .server_state import Waiting
 
 STANDING_SECONDS = 0.5  # a queue that lasts this long is more than a pause between steps
 SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long
@@ -46,11 +51,31 @@ class Capacity:
         return self.share + self.slack
 
 
+@dataclass(frozen=True)
+class Priorities:
+    """How an engine with priority scheduling orders its queue."""
+
+    lower_first: bool
+    header: bytes | None  # it wins over the body's field
+    default: int | None  # None: behind all others
+
+
+@dataclass(frozen=True)
+class Options:
+    """The engine's own settings that bear on ours. A release that lacks one has it off."""
+
+    priorities: Priorities | None = None
+    keepalive: float | None = None
+    is_disaggregated: bool = False  # prefill and decode are on separate nodes
+
+
 class Job(abc.ABC):
     """What one HTTP request has put into the engine."""
 
     # Whether cancelling the app is a safe way to keep it from submitting more.
     cancels_at_once = False
+    # Called with the engine's task, if that goes on with the request after the app has returned.
+    on_background: Callable[[asyncio.Task[Any]], None]
 
     @abc.abstractmethod
     def usage(self) -> Usage:
@@ -62,7 +87,7 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def end(self) -> None:
-        """The app has returned."""
+        """The app has returned, and nothing goes on in the background."""
 
 
 # How an engine's hooks know which request is calling them.
@@ -73,6 +98,11 @@ class Engine:
     name = "generic"
     version: str | None = None
     routes: tuple[str, ...] = EVERY_POST
+    waiting_gauges: tuple[Gauge, ...] = ()
+    app_state: object = None
+
+    def options(self) -> Options:
+        return Options()
 
     async def capacity(self) -> Capacity | None:
         return None
@@ -86,6 +116,16 @@ class Engine:
     async def queue(self, capacity: Capacity) -> EngineQueue | None:
         return None
 
+    def hook_load(self, waiting: Callable[[], Waiting], capacity: Capacity) -> None:
+        """Adds our waiters to the reports that the engine makes in this process."""
+
+    def is_dead(self) -> bool:
+        return False
+
+    def take_progress(self) -> int:
+        """Above 0 if the engine has sent this process any output since the last call."""
+        return 0
+
     def is_own_request(self, scope: Scope) -> bool:
         """Whether the engine sent it to itself, so that it must pass ungated."""
         return False
@@ -93,6 +133,10 @@ class Engine:
     async def own_refusal(self, scope: Scope) -> list[Message]:
         """The answer of the engine's authentication, if that would not let the request in."""
         return []
+
+
+def now() -> float:
+    return clock_of(asyncio.get_running_loop())()
 
 
 def require(owner: object, *names: str) -> None:

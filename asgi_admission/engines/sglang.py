@@ -5,6 +5,7 @@ So a chosen id gets a unique mark inside the engine, and loses it again on the w
 """
 
 import asyncio
+import copy
 import hashlib
 import os
 import re
@@ -24,10 +25,15 @@ from .base import (
     Capacity,
     Engine,
     Job,
+    Options,
+    Priorities,
     Warn,
     current_job,
+    now,
     require,
 )
+from .load import Gauge, part_of
+from .server_state import Waiting
 from .sglang_warm_up import is_warm_up
 
 SERVER_MODULE = "sglang.srt.entrypoints.http_server"
@@ -44,10 +50,14 @@ _MOVABLE_PATHS = {
     "AIP_PREDICT_ROUTE": "/vertex_generate",
 }
 _FIRST_LOAD_SECONDS = 10
+_STALE_LOAD_SECONDS = 10  # a scheduler publishes at each prefill, and every 15 steps
+_WAITING_TOKENS = ("num_waiting_uncached_tokens", "num_total_tokens", "num_active_tokens")
 
 
 class SGLang(Engine):
     name = "sglang"
+    # With priority scheduling, the total is the series whose `priority` is empty.
+    waiting_gauges = (Gauge(b"sglang:num_queue_reqs", b"dp_rank", (b"priority", b"")),)
 
     @classmethod
     def find(cls, outer_app: object) -> "SGLang | None":
@@ -64,16 +74,42 @@ class SGLang(Engine):
         self._server = server
         self._jobs: dict[SGLangJob, None] = {}
         self._last_seen_empty = 0.0
+        self.app_state = getattr(server.app, "state", None)
+        self._engines_loads: Any = None
+        self._last_output: object = None
+        self._last_output_when_unhealthy: object = None
 
     @property
     def _manager(self) -> Any:
         return self._server.get_global_state().tokenizer_manager
 
+    def _setting(self, name: str) -> Any:
+        """`server_args` is only what was typed. The manager has some as SGLang resolved them."""
+        manager = self._manager
+        return getattr(manager, name, getattr(manager.server_args, name, None))
+
+    def options(self) -> Options:
+        priorities = None
+        if self._setting("enable_priority_scheduling"):
+            overrides = is_switched_on("SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES")
+            priorities = Priorities(
+                lower_first=bool(self._setting("schedule_low_priority_values_first")),
+                header=b"x-override-priority" if overrides else None,
+                default=self._setting("default_priority_value"),
+            )
+        mode = self._setting("disaggregation_mode")
+        is_disaggregated = getattr(mode, "value", mode) not in (None, "null")
+        return Options(priorities, is_disaggregated=is_disaggregated)
+
+    async def _loads(self) -> Any:
+        """Without our waiters."""
+        return await (self._engines_loads or self._manager.get_loads)()
+
     async def capacity(self) -> Capacity:
-        give_up = time.monotonic() + _FIRST_LOAD_SECONDS
+        give_up = now() + _FIRST_LOAD_SECONDS
         # Each scheduler publishes its first load a moment after it reports ready.
-        while not (loads := await self._manager.get_loads()) or not loads[0].max_running_requests:
-            if time.monotonic() > give_up:
+        while not (loads := await self._loads()) or not loads[0].max_running_requests:
+            if now() > give_up:
                 raise AttributeError(name="max_running_requests")
             await asyncio.sleep(0.05)
         ranks = getattr(self._manager, "elastic_worker_count", None) or len(loads)
@@ -85,37 +121,86 @@ class SGLang(Engine):
         )
 
     def hook_jobs(self, on_fault: Warn) -> None:
+        require(self._manager, "last_receive_tstamp")
         hook_manager(self._manager, on_fault)
+
+    def hook_load(self, waiting: Callable[[], Waiting], capacity: Capacity) -> None:
+        engines_own = self._engines_loads = self._manager.get_loads
+
+        async def with_our_waiters(*args: Any, **kwargs: Any) -> list[Any]:
+            loads, ours = await engines_own(*args, **kwargs), waiting()
+            return [_with_waiting(load, ours, capacity.data_parallel_size) for load in loads]
+
+        self._manager.get_loads = with_our_waiters
+
+    def is_dead(self) -> bool:
+        """Its own health check has failed, and it has sent nothing since.
+
+        A scheduler that dies takes the whole server with it, so this finds one that hangs."""
+        manager = self._manager
+        if getattr(getattr(manager, "server_status", None), "name", None) != "UnHealthy":
+            self._last_output_when_unhealthy = None
+            return False
+        if self._last_output_when_unhealthy is None:
+            self._last_output_when_unhealthy = manager.last_receive_tstamp
+        return bool(self._last_output_when_unhealthy == manager.last_receive_tstamp)
+
+    def take_progress(self) -> int:
+        before, self._last_output = self._last_output, self._manager.last_receive_tstamp
+        return int(before != self._last_output)
 
     def begin(self, scope: Scope) -> Job:
         if not self._jobs:
-            self._last_seen_empty = time.monotonic()
+            self._last_seen_empty = now()
         job = SGLangJob(self._manager, self._jobs.pop)
         self._jobs[job] = None
         return job
 
     async def queue(self, capacity: Capacity) -> EngineQueue | None:
-        loads, now = await self._manager.get_loads(), time.monotonic()
-        if not loads:
+        loads, read_at = await self._loads(), now()
+        # Its stamps are of the wall clock.
+        if (
+            not loads
+            or (age := time.time() - min(load.timestamp for load in loads)) > _STALE_LOAD_SECONDS
+        ):
             return None
         if not all(load.num_waiting_reqs for load in loads):  # some rank could take more
-            self._last_seen_empty = now
+            self._last_seen_empty = read_at
         # A load is some steps old: what was sent since then is not in it.
-        taken_at = now - (time.time() - min(load.timestamp for load in loads))
+        taken_at = read_at - age
         unseen = sum(
-            now - job.admitted < SUBMITTING_SECONDS if job.submitted is None
+            read_at - job.admitted < SUBMITTING_SECONDS if job.submitted is None
             else job.submitted > taken_at
             for job in self._jobs
         )  # fmt: skip
         waiting = sum(load.num_waiting_reqs for load in loads) / capacity.api_processes
         has_room = any(load.num_running_reqs < load.max_running_requests for load in loads)
-        standing = has_room and now - self._last_seen_empty > STANDING_SECONDS
+        standing = has_room and read_at - self._last_seen_empty > STANDING_SECONDS
         # A request that waits for its LoRA adapter is skipped, and keeps nobody else out.
-        skips = getattr(self._manager.server_args, "enable_lora", False)
+        skips = self._setting("enable_lora") or self._setting("lora_paths")
         return EngineQueue(round(waiting) + unseen, standing and not skips)
 
     def is_own_request(self, scope: Scope) -> bool:
         return is_warm_up(scope)
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "n")
+
+
+def _with_waiting(load: Any, waiting: Waiting, ranks: int) -> Any:
+    load = copy.copy(load)
+    sequences, tokens = (
+        part_of(all_of, getattr(load, "dp_rank", 0) or 0, ranks) for all_of in waiting
+    )
+    load.num_waiting_reqs += sequences
+    for name in _WAITING_TOKENS:
+        if hasattr(load, name):
+            setattr(load, name, getattr(load, name) + tokens)
+    if getattr(load, "queues", None) is not None:
+        load.queues = copy.copy(load.queues)
+        load.queues.waiting += sequences
+    return load
 
 
 _MARK = "~adm"
@@ -200,7 +285,7 @@ class SGLangJob(Job):
     cancels_at_once = True
 
     def __init__(self, manager: Any, on_end: Callable[["SGLangJob"], None]) -> None:
-        self.admitted = time.monotonic()
+        self.admitted = now()
         self.submitted: float | None = None
         self._manager = manager
         self._on_end = on_end
@@ -221,7 +306,7 @@ class SGLangJob(Job):
             request.rid = _renamed(request.rid, lambda rid: rid + _MARK + uuid.uuid4().hex[:16])
 
     def add(self, request: Any) -> None:
-        self.submitted = self.submitted or time.monotonic()
+        self.submitted = self.submitted or now()
         # With n > 1 the request itself is never run. Each prompt runs once to fill the cache,
         # and then n times to generate.
         if any(request is known for known in self._requests):

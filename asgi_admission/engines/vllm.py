@@ -5,8 +5,10 @@ server, with or without statistics, and has an id that no client can choose.
 """
 
 import asyncio
+import inspect
+import json
+import re
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +23,15 @@ from .base import (
     Capacity,
     Engine,
     Job,
+    Options,
+    Priorities,
     Warn,
     current_job,
+    now,
     require,
 )
+from .load import Gauge, part_of
+from .server_state import Waiting
 
 _PATHS = (
     *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses"),
@@ -33,11 +40,17 @@ _PATHS = (
     *("/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
     *("/v1/audio/transcriptions", "/v1/audio/translations"),
 )
+# These are set up with the role `kv_both` on either node. So are caches on disk or in host memory.
+_BETWEEN_NODES = re.compile("Nixl|P2p|MoRIIO|MooncakeConnector")
 
 
 class VLLM(Engine):
     name = "vllm"
     routes = tuple(f"POST {path}" for path in _PATHS)
+    waiting_gauges = (
+        Gauge(b"vllm:num_requests_waiting", b"engine"),
+        Gauge(b"vllm:num_requests_waiting_by_reason", b"engine", (b"reason", b"capacity")),
+    )
 
     @classmethod
     def find(cls, outer_app: object, inner_app: ASGIApp) -> "VLLM | None":
@@ -47,17 +60,32 @@ class VLLM(Engine):
 
     def __init__(self, state: Any, inner_app: ASGIApp) -> None:
         self.version = getattr(sys.modules.get("vllm"), "__version__", None)
-        self._state = state
+        self.app_state = self._state = state
+        self._outputs = 0
         self._jobs: dict[VLLMJob, None] = {}
         self._authentication = inner_layer(
             inner_app, lambda layer: layer.__name__ == "AuthenticationMiddleware"
+        )
+
+    @property
+    def client(self) -> Any:
+        return getattr(self._state, "engine_client", None)
+
+    def options(self) -> Options:
+        config, args = getattr(self._state, "vllm_config", None), getattr(self._state, "args", None)
+        policy = getattr(getattr(config, "scheduler_config", None), "policy", None)
+        return Options(
+            priorities=Priorities(True, b"x-vllm-priority", 0) if policy == "priority" else None,
+            keepalive=float(getattr(args, "sse_keep_alive_interval", None) or 0) or None,
+            is_disaggregated=_is_disaggregated(getattr(config, "kv_transfer_config", None)),
         )
 
     async def capacity(self) -> Capacity:
         config = self._state.vllm_config
         parallel = config.parallel_config
         engines = parallel.data_parallel_size
-        if getattr(parallel, "local_engines_only", False):  # a balancer outside spreads the rest
+        names = ("local_engines_only", "data_parallel_hybrid_lb", "data_parallel_external_lb")
+        if any(getattr(parallel, name, False) for name in names):  # a balancer spreads the rest
             engines = parallel.data_parallel_size_local
         return Capacity(
             batch_size=int(config.scheduler_config.max_num_seqs),
@@ -71,7 +99,7 @@ class VLLM(Engine):
         outputs = client.output_processor
         require(client, "abort", "is_sleeping", "errored")
         require(outputs, "request_states")
-        add_request = outputs.add_request
+        add_request, process_outputs = outputs.add_request, outputs.process_outputs
 
         def noting_add_request(*args: Any, **kwargs: Any) -> Any:
             known = len(outputs.request_states)
@@ -84,7 +112,46 @@ class VLLM(Engine):
                     on_fault("jobs", error)
             return result
 
-        outputs.add_request = noting_add_request
+        def counting_outputs(*args: Any, **kwargs: Any) -> Any:
+            self._outputs += 1
+            return process_outputs(*args, **kwargs)
+
+        outputs.add_request, outputs.process_outputs = noting_add_request, counting_outputs
+
+    def hook_load(self, waiting: Callable[[], Waiting], capacity: Capacity) -> None:
+        # The module has moved between releases, and the first ones have none.
+        found = (
+            name for name in list(sys.modules) if re.fullmatch(r"vllm\..*\.orca_metrics", name)
+        )
+        orca: Any = sys.modules.get(next(found, ""))
+        if orca is None:
+            return
+        engines_own = orca.get_named_metrics_from_prometheus
+
+        def with_our_waiters() -> list[tuple[str, float]]:
+            metrics, sequences = list(engines_own()), waiting().sequences
+            places = [i for i, (name, _) in enumerate(metrics) if name == "num_requests_waiting"]
+            for rank, place in enumerate(places):
+                name, value = metrics[place]
+                metrics[place] = name, value + part_of(sequences, rank, len(places))
+            return metrics
+
+        orca.get_named_metrics_from_prometheus = with_our_waiters
+
+    def add_to_server_load(self, body: bytes, requests: int) -> bytes:
+        """`/load` counts the HTTP requests of the one process that answers."""
+        if not getattr(self._state, "enable_server_load_tracking", False):
+            return body
+        load = json.loads(body)
+        load["server_load"] += requests
+        return json.dumps(load, separators=(",", ":")).encode()
+
+    def is_dead(self) -> bool:
+        return bool(getattr(self.client, "errored", False))
+
+    def take_progress(self) -> int:
+        outputs, self._outputs = self._outputs, 0
+        return outputs
 
     def begin(self, scope: Scope) -> Job:
         job = VLLMJob(self._state.engine_client, scope, self._jobs.pop)
@@ -92,12 +159,12 @@ class VLLM(Engine):
         return job
 
     async def queue(self, capacity: Capacity) -> EngineQueue:
-        now = time.monotonic()
+        time = now()
         submitting, in_batch, newest_started = 0, 0, 0.0
         waiting_since = []
         for job in self._jobs:
             if job.submitted is None:
-                submitting += now - job.admitted < SUBMITTING_SECONDS
+                submitting += time - job.admitted < SUBMITTING_SECONDS
             elif job.is_waiting():
                 waiting_since.append(job.submitted)
             else:
@@ -105,7 +172,7 @@ class VLLM(Engine):
                 newest_started = max(newest_started, job.submitted)
         # One that was overtaken waits for something of its own, such as its grammar.
         queued = [since for since in waiting_since if since > newest_started]
-        standing = bool(queued) and now - min(queued) > STANDING_SECONDS
+        standing = bool(queued) and time - min(queued) > STANDING_SECONDS
         # A request that waits for its LoRA adapter or a remote cache keeps nobody else out.
         config = self._state.vllm_config
         skips = any(getattr(config, name, None) for name in ("lora_config", "kv_transfer_config"))
@@ -127,6 +194,21 @@ class VLLM(Engine):
         return answer
 
 
+def _is_disaggregated(transfer: Any) -> bool:
+    if not getattr(transfer, "kv_connector", None):
+        return False
+    joined = (transfer.kv_connector_extra_config or {}).get("connectors", ())  # a MultiConnector's
+    names = (transfer.kv_connector, *(each.get("kv_connector") or "" for each in joined))
+    return transfer.kv_role != "kv_both" or any(map(_BETWEEN_NODES.search, names))
+
+
+def _output_tokens(detokenizer: Any) -> int | None:
+    if detokenizer is None:
+        return 0
+    count = getattr(detokenizer, "num_output_tokens", None)  # 0.15 has only the list
+    return first_count(count() if count else len(detokenizer.output_token_ids))
+
+
 async def _let_in(scope: Scope, receive: Receive, send: Send) -> None:
     pass
 
@@ -137,7 +219,7 @@ async def _no_body() -> Message:
 
 class VLLMJob(Job):
     def __init__(self, client: Any, scope: Scope, on_end: Callable[["VLLMJob"], None]) -> None:
-        self.admitted = time.monotonic()
+        self.admitted = now()
         self.submitted: float | None = None
         self._client = client
         self._scope_state = scope.setdefault("state", {})
@@ -149,7 +231,7 @@ class VLLMJob(Job):
         require(sequence, "request_id", "parent_req", "request_index", "prompt_len")
         require(sequence, "detokenizer", "is_prefilling", "num_cached_tokens")
         self._sequences.append(sequence)
-        self.submitted = self.submitted or time.monotonic()
+        self.submitted = self.submitted or now()
 
     def live(self) -> list[Any]:
         states = self._client.output_processor.request_states
@@ -164,12 +246,9 @@ class VLLMJob(Job):
         final = getattr(self._scope_state.get("request_metadata"), "final_usage_info", None)
         # The choices of one request share their prompt.
         prompts = [s for s in self._sequences if s.parent_req is None or s.request_index == 0]
-        outputs = [
-            s.detokenizer.num_output_tokens() if s.detokenizer else 0 for s in self._sequences
-        ]
         counted = Usage(
             prompt_tokens=total([first_count(s.prompt_len) for s in prompts]),
-            completion_tokens=total([first_count(output) for output in outputs]),
+            completion_tokens=total([_output_tokens(s.detokenizer) for s in self._sequences]),
             cached_tokens=total(
                 [None if s.is_prefilling else first_count(s.num_cached_tokens) for s in prompts]
             ),
@@ -190,8 +269,11 @@ class VLLMJob(Job):
                 raise
 
     async def _abort(self) -> None:
-        if ids := {(s.parent_req or s).request_id for s in self.live()}:
-            await self._client.abort(list(ids), internal=True)
+        live, abort = self.live(), self._client.abort
+        if live and "internal" in inspect.signature(abort).parameters:
+            await abort(list({(s.parent_req or s).request_id for s in live}), internal=True)
+        elif live:  # 0.13 has only ids that clients choose, and a parent's may be another's too
+            await abort([s.request_id for s in live])
         # An abort has no reply. The engine takes messages in order, between steps, so the reply
         # to any question shows that the abort has been carried out.
         reply = asyncio.ensure_future(self._client.is_sleeping())

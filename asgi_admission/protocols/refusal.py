@@ -17,6 +17,7 @@ _MESSAGES = {
     "insufficient_memory": "The server did not have enough free GPU memory in time.",
     "too_large": "The request needs more GPU memory than this server can ever have free.",
     "shared_unavailable": "The store that holds this server's limits cannot be reached.",
+    "engine_unavailable": "The server's inference engine has stopped working.",
     "deadline": "The request could not be served within the timeout that it declared.",
     "displaced": "The request lost its place in a full queue.",
     "draining": "The server is draining, and takes no new requests.",

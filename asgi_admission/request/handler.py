@@ -152,9 +152,8 @@ class Handler:
         request = LiveRequest(account.record.request_id, self._holds, services.log, self.loop)
         account.request = request
         put_in_state(scope, request)
-        # A job in the background is meant to outlive its client.
-        if not (services.engine.is_generic or account.in_background):
-            account.job = services.engine.begin(scope)
+        if not services.engine.is_generic:
+            account.job = services.engine.begin(scope, request.hold, account.in_background)
         if account.job is None and (mode == "cancel" or (mode == "wait" and account.record.stream)):
             watch_thread_pools()
         if scope.get("asgi", {}).get("spec_version", "2.0") not in _SPECS_WITHOUT_RAISING_SEND:

@@ -115,7 +115,9 @@ class Gate:
             self._refuse(ticket, code, now)
             return self._take_decided()
         self.overload.review(now)
-        if self.has_waiters:
+        if self.rules.never_waits and ticket.lease is None:
+            self.start(ticket, now)
+        elif self.has_waiters:
             self.enqueue(ticket, now)
         elif (limit := self.in_the_way(ticket, now)) is None:
             self.start(ticket, now)
@@ -413,7 +415,7 @@ class Gate:
         self._end_wait(ticket, now, has_started=True)
         ticket.state = State.RUNNING
         self._decided.append(ticket)
-        if ticket.lease is None and self.rules.classes:
+        if ticket.lease is None and self.rules.classes and not self.rules.never_waits:
             self.preemption.started(ticket, now)
             if self.rules.slack:
                 seats = self.permits.size - self.rules.slack

@@ -204,7 +204,8 @@ class EngineBacklog(Limit):
     name = "engine"
 
     def __init__(self, permits: Permits, reserve: int, cache_tokens: int | None) -> None:
-        self._permits, self._reserve = permits, reserve
+        self._permits = permits
+        self._reserve: float = reserve
         self._cache_tokens = cache_tokens or math.inf
         self._unstarted = self._unstarted_tokens = 0
         self._standing = False
@@ -222,6 +223,10 @@ class EngineBacklog(Limit):
     def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
         if not self._permits:
             self.read(EngineQueue(0, standing=False))
+
+    def switch_off(self) -> None:
+        """No more readings will come."""
+        self._reserve = math.inf
 
     def read(self, queue: EngineQueue) -> None:
         self._unstarted, self._standing = queue.length, queue.standing

@@ -50,6 +50,7 @@ class Rules:
     # With an engine whose queue is read: see `EngineBacklog`.
     engine_reserve: int | None = None
     cache_tokens: int | None = None
+    never_waits: bool = False  # every request starts at once, whatever the limits say
 
     def of_class(self, name: str) -> ClassRules:
         """With all that it omits filled in."""

@@ -23,6 +23,7 @@ GateRefusal = Literal[
     "tenant_limit",
     "shared_unavailable",
     "quota",
+    "engine_unavailable",
 ]
 
 

@@ -1,79 +1,19 @@
 """The adapter against a double that has the shape of SGLang 0.5's tokenizer manager."""
 
 import asyncio
-import json
 import sys
-import time
-import uuid
 from types import SimpleNamespace as Fields
 
 import pytest
-from starlette.applications import Starlette
-from starlette.middleware import Middleware
-from starlette.routing import Mount
 
-from asgi_admission import AdmissionMiddleware
-from asgi_admission.engines import sglang, sglang_warm_up
-from tests.harness import DONE, Call, chunk, event, start, turns
+from asgi_admission.cli.sglang import launch
+from asgi_admission.engines import sglang, sglang_warm_up, watch
+from tests.harness import DONE, Call, event, turns, until
+
+from .inside import until_its_queue_stands
+from .sglang_double import Double
 
 pytestmark = pytest.mark.anyio
-
-
-class Double:
-    def __init__(self, monkeypatch, ranks=1, workers=1, **settings):
-        self.rid_to_state, self.aborts = {}, []
-        self.server_args = Fields(tokenizer_worker_num=workers)
-        self.load = Fields(max_running_requests=8, max_total_num_tokens=100_000)
-        self.load.num_running_reqs = self.load.num_waiting_reqs = 0
-        self.ranks, self.was_read = ranks, asyncio.Event()
-        layers = [Middleware(AdmissionMiddleware, **settings)]
-        self.app = Starlette(routes=[Mount("", self.serve)], middleware=layers)
-        self.server = Fields(app=self.app, get_global_state=lambda: Fields(tokenizer_manager=self))
-        monkeypatch.setitem(sys.modules, sglang.SERVER_MODULE, self.server)
-
-    async def get_loads(self):
-        self.was_read.set()
-        self.load.timestamp = time.time()
-        return [self.load] * self.ranks
-
-    def _init_req_state(self, obj, request=None):
-        state = Fields(event=asyncio.Event(), out_list=[], finished=False, dispatched=True, made=0)
-        self.rid_to_state[obj.rid] = state
-
-    async def generate_request(self, obj):
-        obj.rid = obj.rid or uuid.uuid4().hex
-        self._init_req_state(obj)
-        state = self.rid_to_state[obj.rid]
-        while not state.finished:
-            await state.event.wait()
-            state.event.clear()
-            yield state.out_list.pop()
-
-    def abort_request(self, rid=""):
-        if rid in self.rid_to_state:
-            self.aborts.append(rid)
-
-    def step(self, tokens=1, finish=False):
-        for rid, state in list(self.rid_to_state.items()):
-            state.made += tokens
-            state.finished = finish or rid.startswith(tuple(self.aborts))
-            meta = {"id": rid, "prompt_tokens": 37, "completion_tokens": state.made}
-            state.out_list.append({"meta_info": meta})
-            if state.finished:
-                del self.rid_to_state[rid]
-            state.event.set()
-
-    async def serve(self, scope, receive, send):
-        request = Fields(rid=json.loads((await receive())["body"]).get("rid"))
-        await send(start())
-        async for output in self.generate_request(request):
-            await send(chunk(event(id=output["meta_info"]["id"], choices=[{"text": "Hi"}])))
-        await send(chunk(DONE, more=False))
-
-    async def finish(self, *calls):
-        while not all(call.task.done() for call in calls):
-            self.step(finish=True)
-            await turns()
 
 
 async def test_sizing_and_routes(log, monkeypatch):
@@ -156,3 +96,57 @@ async def test_a_missing_hook_gives_one_warning_and_the_generic_behaviour(log, m
         await call
     assert "has no `abort_request`" in log.only("warning")["message"]
     assert len(log.all(outcome="disconnected")) == 2
+
+
+@pytest.mark.parametrize("cause", ["stale load", "no answer", "lora_paths", "enable_lora"])
+async def test_a_queue_that_says_nothing_holds_nobody_back(log, monkeypatch, cause):
+    monkeypatch.setattr(sglang, "STANDING_SECONDS", 0)
+    monkeypatch.setattr(watch, "LONGEST_READING", 0)
+    engine, answers, own_loads = Double(monkeypatch), asyncio.Event(), Double.get_loads
+    answers.set()
+
+    async def slow_loads():
+        await answers.wait()
+        return await own_loads(engine)
+
+    engine.get_loads = slow_loads
+    calls = [Call(engine.app, str(number)) for number in range(3)]
+    engine.load.num_running_reqs, engine.load.num_waiting_reqs = 1, 2
+    await turns()
+    await until_its_queue_stands(engine)
+    late = Call(engine.app, "late")
+    await turns()
+    assert not late.sent
+    if cause == "stale load":
+        engine.load_age = 60
+    elif cause == "no answer":
+        answers.clear()
+    else:
+        setattr(engine.server_args if cause == "lora_paths" else engine, cause, True)
+    await until(lambda: late.sent)
+    await engine.finish(*calls, late)
+
+
+@pytest.mark.parametrize(
+    ("workers", "names_its_app", "starts"), [(1, False, True), (2, False, False), (2, True, True)]
+)
+def test_workers_that_would_run_ungated_are_not_started(
+    monkeypatch, capfd, workers, names_its_app, starts
+):
+    started, variable = [], "SGLANG_HTTP_SERVER_APP_PATH"
+    modules = {
+        "sglang": Fields(__spec__=Fields()),
+        "sglang.srt.plugins": Fields(),
+        "sglang.srt.utils": Fields(),
+        "sglang.srt.environ": Fields(envs=Fields(**{variable: None} if names_its_app else {})),
+        "sglang.srt.server_args": Fields(
+            prepare_server_args=lambda argv: Fields(tokenizer_worker_num=workers)
+        ),
+        "sglang.launch_server": Fields(run_server=started.append),
+        "asgi_admission.cli.sglang_app": Fields(),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setenv(variable, "sglang.srt.entrypoints.http_server:app")
+    assert (launch([]), bool(started)) == (0 if starts else 2, starts)
+    assert ("--tokenizer-worker-num" in capfd.readouterr().err) != starts

@@ -1,109 +1,23 @@
 """The adapter against a double that has the shape of vLLM 0.32's API server."""
 
 import asyncio
-import itertools
 import json
 from types import SimpleNamespace as Fields
 
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, make_asgi_app
 from prometheus_client.parser import text_string_to_metric_families
-from starlette.applications import Starlette
-from starlette.datastructures import Headers
-from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
-from starlette.routing import Mount, Route
+from starlette.routing import Route
 
-from asgi_admission import AdmissionMiddleware, MemoryReading
+from asgi_admission import MemoryReading
 from asgi_admission.engines import vllm
-from tests.harness import CHAT, DONE, Call, chunk, start, token, turns
+from tests.harness import CHAT, DONE, token, turns, until
+
+from .inside import until_its_queue_stands
+from .vllm_double import Double
 
 pytestmark = pytest.mark.anyio
-KEY = {"authorization": "Bearer key"}
-
-
-class AuthenticationMiddleware:
-    def __init__(self, app):
-        self.app = app
-
-    def __call__(self, scope, receive, send):
-        wrong = Headers(scope=scope).get("authorization") != KEY["authorization"]
-        if wrong and scope["path"].startswith("/v1"):
-            return JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)
-        return self.app(scope, receive, send)
-
-
-class Sequence:
-    def __init__(self, request_id, parent, index):
-        self.request_id, self.parent_req, self.request_index = request_id, parent, index
-        self.prompt_len, self.num_cached_tokens, self.is_prefilling = 37, 16, True
-        self.made, self.ended = 0, asyncio.Event()
-        self.detokenizer = Fields(num_output_tokens=lambda: self.made)
-
-
-class Double:
-    """Its app never listens for a disconnect, so only an abort ends a request early."""
-
-    errored = False
-
-    def __init__(self, *, batch=4, engines=1, processes=1, local_engines=None, **settings):
-        self.sequences, self.numbers = {}, itertools.count()
-        self.between_steps = asyncio.Event()
-        self.between_steps.set()
-        self.output_processor = Fields(request_states=self.sequences, add_request=self.add_request)
-        layers = [Middleware(AdmissionMiddleware, **settings), Middleware(AuthenticationMiddleware)]
-        self.app = Starlette(routes=[Mount("", self.serve)], middleware=layers)
-        self.app.state.engine_client, self.app.state.args = self, Fields(api_key=["key"])
-        self.app.state.vllm_config = self.config = Fields(
-            scheduler_config=Fields(max_num_seqs=batch),
-            cache_config=Fields(kv_cache_size_tokens=100_000),
-            parallel_config=Fields(
-                data_parallel_size=engines,
-                data_parallel_size_local=local_engines,
-                local_engines_only=local_engines is not None,
-                _api_process_count=processes,
-            ),
-        )
-
-    def call(self, name="a", headers=KEY, **request):
-        return Call(self.app, name, headers=headers, **request)
-
-    def add_request(self, sequence):
-        self.sequences[sequence.request_id] = sequence
-
-    def step(self, tokens, finish=False):
-        for sequence in list(self.sequences.values()):
-            sequence.made, sequence.is_prefilling = sequence.made + tokens, False
-            if finish:
-                self.sequences.pop(sequence.request_id).ended.set()
-
-    async def abort(self, ids, internal=False):
-        assert internal, "any other id can be chosen by a client"
-        for sequence in list(self.sequences.values()):
-            if (sequence.parent_req or sequence).request_id in ids:
-                self.sequences.pop(sequence.request_id).ended.set()
-
-    async def is_sleeping(self):
-        await self.between_steps.wait()
-
-    async def serve(self, scope, receive, send):
-        choices = json.loads((await receive())["body"]).get("n", 1)
-        mine = []
-        if scope["path"] != "/tokenize" and scope["path"] != "/sleep":
-            parent = Fields(request_id=f"parent-{next(self.numbers)}") if choices > 1 else None
-            mine = [Sequence(f"id-{next(self.numbers)}", parent, i) for i in range(choices)]
-        for sequence in mine:
-            getattr(self, "output_processor", self).add_request(sequence)
-        await send(start())
-        await send(chunk(token()))
-        for sequence in mine:
-            await sequence.ended.wait()
-        await send(chunk(DONE, more=False))
-
-    async def finish(self, *calls):
-        while not all(call.task.done() for call in calls):
-            self.step(1, finish=True)
-            await turns()
 
 
 @pytest.mark.parametrize(
@@ -163,7 +77,7 @@ async def test_an_engine_that_dies_is_not_waited_for(log):
     await turns()
     engine.errored = True
     await call
-    assert (log.only()["outcome"], log.all("warning")) == ("disconnected", [])
+    assert (log.only()["outcome"], log.all("warning", code="engine_failed")) == ("disconnected", [])
 
 
 async def test_a_wrong_key_takes_no_place_and_is_no_way_past_the_gate(log):
@@ -217,15 +131,6 @@ async def test_a_missing_hook_gives_one_warning_and_the_generic_behaviour(log, h
     assert log.only("started")["settings"]["max_concurrent"] == (8 if "config" in hook else 6)
 
 
-async def test_a_background_response_outlives_its_client(log):
-    engine = Double(disconnect_grace=0)
-    call = engine.call(path="/v1/responses", body={"background": True, "stream": True})
-    await call.got_bytes.wait()
-    call.leave()
-    await call
-    assert len(engine.sequences) == 1
-
-
 async def test_a_full_card_does_not_shut_the_gate_and_the_kv_cache_is_the_budget(log):
     engine = Double(memory_monitor=lambda: MemoryReading(total=80 << 30, free=0))
     calls = [engine.call(name, body={"prompt": "Hi", "max_tokens": 60_000}) for name in "ab"]
@@ -271,3 +176,35 @@ async def test_an_abort_that_fails_is_a_fault_only_in_a_live_engine(log, has_shu
     call.leave()
     await call
     assert len(log.all("warning", code="engine_failed")) == warnings
+
+
+async def test_releases_up_to_0_13_have_exact_counts_and_aborts(log):
+    engine = Double(disconnect_grace="1h")
+
+    async def abort(ids):
+        for request_id in ids:
+            engine.sequences.pop(request_id).ended.set()
+
+    engine.abort = abort
+    call = engine.call(body={"n": 2})
+    await call.got_bytes.wait()
+    for sequence in engine.sequences.values():
+        sequence.detokenizer = Fields(output_token_ids=[1, 2, 3])
+    call.leave()
+    await call
+    assert (log.only()["completion_tokens"], log.all("warning")) == (6, [])
+
+
+async def test_a_hook_that_fails_while_serving_holds_nobody_back(log, monkeypatch):
+    monkeypatch.setattr(vllm, "STANDING_SECONDS", 0)
+    engine = Double(batch=16)
+    calls = [engine.call(str(number)) for number in range(3)]
+    await turns()
+    await until_its_queue_stands(engine)
+    calls += [engine.call(str(number)) for number in range(3, 9)]
+    await turns()
+    assert len(engine.sequences) == 3
+    del engine.sequences["id-0"].is_prefilling
+    await until(lambda: len(engine.sequences) == 9)
+    await engine.finish(*calls)
+    assert "has no `is_prefilling`" in log.only("warning")["message"]

@@ -7,7 +7,7 @@ from tests.processes import eventually
 from .launch import RealEngine
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def running_engine(tmp_path_factory):
     """With no admission setting but the log's path, and a KV cache that long prompts can fill."""
     name, processes = os.environ["ENGINE"], int(os.environ["ENGINE_PROCESSES"])

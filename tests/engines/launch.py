@@ -53,12 +53,24 @@ def _sglang(gated, processes, cache_tokens):
 
 
 class RealEngine(ServerProcess):
-    def __init__(self, name, folder, *, gated=True, processes=1, cache_tokens=8192, **settings):
+    def __init__(
+        self,
+        name,
+        folder,
+        *,
+        gated=True,
+        processes=1,
+        cache_tokens=8192,
+        flags=(),
+        variables=(),
+        **settings,
+    ):
         self.name, self.processes = name, processes
         command = {"vllm": _vllm, "sglang": _sglang}[name](gated, processes, cache_tokens)
-        command += ["--host", "127.0.0.1", "--port", "{port}", "--dtype", "float32"]
+        command += ["--host", "127.0.0.1", "--port", "{port}", "--dtype", "float32", *flags]
         environment = {
             **_QUIET_AND_LOCAL,
+            **dict(variables),
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/{uuid.uuid4().hex}",
             **{f"ADMISSION_{name.upper()}": str(value) for name, value in settings.items()},
         }

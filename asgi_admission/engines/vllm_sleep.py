@@ -1,0 +1,110 @@
+"""Knows when vLLM is asleep, and wakes it after a neighbour's eviction.
+
+The engine's own methods are wrapped, not its routes, so a call that it turns down changes nothing.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..process.concurrency import off_the_loop
+from ..scheduler.memory import Reading
+from ..telemetry.log import Log
+from .base import now
+from .server_state import ServerState, Sleep
+
+# The memory is free from the moment of the eviction, and the evictor has yet to take it.
+SHORTEST_EVICTION = 5.0
+_READING_TIMEOUT = 5.0
+_EVICTED = (b"x-admission-evicted", b"1")
+_is_eviction: ContextVar[bool] = ContextVar("admission_eviction", default=False)
+
+ReadMemory = Callable[[], Reading]  # it may block, and it may raise
+
+
+def noting_eviction(app: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        token = _is_eviction.set(_EVICTED in scope["headers"])
+        try:
+            await app(scope, receive, send)
+        finally:
+            _is_eviction.reset(token)
+
+    return serve
+
+
+class Sleeper:
+    def __init__(self, client: Any, server: ServerState, read: ReadMemory, log: Log) -> None:
+        self._client, self._server, self._read, self._log = client, server, read, log
+        self._engines_sleep, self._engines_wake_up = client.sleep, client.wake_up
+        client.sleep, client.wake_up = self._sleep, self._wake_up
+
+    async def look(self, is_needed: bool) -> None:
+        """While it is not awake."""
+        await self._see_if_awake()  # it can be woken in other ways, such as by `/resume`
+        server = self._server
+        seen = server.sleep, server.sleep_since
+        if not is_needed or seen[0] is not Sleep.EVICTED or now() - seen[1] < SHORTEST_EVICTION:
+            return
+        if server.memory_to_wake:  # waking into a full card would kill it
+            reading = await self._reading()
+            if reading is None or reading.free < server.memory_to_wake:
+                return
+        if seen != (server.sleep, server.sleep_since):
+            return
+        server.set_sleep(Sleep.EVICTED, now())  # nobody tries again for a while
+        try:
+            await self._wake_up()
+        except Exception as error:
+            self._log.warn("engine_failed", "vllm could not be woken after its eviction.", error)
+
+    async def _sleep(self, level: int = 1, *args: Any, **kwargs: Any) -> Any:
+        server, was = self._server, self._server.sleep
+        # Level 2 throws the weights away: woken without new ones, it would answer with nonsense.
+        if _is_eviction.get() and level < 2 and was not in (Sleep.FALLING_ASLEEP, Sleep.ASLEEP):
+            during, after = Sleep.BEING_EVICTED, Sleep.EVICTED
+        else:
+            during, after = Sleep.FALLING_ASLEEP, Sleep.ASLEEP
+        measures = after is Sleep.EVICTED and was is Sleep.AWAKE
+        server.set_sleep(during, now())
+        try:
+            before = await self._reading() if measures else None
+            result = await self._engines_sleep(level, *args, **kwargs)
+            if measures:
+                server.memory_to_wake = _freed(before, await self._reading())
+            return result
+        finally:  # if it failed and is awake, the next look finds that
+            if server.sleep is during:  # else an operator has overruled the eviction meanwhile
+                server.set_sleep(after, now())
+
+    async def _wake_up(self, *args: Any, **kwargs: Any) -> Any:
+        result = await self._engines_wake_up(*args, **kwargs)
+        await self._see_if_awake()  # it may have been told to wake only a part
+        return result
+
+    async def _see_if_awake(self) -> None:
+        server = self._server
+        seen = server.sleep, server.sleep_since
+        if seen[0] not in (Sleep.ASLEEP, Sleep.EVICTED) or await self._client.is_sleeping():
+            return
+        if seen == (server.sleep, server.sleep_since):
+            server.set_sleep(Sleep.AWAKE, now())
+
+    async def _reading(self) -> Reading | None:
+        try:
+            with anyio.fail_after(_READING_TIMEOUT):
+                return await off_the_loop("device", self._read)
+        except Exception as error:
+            message = "The GPU's free memory cannot be read for waking vllm after an eviction."
+            self._log.warn("memory_unreadable", message, error)
+            return None
+
+
+def _freed(before: Reading | None, after: Reading | None) -> int:
+    if before is None or after is None:
+        return 0
+    # The evictor may already have taken some of what came free.
+    return max(0, after.free - before.free, before.own - after.own)

@@ -1,0 +1,112 @@
+"""Looks at the engine ten times a second, and tells the gate and the other API processes."""
+
+import asyncio
+from contextvars import Context
+from typing import TYPE_CHECKING
+
+from ..controller import Controller
+from ..scheduler.limits import EngineQueue, Limit
+from ..scheduler.ticket import GateRefusal, Served, Ticket
+from .load import waiting_of
+from .server_state import Waiting
+
+if TYPE_CHECKING:
+    from .link import EngineLink
+    from .vllm_sleep import Sleeper
+
+LOOK_EVERY = 0.1
+LONGEST_READING = 1.0
+
+
+class Availability(Limit):
+    """Keeps requests out of an engine that is asleep or dead. A lease needs no engine."""
+
+    name = "engine"
+
+    def __init__(self, link: "EngineLink") -> None:
+        self._link = link
+
+    def fits(self, ticket: Ticket, now: float) -> bool:
+        return not (ticket.claim.permits and (self._link.is_asleep or self._link.is_dead))
+
+    def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
+        return "engine_unavailable" if ticket.claim.permits and self._link.is_dead else None
+
+    def take(self, ticket: Ticket, now: float) -> None:
+        pass
+
+    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
+        pass
+
+
+class EngineWatch:
+    def __init__(
+        self, link: "EngineLink", controller: Controller, sleeper: "Sleeper | None"
+    ) -> None:
+        self._link, self._controller, self._sleeper = link, controller, sleeper
+        self._waking: asyncio.Task[None] | None = None
+        with controller.lock:
+            controller.gate.add_limit(Availability(link))
+        self._task = Context().run(asyncio.create_task, self._run())
+
+    def stop(self) -> None:
+        for task in filter(None, (self._task, self._waking)):
+            task.cancel()
+
+    def own_waiters(self) -> list[Ticket]:
+        with self._controller.lock:
+            return list(self._controller.gate.queue.requests)
+
+    def all_waiting(self) -> Waiting:
+        self._link.server.set_waiting(waiting_of(self.own_waiters()))
+        return self._link.server.all_waiting()
+
+    async def _run(self) -> None:
+        link = self._link
+        while True:
+            await asyncio.sleep(LOOK_EVERY)
+            if link.server.is_shared:
+                link.server.set_waiting(waiting_of(self.own_waiters()))
+                link.progress()
+            self._look_for_death()
+            self._look_at_sleep()
+            self._look_at_readings()
+            if self._controller.gate.queued:  # it may have woken, or recovered
+                self._controller.step(self._controller.gate.decide)
+
+    def _look_for_death(self) -> None:
+        gate = self._controller.gate
+
+        def refuse(now: float) -> list[Ticket]:
+            gate.refuse_waiters("engine_unavailable", now)
+            return gate.decide(now)
+
+        if self._link.is_dead:
+            self._controller.step(refuse)
+            if not self._controller.terminating:  # then it was told to stop
+                message = f"{self._link.engine.name} has stopped working, so requests are refused."
+                self._link.log.warn("engine_unavailable", message)
+
+    def _look_at_sleep(self) -> None:
+        link = self._link
+        # In a task of its own, since the engine may take long to answer, or never do.
+        if link.is_asleep and not link.is_dead and (self._waking is None or self._waking.done()):
+            self._waking = asyncio.create_task(self._see_to_waking())
+
+    async def _see_to_waking(self) -> None:
+        gate = self._controller.gate
+        if self._sleeper is not None:
+            try:
+                await self._sleeper.look(is_needed=bool(gate.queued or self._link.live_jobs))
+            except Exception as error:
+                if not self._link.is_dead:
+                    self._link.warn("The engine did not say whether it is asleep.", error)
+
+    def _look_at_readings(self) -> None:
+        """A reading of the engine's queue that is late, or will never come, holds nobody back."""
+        link, controller = self._link, self._controller
+        if link.reads_queue:
+            if link.reading_since and controller.now() - link.reading_since > LONGEST_READING:
+                link.on_reading(EngineQueue(0, standing=False))
+        elif controller.gate.backlog is not None:
+            controller.gate.backlog.switch_off()

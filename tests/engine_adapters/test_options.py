@@ -1,0 +1,104 @@
+"""The engine's own settings that bear on ours."""
+
+from types import SimpleNamespace as Fields
+
+import pytest
+
+from tests.harness import Call, turns
+
+from . import sglang_double, vllm_double
+from .inside import link_of
+
+pytestmark = pytest.mark.anyio
+LAST = 2**53 - 1
+
+
+async def started(engine):
+    await Call(engine.app, path="/admission/status", method="GET", body=b"")
+    return link_of(engine)
+
+
+@pytest.mark.parametrize(
+    ("policy", "body", "header", "expected"),
+    [
+        ("fcfs", 5, b"3", 0),
+        ("priority", None, None, 0),
+        ("priority", -5, None, -5),
+        ("priority", 5, b" -3", -3),
+        ("priority", 5, b"soon", 5),
+        ("priority", 10**30, None, LAST),
+    ],
+)
+async def test_vllms_priority(log, policy, body, header, expected):
+    engine = vllm_double.Double()
+    engine.config.scheduler_config.policy = policy
+    link = await started(engine)
+    assert link.orders_by_priority == (policy == "priority")
+    assert link.priority_of(body, {b"x-vllm-priority": header}.get) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "overrides", "body", "expected"),
+    [
+        ({}, "", 5, -5),
+        ({}, "", None, LAST),
+        ({}, "1", 5, -9),
+        ({"default_priority_value": 2}, "", None, -2),
+        ({"schedule_low_priority_values_first": True}, "", 5, 5),
+        ({"schedule_low_priority_values_first": True}, "", None, LAST),
+        ({"enable_priority_scheduling": False}, "1", 5, 0),
+    ],
+)
+async def test_sglangs_priority(log, monkeypatch, settings, overrides, body, expected):
+    monkeypatch.setenv("SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES", overrides)
+    engine = sglang_double.Double(monkeypatch)
+    vars(engine.server_args).update({"enable_priority_scheduling": True, **settings})
+    link = await started(engine)
+    assert link.priority_of(body, {b"x-override-priority": b"9"}.get) == expected
+
+
+@pytest.mark.parametrize(("interval", "expected"), [(0, None), (15, 15.0)])
+async def test_vllms_own_keepalive(log, interval, expected):
+    engine = vllm_double.Double()
+    engine.app.state.args.sse_keep_alive_interval = interval
+    assert (await started(engine)).own_keepalive == expected
+
+
+@pytest.mark.parametrize(
+    ("connector", "role", "joined", "expected"),
+    [
+        ("NixlConnector", "kv_both", [], True),
+        ("LMCacheConnectorV1", "kv_consumer", [], True),
+        ("MultiConnector", "kv_both", ["OffloadingConnector", "NixlConnector"], True),
+        ("MultiConnector", "kv_both", ["OffloadingConnector"], False),
+        ("LMCacheConnectorV1", "kv_both", [], False),
+        ("MooncakeStoreConnector", "kv_both", [], False),
+        (None, None, [], False),
+    ],
+)
+async def test_a_cache_between_nodes_is_told_from_one_on_disk(
+    log, connector, role, joined, expected
+):
+    engine = vllm_double.Double()
+    extra = {"connectors": [{"kv_connector": name} for name in joined]}
+    engine.config.kv_transfer_config = Fields(
+        kv_connector=connector, kv_role=role, kv_connector_extra_config=extra
+    )
+    assert (await started(engine)).must_not_wait == expected
+    assert len(log.all("warning", code="engine_disaggregated")) == expected
+
+
+@pytest.mark.parametrize("mode", ["prefill", "decode"])
+async def test_on_one_node_of_a_pair_nobody_waits_but_all_are_logged_and_stopped(
+    log, monkeypatch, mode
+):
+    engine = sglang_double.Double(monkeypatch, max_concurrent=1, tenant_max_concurrent=1)
+    engine.disaggregation_mode = Fields(value=mode)
+    calls = [Call(engine.app, str(number), body={"rid": f"r{number}"}) for number in range(20)]
+    await turns()
+    assert [rid.split("~")[0] for rid in engine.rid_to_state] == [f"r{n}" for n in range(20)]
+    calls[5].leave()
+    await turns()
+    assert {rid.split("~")[0] for rid in engine.aborts} == {"r5"}
+    await engine.finish(*calls)
+    assert (len(log.all(queue_ms=0)), log.only(outcome="disconnected")["request_id"]) == (20, "5")
