@@ -9,6 +9,8 @@ spec:
     metadata:
       labels: {app: sglang}
     spec:
+      # Else each service in the namespace sets variables here, such as SGLANG_PORT=tcp://...
+      enableServiceLinks: false
       # On SIGTERM the waiters are refused at once; running requests get this long.
       terminationGracePeriodSeconds: 120
       containers:
@@ -24,15 +26,18 @@ spec:
             limits: {nvidia.com/gpu: 1}
           ports:
             - {name: http, containerPort: 30000}
-          # /health never waits in the queue, so overload restarts no pod.
+          # No probe waits in the queue, so overload restarts no pod.
           startupProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 10
             failureThreshold: 90
+          # SGLang's own check is also what tells the middleware of a scheduler that hangs.
           readinessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 10
+          # It fails when the engine is dead, or makes no progress although it has work.
+          # With --api-key, SGLang asks for the key on this route: add it under httpHeaders.
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /admission/live, port: http}
             timeoutSeconds: 30
             periodSeconds: 30

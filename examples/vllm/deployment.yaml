@@ -9,6 +9,8 @@ spec:
     metadata:
       labels: {app: vllm}
     spec:
+      # Else each service in the namespace sets variables here, such as VLLM_PORT=tcp://...
+      enableServiceLinks: false
       # On SIGTERM the waiters are refused at once; running requests get this long.
       terminationGracePeriodSeconds: 120
       containers:
@@ -26,7 +28,7 @@ spec:
             limits: {nvidia.com/gpu: 1}
           ports:
             - {name: http, containerPort: 8000}
-          # /health never waits in the queue, so overload restarts no pod.
+          # No probe waits in the queue, so overload restarts no pod.
           startupProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 10
@@ -34,7 +36,8 @@ spec:
           readinessProbe:
             httpGet: {path: /admission/ready, port: http}
             timeoutSeconds: 10
+          # It fails when the engine is dead, or makes no progress although it has work.
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /admission/live, port: http}
             timeoutSeconds: 30
             periodSeconds: 30
