@@ -3,7 +3,7 @@
 import abc
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -74,8 +74,8 @@ class Job(abc.ABC):
 
     # Whether cancelling the app is a safe way to keep it from submitting more.
     cancels_at_once = False
-    # Called with the engine's task, if that goes on with the request after the app has returned.
-    on_background: Callable[[asyncio.Task[Any]], None]
+    # If the engine goes on with the request after the app has returned: its task, and its cancel.
+    on_background: Callable[[asyncio.Task[Any], Callable[[], Awaitable[object]]], None]
 
     @abc.abstractmethod
     def usage(self) -> Usage:

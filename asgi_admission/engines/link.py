@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ import anyio
 from starlette.types import ASGIApp, Message, Scope
 
 from ..controller import Controller
+from ..process.concurrency import resolve
 from ..protocols.tokens import Usage
 from ..scheduler.limits import EngineQueue
 from ..telemetry.log import Log
@@ -279,12 +280,20 @@ class LinkedJob:
         self._job.end()
         self._link.job_ended()
 
-    def _follow(self, background: "asyncio.Task[Any]") -> None:
+    def _follow(
+        self, background: "asyncio.Task[Any]", cancel: Callable[[], Awaitable[object]]
+    ) -> None:
         """Keeps the permit until the engine has finished the response, or it is cancelled."""
 
-        async def follow(hold: Hold) -> None:
+        async def follow(hold: Hold, unwanted: "asyncio.Future[None]") -> None:
             try:
-                await asyncio.wait([background])
+                await asyncio.wait([background, unwanted], return_when=asyncio.FIRST_COMPLETED)
+                if not background.done():
+                    try:
+                        await cancel()
+                    except Exception as error:
+                        self._link.warn("The engine did not cancel a response.", error)
+                    await asyncio.wait([background])
                 await self.stop_with(background)  # a cancel returns before the engine has let go
             finally:
                 hold.release()
@@ -292,7 +301,13 @@ class LinkedJob:
 
         if self._background is None:
             self._background = background
-            self._follower = asyncio.create_task(follow(self._hold()))
+            self._unwanted = background.get_loop().create_future()
+            self._follower = asyncio.create_task(follow(self._hold(), self._unwanted))
+
+    def cancel_background(self) -> None:
+        """As its client's `/cancel` would. Without a response in the background, nothing."""
+        if self._background is not None:
+            resolve(self._unwanted)
 
     def usage(self) -> Usage:
         if self._background is not None and not self._background.done():

@@ -20,7 +20,7 @@ spec:
             - HuggingFaceTB/SmolLM2-135M-Instruct
             - --host=0.0.0.0
             - --port=8000
-            # Without this, vLLM aborts its running requests on SIGTERM.
+            # Without this, SIGTERM leaves running streams silent and open until the pod is killed.
             - --shutdown-timeout=110
           env:
             - {name: ADMISSION_QUEUE_TIMEOUT, value: 55s}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from asgi_admission.engines.link import LinkedJob
 from tests.harness import turns
 
 from .vllm_double import Double
@@ -13,9 +14,10 @@ def in_background(engine, **options):
     return engine.call("job", path="/v1/responses", body={"background": True, **options})
 
 
-@pytest.mark.parametrize("ending", ["finished", "cancelled"])
-async def test_it_keeps_its_permit_until_the_engine_has_let_go(log, ending):
-    engine = Double(max_concurrent=1)
+@pytest.mark.parametrize("ending", ["finished", "cancelled", "cancelled by us"])
+async def test_it_keeps_its_permit_until_the_engine_has_let_go(log, ending, monkeypatch):
+    engine, jobs, follow = Double(max_concurrent=1), [], LinkedJob._follow
+    monkeypatch.setattr(LinkedJob, "_follow", lambda job, *a: (jobs.append(job), follow(job, *a)))
     assert (await in_background(engine)).status == 200
     waiter = engine.call("waiter")
     await turns()
@@ -23,8 +25,10 @@ async def test_it_keeps_its_permit_until_the_engine_has_let_go(log, ending):
     engine.between_steps.clear()
     if ending == "finished":
         engine.step(5, finish=True)
+    elif ending == "cancelled":
+        await engine.cancel_responses("resp")
     else:
-        engine.responses.background_tasks["resp"].cancel()
+        jobs[0].cancel_background()
     await turns()
     assert (engine.sequences, waiter.sent) == ({}, [])
     engine.between_steps.set()

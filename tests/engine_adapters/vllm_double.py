@@ -53,7 +53,9 @@ class Double:
         layers = [Middleware(AdmissionMiddleware, **settings), Middleware(AuthenticationMiddleware)]
         self.app = Starlette(routes=[Mount("", self.serve)], middleware=layers)
         self.app.state.engine_client, self.app.state.args = self, Fields(api_key=["key"])
-        self.app.state.openai_serving_responses = self.responses = Fields(background_tasks={})
+        self.app.state.openai_serving_responses = self.responses = Fields(
+            background_tasks={}, cancel_responses=self.cancel_responses
+        )
         self.app.state.vllm_config = self.config = Fields(
             scheduler_config=Fields(max_num_seqs=batch),
             cache_config=Fields(kv_cache_size_tokens=100_000),
@@ -120,6 +122,9 @@ class Double:
         for sequence in mine:
             getattr(self, "output_processor", self).add_request(sequence)
         return asyncio.gather(*(sequence.ended.wait() for sequence in mine))
+
+    async def cancel_responses(self, response_id):
+        self.responses.background_tasks[response_id].cancel()
 
     async def later(self):
         await self.generate(1)
