@@ -19,5 +19,5 @@ class _NotingTasks(dict[str, asyncio.Task[Any]]):
 
     def __setitem__(self, response_id: str, task: asyncio.Task[Any]) -> None:
         super().__setitem__(response_id, task)
-        if (job := current_job.get()) is not None:
+        if (job := current_job.get()) and job.on_background:
             job.on_background(task, lambda: self._responses.cancel_responses(response_id))

@@ -20,6 +20,7 @@ from .server_state import Waiting
 STANDING_SECONDS = 0.5  # a queue that lasts this long is more than a pause between steps
 SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long
 
+Cancel = Callable[[], Awaitable[object]]
 Warn = Callable[[str, BaseException], None]
 
 
@@ -75,7 +76,7 @@ class Job(abc.ABC):
     # Whether cancelling the app is a safe way to keep it from submitting more.
     cancels_at_once = False
     # If the engine goes on with the request after the app has returned: its task, and its cancel.
-    on_background: Callable[[asyncio.Task[Any], Callable[[], Awaitable[object]]], None]
+    on_background: Callable[[asyncio.Task[Any], Cancel], None] | None = None
 
     @abc.abstractmethod
     def usage(self) -> Usage:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import Context
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ from ..protocols.tokens import Usage
 from ..scheduler.limits import EngineQueue
 from ..telemetry.log import Log
 from .background import note_background_tasks
-from .base import Capacity, Engine, Job, Options, current_job, now
+from .base import Cancel, Capacity, Engine, Job, Options, current_job, now
 from .load import add_to_gauge, rewriting
 from .server_state import ServerState, Sleep
 from .sglang import SGLang
@@ -276,13 +276,11 @@ class LinkedJob:
             self._end()
 
     def _end(self) -> None:
-        del self._job.on_background  # no cycle is left for the collector
+        self._job.on_background = None  # no cycle is left for the collector
         self._job.end()
         self._link.job_ended()
 
-    def _follow(
-        self, background: "asyncio.Task[Any]", cancel: Callable[[], Awaitable[object]]
-    ) -> None:
+    def _follow(self, background: "asyncio.Task[Any]", cancel: Cancel) -> None:
         """Keeps the permit until the engine has finished the response, or it is cancelled."""
 
         async def follow(hold: Hold, unwanted: "asyncio.Future[None]") -> None:
