@@ -29,6 +29,9 @@ class Availability(Limit):
     def fits(self, ticket: Ticket, now: float) -> bool:
         return not (ticket.claim.permits and (self._link.is_asleep or self._link.is_dead))
 
+    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
+        return False
+
     def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
         return "engine_unavailable" if ticket.claim.permits and self._link.is_dead else None
 
