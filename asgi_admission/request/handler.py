@@ -275,9 +275,8 @@ class Handler:
         )
         account.request, self._delivery = request, self._receiver.deliver()
         put_in_state(scope, request)
-        # A job in the background is meant to outlive its client.
-        if account.is_http and not (services.engine.is_generic or account.in_background):
-            account.job = services.engine.begin(scope)
+        if account.is_http and not services.engine.is_generic:
+            account.job = services.engine.begin(scope, request.hold, account.in_background)
         if self._life.mode == "wait" and litserve_index() is not None:
             # Its worker goes on whatever happens here, so the stream must too, to show its end.
             scope["asgi"] = {**scope.get("asgi", {}), "spec_version": "2.4"}
@@ -497,7 +496,10 @@ class Handler:
             if holds is not None and holds.end_holds():
                 self._services.log.warn("hold_ended", "A hold() was ended, to free its permit.")
 
-        holds, is_stopping = self._holds, self._life.outcome is not None
+        holds, job = self._holds, self._account.job
+        if job is not None:
+            job.cancel_background()
+        is_stopping = self._life.outcome is not None or job is not None
         self._told_at = min(self._told_at, self._services.now())
         self.loop.call_later(self._services.settings.disconnect_grace * is_stopping, end)
 
