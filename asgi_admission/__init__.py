@@ -1,8 +1,10 @@
 """Admission control for inference servers. These names are public, and nothing else is."""
 
+from .calls import admit
 from .config.settings import Settings
 from .gpu.device import MemoryReading
-from .middleware import AdmissionMiddleware
+from .middleware import AdmissionMiddleware, register_metrics
+from .request.adapters import Refused
 from .request.classify import Demand
 from .request.context import AdmittedRequest, current_request
 
@@ -11,6 +13,9 @@ __all__ = [
     "AdmittedRequest",
     "Demand",
     "MemoryReading",
+    "Refused",
     "Settings",
+    "admit",
     "current_request",
+    "register_metrics",
 ]

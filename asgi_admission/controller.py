@@ -48,6 +48,12 @@ class Controller:
             self._carry_out(decided)
             return decision
 
+    def refund(self, ticket: Ticket) -> None:
+        """Its quota, if a store has charged that and it never entered."""
+        with self.lock:
+            self.gate.quotas.forget(ticket, self.now())
+            self.step(self.gate.decide)
+
     def spare(self, ticket: Ticket) -> None:
         """It has begun to answer, so it can no longer be preempted."""
         with self.lock:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import threading
 import weakref
@@ -17,12 +18,15 @@ from .gpu.device import MemoryReading
 from .gpu.reclaim import OnPressure
 from .gpu.watch import HUNG_SECONDS, STARTING_PATIENCE
 from .process.concurrency import running_future, running_loop
-from .protocols.layers import inner_layer
+from .protocols.layers import inner_layer, layers_of
+from .request.adapters import Socket
 from .request.classify import Classify
-from .request.context import current, put_in_state
+from .request.context import current, holding, put_in_state
 from .request.handler import Handler, Route
+from .request.response import is_last
+from .request.work import Hold
 from .runtime import Runtime
-from .startup import Configuration, Hooks
+from .startup.checks import Configuration, Hooks
 from .telemetry.log import tell_operator
 
 
@@ -55,6 +59,7 @@ class AdmissionMiddleware:
         **settings: Any,
     ) -> None:
         self.app = app
+        self.is_stand_in = False  # made by `admit()`, for a process that has none
         self._runtime: Runtime | None = None
         self._starting: concurrent.futures.Future[None] | None = None
         self._lock = threading.Lock()
@@ -74,38 +79,44 @@ class AdmissionMiddleware:
             _warn_of_litestar()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        runtime = self._runtime
-        if runtime is not None and scope["type"] == "http":
-            # Every request of the app pays for these lines, so they call as little as they can.
-            key = scope["method"], scope["path"], scope.get("root_path", "")
-            destination = runtime.destinations.get(key) or runtime.find_destination(*key)
-        elif scope["type"] == "lifespan":
+        if scope["type"] == "lifespan":
             return await self._lifespan(scope, receive, send)
-        elif runtime is None:
-            await self._start(scope)
-            return await self(scope, receive, send)
-        else:
-            destination = self.app
+        runtime = self._runtime or await self.started(scope)
+        # Every request of the app pays for these lines, so they call as little as they can.
+        key = scope.get("method", "WS"), scope.get("path", ""), scope.get("root_path", "")
+        destination = runtime.destinations.get(key) or runtime.find_destination(*key)
         if isinstance(destination, Route):
-            services = runtime.services
-            if services.engine.is_generic or not services.engine.engine.is_own_request(scope):
-                handler = Handler(services, destination, scope, receive, send)
-                try:
-                    return await handler.serve()
-                finally:
-                    if services.controller.terminating:  # the process may end at any moment
-                        await runtime.flush_log()
-            destination = self.app
+            return await self._gate(runtime, destination, scope, receive, send)
         put_in_state(scope, current.get())
         return await destination(scope, receive, send)
+
+    async def _gate(
+        self, runtime: Runtime, route: Route, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        services = runtime.services
+        # Through a call to its own app, or a second middleware, it may have its permit already.
+        request, hold = holding(current.get(), services.pool) or (current.get(), None)
+        if hold or services.engine.engine.is_own_request(scope):
+            put_in_state(scope, request)
+            with hold or contextlib.nullcontext():
+                return await self.app(scope, receive, _releasing_at_the_end(hold, send))
+        try:
+            if scope["type"] == "websocket":
+                await Socket(services, scope, receive, send).serve(route)
+            else:
+                await Handler(services, route, scope, receive, send).serve()
+        finally:
+            if services.controller.terminating:  # the process may end at any moment
+                await runtime.flush_log()
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watching_send(message: Message) -> None:
             # Only now has the app's own start-up made its engine.
             if message["type"] == "lifespan.startup.complete":
-                await self._start(scope)
+                await self.started(scope)
             elif message["type"].startswith("lifespan.shutdown.") and (runtime := self._runtime):
                 self._runtime = self._starting = None
+                _started.pop(self, None)
                 await runtime.stop()
             await send(message)
 
@@ -123,7 +134,7 @@ class AdmissionMiddleware:
             except SettingsError as error:
                 self._configuration = error
 
-    async def _start(self, scope: Scope) -> None:
+    async def started(self, scope: Scope) -> Runtime:
         """At the end of the start-up; without a lifespan, at the first request."""
         await self._check_device(STARTING_PATIENCE)
         if isinstance(configuration := self._configuration, SettingsError):
@@ -141,6 +152,7 @@ class AdmissionMiddleware:
             finally:
                 self._starting = starting if self._runtime else None
                 starting.set_result(None)
+        return self._runtime
 
     async def _wire(self, configuration: Configuration, outer_app: object) -> Runtime:
         engine = EngineLink(find_engine(outer_app, self.app), configuration.log)
@@ -153,7 +165,35 @@ class AdmissionMiddleware:
             runtime.stop_threads()
             raise
         weakref.finalize(self, runtime.stop_threads)  # for an app with no lifespan
+        inner = [each for each in layers_of(self.app) if isinstance(each, AdmissionMiddleware)]
+        runtime.admin.include(lambda: [each._runtime.admin for each in inner if each._runtime])
+        if not self.is_stand_in:
+            _started[self] = None
         return runtime
+
+
+_started: weakref.WeakKeyDictionary[AdmissionMiddleware, None] = weakref.WeakKeyDictionary()
+
+
+def first_started() -> Runtime | None:
+    """Of this process's middlewares that have not shut down."""
+    return next((each._runtime for each in list(_started) if each._runtime), None)
+
+
+def register_metrics(registry: Any) -> None:
+    """Adds this process's metrics to a `prometheus_client` registry, before or after start-up."""
+    from .admin.metrics import Deferred
+
+    registry.register(Deferred(lambda: runtime.status if (runtime := first_started()) else None))
+
+
+def _releasing_at_the_end(hold: Hold | None, send: Send) -> Send:
+    async def releasing_send(message: Message) -> None:
+        if hold is not None and is_last(message):
+            hold.release()
+        await send(message)
+
+    return releasing_send
 
 
 @functools.cache

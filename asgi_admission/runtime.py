@@ -2,10 +2,12 @@
 
 import asyncio
 import functools
+import threading
 import time
+import weakref
+from collections.abc import Callable
 
 import anyio
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from .admin.commands import Commands
@@ -13,20 +15,30 @@ from .admin.engine_metrics import with_our_metrics
 from .admin.leases import Leases
 from .admin.routes import Admin
 from .admin.status import Status
+from .config import reload
+from .config.classes import Classifier
 from .config.routes import WELL_KNOWN_INFERENCE, Routes, route_path
+from .config.settings import PREFIX, Settings, SettingsError
+from .config.warnings import without_effect
 from .controller import Controller
 from .engines.link import EngineLink
-from .gpu.watch import Threads
+from .gpu.device import open_device
 from .gpu.wiring import Gpu
 from .process import sigterm, workers
-from .process.concurrency import clock_of, off_the_loop
-from .protocols.layers import inner_layer
+from .process.concurrency import clock_of, in_background, off_the_loop
+from .protocols.cors import Cors
 from .request.classify import Assessor
 from .request.handler import Route
 from .request.receive import BodyBudget
-from .request.services import Live, Services
+from .request.services import Charge, Live, Services
+from .request.work import watch_thread_pools
+from .scheduler.core import Gate
+from .scheduler.memory import Memory
+from .scheduler.rules import Rules
 from .scheduler.sharing import Sharing
-from .startup import Configuration, announce, build_gate, limits_of
+from .startup.announce import announce
+from .startup.checks import Configuration
+from .startup.rules import rules_of, with_pauses
 from .stores.link import StoreLink
 from .telemetry.log import FLUSH_SECONDS
 from .telemetry.record import MAX_TEXT, Totals
@@ -34,68 +46,80 @@ from .telemetry.record import MAX_TEXT, Totals
 _WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
 _REMEMBERED_PATHS = 1024
 _LONGEST_REMEMBERED_PATH = 256
+_READ_FILE_EVERY = 0.4
 
 
 class Runtime:
     def __init__(self, app: ASGIApp, configuration: Configuration, engine: EngineLink) -> None:
         settings, log = configuration.settings, configuration.log
-        self._configuration, self._settings, self._engine = configuration, settings, engine
-        self._limits = limits_of(configuration, engine)
-        self._routes = engine.engine.routes if settings.routes is None else settings.routes
-        self._gated, self._exempt = Routes(self._routes), Routes(settings.exempt_routes)
+        self._configuration, self._engine = configuration, engine
+        self.routes = engine.engine.routes if settings.routes is None else settings.routes
+        self._gated, self._exempt = Routes(self.routes), Routes(settings.exempt_routes)
         self.destinations: dict[tuple[str, str, str], Route | ASGIApp] = {}
 
-        self.controller, self._link = self._make_controller()
-        gpu = self._gpu = Gpu(
-            configuration.device,
-            configuration.consumers,
-            configuration.hooks.on_memory_pressure,
-            self.controller,
-            log,
-        )
-        if self._link is not None and gpu.watch is not None:
-            self._link.cards = gpu.watch.cards
-        if self._link is not None and gpu.evictor is not None:
-            gpu.evictor.turn = self._link.store.eviction_turn
-        reclaimer = gpu.reclaimer
+        self.controller, link = self._make_controller()
+        hook = configuration.hooks.on_memory_pressure
+        gpu = Gpu(configuration.device, configuration.consumers, hook, self.controller, log)
+        self._link, self._gpu = link, gpu
+        if link is not None and gpu.watch is not None:
+            link.cards = gpu.watch.cards
+        if link is not None and gpu.evictor is not None:
+            gpu.evictor.turn = link.store.eviction_turn
         self.services = Services(
             app=app,
             settings=settings,
+            classifier=Classifier(settings),
+            pool=(settings.shared, settings.pool) if link else object(),
             log=log,
             now=self.controller.now,
             totals=Totals(),
-            live=Live(
-                self.controller.now,
-                min(settings.body_timeout, settings.send_timeout, settings.stall_warning),
-            ),
+            live=Live(self.controller.now, _shortest_timeout(settings)),
             controller=self.controller,
-            budget=BodyBudget(settings.max_body, settings.max_buffered),
+            budget=BodyBudget(settings.max_body, settings.max_buffered, settings.body_timeout),
             assessor=Assessor(configuration.hooks.classify, log),
             engine=engine,
-            memory=reclaimer if engine.is_generic else None,
-            cors=inner_layer(app, lambda layer: issubclass(layer, CORSMiddleware)),
+            memory=gpu.reclaimer if engine.is_generic else None,
+            cors=Cors(app),
+            charge=self._charge_for(settings),
         )
-        self._leases = Leases(self.controller, reclaimer, log) if reclaimer else None
+        self._leases = Leases(self.controller, gpu.reclaimer, log) if gpu.reclaimer else None
         identity = workers.identity()
-        commands = Commands(identity.server, self.controller, self._leases, self._link)
+        self._commands = Commands(identity.server, self.services, self._leases, link)
+        self._commands.on_pause = self._resize
         if gpu.evictor is not None:
-            gpu.evictor.neighbours.protected = commands.lease_names
-        status = Status(self.services, identity, gpu.watch, gpu.evictor, self._leases, self._link)
-        self._admin = Admin(status, commands)
+            gpu.evictor.neighbours.protected = self._commands.lease_names
+        self.status = Status(
+            self.services, self.routes, identity, gpu.watch, gpu.evictor, self._leases, link
+        )
+        self.admin = Admin(self.status, self._commands)
+        self._stopped = threading.Event()
         # It must not refer to us, or it would keep the app from being collected.
-        self.stop_threads = functools.partial(_stop, gpu.threads, self._link)
+        stops = (self._stopped.set, gpu.threads.stop, *([link.stop] if link else []))
+        self.stop_threads = functools.partial(_call_all, stops)
 
     async def start(self) -> None:
-        self._engine.on_reading = lambda queue: self.controller.step(
-            functools.partial(self.controller.gate.read_engine, queue)
+        configuration, settings, controller = (
+            self._configuration,
+            self.services.settings,
+            self.controller,
         )
-        device = functools.cache(lambda: self._configuration.device or open_device("nvml"))
-        self._engine.start(self.controller, lambda: device().sample().reading)
+        if self._engine.is_generic and settings.on_disconnect != "release":
+            watch_thread_pools()
+        self._engine.on_reading = lambda queue: controller.step(
+            functools.partial(controller.gate.read_engine, queue)
+        )
+        device = functools.cache(lambda: configuration.device or open_device("nvml"))
+        self._engine.start(controller, lambda: device().sample().reading)
         await self._gpu.start()
         if self._link is not None:
             await asyncio.wrap_future(self._link.start())
-        drains = self._settings.drain_on_sigterm and sigterm.listen(self.controller)
-        announce(self._configuration, self._engine, self._limits, self._routes, drains)
+        if settings.config is not None:
+            watcher = reload.Watcher(settings.config, configuration.keywords, settings)
+            follow = functools.partial(_follow_file, watcher, self._stopped, weakref.ref(self))
+            in_background("config", follow)
+        drains = settings.drain_on_sigterm and sigterm.listen(controller)
+        rules, app = controller.gate.rules, self.services.app
+        announce(configuration, self._engine, rules, app, self.routes, drains)
 
     async def stop(self) -> None:
         sigterm.stop_listening(self.controller)
@@ -117,6 +141,44 @@ class Runtime:
             while not self.services.log.flush(0) and time.monotonic() < give_up:
                 await asyncio.sleep(0.002)
 
+    # The file
+
+    def reload(self, read: Settings | SettingsError) -> None:
+        services, log = self.services, self.services.log
+        if isinstance(read, SettingsError):
+            return log.warn_again("reload_failed", f"Nothing has changed: {read}")
+        changed, need_restart = reload.changes(services.settings, read)
+        if need_restart:
+            names = ", ".join(PREFIX + name.upper() for name in need_restart)
+            log.warn_again("restart_needed", f"A change to {names} needs a restart.")
+        if changed:
+            settings = reload.with_live_changes(services.settings, read)
+            classifier = Classifier(settings)
+            with self.controller.lock:
+                services.settings, services.classifier = settings, classifier
+                services.charge = self._charge_for(settings)
+                services.live.shortest_timeout = _shortest_timeout(settings)
+                self._resize()
+            log.emit("reloaded", {"changed": changed})
+            for message in without_effect(settings, self._configuration.hooks.classify is not None):
+                log.warn("setting_without_effect", message)
+        return None
+
+    def _resize(self) -> None:
+        with self.controller.lock:
+            gate = self.controller.gate
+            gate.resize(with_pauses(self._rules_of(self.services.settings), self._commands.paused))
+            self.controller.step(gate.sharing.ask_again if gate.sharing else gate.decide)
+
+    def _rules_of(self, settings: Settings) -> Rules:
+        return rules_of(settings, self._engine, self._configuration.device is not None)
+
+    def _charge_for(self, settings: Settings) -> Charge | None:
+        has_quotas = any(tenant.tokens_per_minute for tenant in settings.tenants.values())
+        return self._link.charge if self._link and has_quotas else None
+
+    # Routes
+
     def find_destination(self, method: str, path: str, root_path: str) -> Route | ASGIApp:
         """A gated route, or whoever else serves the request. It is kept in `destinations`."""
         destination = self._destination(method, path, root_path)
@@ -127,15 +189,16 @@ class Runtime:
         return destination
 
     def _destination(self, method: str, path: str, root_path: str) -> Route | ASGIApp:
-        scope, settings = {"method": method, "path": path, "root_path": root_path}, self._settings
-        app, inner_path = self.services.app, route_path(scope)
-        if settings.admin_prefix != "off" and self._admin.route_of(scope):
-            return self._admin
-        app = self._engine.around(method, inner_path, app)
+        scope = {"method": method, "path": path, "root_path": root_path}
+        settings, inner_path = self.services.settings, route_path(scope)
+        if method != "WS" and settings.admin_prefix != "off" and self.admin.route_of(scope):
+            return self.admin
+        app = self._engine.around(method, inner_path, self.services.app)
         if not self._engine.is_generic and (method, inner_path.rstrip("/")) == ("GET", "/metrics"):
-            return with_our_metrics(app, self._admin.metrics, self.services.log)
+            return with_our_metrics(app, self.admin.metrics, self.services.log)
         if not self._gated.match(scope) or self._exempt.match(scope):
-            return app
+            is_preflight = method == "OPTIONS" and self._gated.match({**scope, "method": "POST"})
+            return self.services.cors.pass_preflight if is_preflight else app
         mode = settings.on_disconnect
         if mode == "auto":
             named = settings.routes is not None or not self._engine.is_generic
@@ -143,22 +206,43 @@ class Runtime:
             mode = "cancel" if can_stop and (named or _WELL_KNOWN.match(scope)) else "wait"
         return Route(inner_path[:MAX_TEXT], mode)
 
+    # The gate
+
     def _make_controller(self) -> tuple[Controller, StoreLink | None]:
-        configuration, limits = self._configuration, self._limits
-        clock = clock_of(asyncio.get_running_loop())
-        permits = None if "max_concurrent" in limits.from_engine else limits.permits
-        tokens = None if "token_budget" in limits.from_engine else limits.token_budget
-        if (opened := configuration.open_store()) is None:
-            return Controller(build_gate(configuration, self._engine, limits, None), clock), None
-        store, member = opened
-        sharing = Sharing(store.shares_memory, permits is not None, tokens is not None)
-        controller = Controller(build_gate(configuration, self._engine, limits, sharing), clock)
-        fallback, processes = self._settings.shared_fallback, workers.declared_workers()
-        return controller, StoreLink(
-            store, member, controller, configuration.log, fallback, processes
-        )
+        configuration, settings = self._configuration, self._configuration.settings
+        opened = None if self._engine.must_not_wait else configuration.open_store()
+        sharing = Sharing(opened[0].shares_memory) if opened else None
+        gate = Gate(self._rules_of(settings), self._make_memory(), sharing)
+        controller = Controller(gate, clock_of(asyncio.get_running_loop()))
+        if opened is None:
+            return controller, None
+        fallback, processes = settings.shared_fallback, workers.declared_workers()
+        return controller, StoreLink(*opened, controller, configuration.log, fallback, processes)
+
+    def _make_memory(self) -> Memory | None:
+        configuration = self._configuration
+        if configuration.device is None or configuration.need is None:
+            return None
+        # An engine takes its memory at the start, so what is free says nothing about a request.
+        need_of = configuration.need.of if self._engine.is_generic else lambda ticket: None
+        can_shed = configuration.hooks.on_memory_pressure is not None
+        return Memory(configuration.settings.headroom, need_of, can_shed)
 
 
-def _stop(*parts: Threads | StoreLink | None) -> None:
-    for part in filter(None, parts):
-        part.stop()
+def _shortest_timeout(settings: Settings) -> float:
+    timeouts = (settings.body_timeout, settings.send_timeout, settings.stall_warning)
+    return min(filter(None, (*timeouts, settings.run_timeout)))
+
+
+def _follow_file(
+    watcher: reload.Watcher, stopped: threading.Event, runtime: "weakref.ref[Runtime]"
+) -> None:
+    while not stopped.wait(_READ_FILE_EVERY):
+        if (read := watcher.poll()) is not None and (alive := runtime()):
+            alive.reload(read)
+            del alive
+
+
+def _call_all(calls: tuple[Callable[[], None], ...]) -> None:
+    for call in calls:
+        call()

@@ -178,7 +178,9 @@ class HeldApp:
         self.started.append(name)
         self.running.add(name)
         try:
-            self.bodies[name] = (await receive()).get("body")
+            self.bodies[name] = (message := await receive()).get("body")
+            while message.get("more_body"):
+                self.bodies[name] += (message := await receive())["body"]
             await send(start())
             await send(chunk(token()))
             if not self._open:

@@ -44,7 +44,13 @@ def test_names_and_signatures():
             "(app, *, classify=None, on_memory_pressure=None, memory_monitor=None, **settings)"
         ),
         "AdmittedRequest": "()",
-        "Demand": "(*, tokens=None, memory=None, priority=None, tenant=None)",
+        "Demand": (
+            "(*, tokens=None, memory=None, priority=None, tenant=None, request_class=None, "
+            "permits=None)"
+        ),
+        "Refused": "(code, retry_after=None)",
+        "admit": "(demand=None, *, name='call')",
+        "register_metrics": "(registry)",
         "MemoryReading": "(total, free)",
         "Settings": None,
         "current_request": "()",
@@ -83,6 +89,9 @@ SETTINGS = {
     "body_timeout": 60,
     "send_timeout": 60,
     "stall_warning": 120,
+    "run_timeout": None,
+    "keepalive": None,
+    "log_client": False,
     "drain_on_sigterm": True,
     "log": "stderr",
     "log_format": "json",
@@ -136,7 +145,7 @@ def test_the_settings_reference_is_true():
 def test_codes():
     assert get_args(Outcome) == ("completed", "failed", "disconnected", "rejected")
     assert get_args(Phase) == ("receiving", "queued", "running", "streaming")
-    assert get_args(Blocker) == ("permit", "tokens", "memory", "tenant", "engine")
+    assert get_args(Blocker) == ("permit", "tokens", "memory", "tenant", "engine", "pace", "class")
     retryable = "queue_full queue_timeout insufficient_memory deadline displaced draining"
     statuses = dict.fromkeys(
         [*retryable.split(), "shared_unavailable", "engine_unavailable"], 503
@@ -145,6 +154,10 @@ def test_codes():
         "body_too_large": 413,
         "too_large": 413,
         "body_timeout": 408,
+        "quota": 429,
+        "run_timeout": 504,
+        "cancelled": 503,
+        "exception": 500,
     }
     assert {c: refusal.refusal(c, "/", 503, 0).status for c in refusal._MESSAGES} == statuses
     assert undocumented(statuses, "requests") == []
@@ -154,38 +167,45 @@ WARNINGS = """bad_report callback_failed classify_failed engine_failed engine_ho
 engine_disaggregated engine_unavailable
 eviction_failed insufficient_memory limits_not_shared log_lines_dropped memory_not_used
 memory_unreadable parser_failed pressure_hook_failed restore_failed shared_recovered
-shared_unavailable span_failed status_failed"""
+shared_unavailable span_failed status_failed
+hold_ended late_hold reload_failed restart_needed routes_gated setting_without_effect
+target_out_of_reach"""
 
 
 def test_warning_codes():
     source = "".join(path.read_text() for path in (ROOT / "asgi_admission").rglob("*.py"))
-    places = r'(?:\.warn\(|_say\(|"code": |yield \()\s*"([a-z_]+)",'
+    places = r'(?:\.warn(?:_again)?\(|_say\(|"code": |yield \()\s*"([a-z_]+)",'
     assert set(re.findall(places, source)) == set(WARNINGS.split())
     assert undocumented(WARNINGS.split(), "log") == []
 
 
 EVENTS = {
-    "started": "version settings sources limits engine",
+    "started": "message version settings sources limits engine",
     "request": """request_id trace_id method path model stream tenant priority status outcome reason
         phase finish_reason prompt_tokens completion_tokens reasoning_tokens cached_tokens
         tokens_exact queue_ms ttft_ms total_ms overrun_ms queue_depth peak_in_flight waited_for
-        bytes_sent error_type""",
+        bytes_sent error_type tpot_ms within_target class preemptions response_id max_tokens
+        sequences client""",
     "stalled": "request_id method path model tenant phase bytes_sent silent_ms disconnected",
     "lease": "id name memory_bytes outcome queue_ms held_ms",
     "warning": """code message error_type request_id lease card needed_bytes missing_bytes
         free_bytes own_bytes promised_bytes leased_bytes consumers not_reclaimable_bytes""",
 }
 STATUS = """in_flight queued max_concurrent max_queue tokens_in_flight token_budget policy draining
-oldest_wait_ms stalled engine workers shared outcomes completion_tokens memory requests
-requests_omitted consumers not_reclaimable_bytes leases"""
+oldest_wait_ms stalled engine workers shared outcomes completion_tokens memory limit
+buffered_bytes classes gates requests requests_omitted consumers not_reclaimable_bytes leases
+tenants"""
 MEMORY = "source total_bytes free_bytes promised_bytes leased_bytes headroom_bytes"
 LIVE = """request_id method path model tenant priority phase age_ms queue_ms completion_tokens
-silent_ms waiting_for disconnected stalled worker"""
+silent_ms waiting_for disconnected stalled worker class"""
 METRICS = """in_flight queued stalled oldest_wait_seconds tokens_in_flight max_concurrent max_queue
-token_budget draining shared_available pool_in_flight pool_queued memory_total_bytes
+token_budget draining buffered_bytes
+shared_available pool_in_flight pool_queued memory_total_bytes
 memory_free_bytes memory_promised_bytes memory_leased_bytes requests_total prompt_tokens_total
 completion_tokens_total abandoned_tokens_total abandoned_seconds_total stalls_total
-dropped_log_lines_total wait_seconds first_token_seconds duration_seconds"""
+dropped_log_lines_total wait_seconds first_token_seconds duration_seconds limit
+class_in_flight class_queued class_requests_total within_target_total missed_target_total
+preemptions_total tenant_in_flight tenant_queued tenant_requests_total tenant_tokens_total"""
 
 
 @pytest.mark.anyio
@@ -212,6 +232,11 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
         metrics = (await client.get("/admission/metrics")).text
         answers = {
             "GET /ready": 200,
+            "GET /live": 503,
+            "POST /pause?class=default": 200,
+            "DELETE /pause?class=default": 200,
+            "DELETE /requests/none": 404,
+            "DELETE /requests?tenant=none": 200,
             "POST /leases": 503,
             f"PUT /leases/{lease['id']}": 200,
             f"DELETE /leases/{lease['id']}": 204,

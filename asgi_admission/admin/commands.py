@@ -3,17 +3,18 @@ swap through the store, and the worker that it concerns carries it out."""
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ..controller import Controller
 from ..process.concurrency import off_the_loop
+from ..request.services import Services
 from ..stores.link import StoreLink
 from ..telemetry.record import LeaseRow
 from .leases import Leases
 
 _COMMAND_SECONDS = 30
+_MOST_CANCELS = 256
 
 
 class _LeaseCommand(msgspec.Struct):
@@ -22,19 +23,31 @@ class _LeaseCommand(msgspec.Struct):
     ttl: float | None = None
 
 
+class _Cancel(msgspec.Struct, frozen=True):
+    at: float
+    request_id: str | None
+    tenant: str | None
+
+
 class _Note(msgspec.Struct):
     server: str
     draining: bool = False
     draining_set_at: float = 0  # only compared within a server, so on one clock
     leases: dict[str, tuple[str, int]] = {}  # name and memory, by id
     orders: dict[str, _LeaseCommand] = {}
+    cancels: list[_Cancel] = []
+    paused: list[tuple[str, str]] = []
+    paused_set_at: float = 0
 
 
 class Commands:
     def __init__(
-        self, server: str, controller: Controller, leases: Leases | None, link: StoreLink | None
+        self, server: str, services: Services, leases: Leases | None, link: StoreLink | None
     ):
-        self._controller, self._leases, self._link = controller, leases, link
+        self._controller, self._leases, self._link = services.controller, leases, link
+        self._live = services.live
+        self._cancelled: set[_Cancel] | None = None  # until the first notes, which are history
+        self.on_pause: Callable[[], None] = lambda: None
         self._note = _Note(server)
         self._elsewhere: dict[str, tuple[str, int]] = {}
         self._obeyed: set[tuple[str, float]] = set()
@@ -50,6 +63,32 @@ class Commands:
             self._note.draining, self._note.draining_set_at = draining, time.time()
             self._controller.set_draining(draining)
         await self.swap_notes()
+
+    @property
+    def paused(self) -> list[tuple[str, str]]:
+        return self._note.paused
+
+    async def set_paused(self, group: tuple[str, str], paused: bool) -> None:
+        await self.swap_notes()
+        with self._controller.lock:
+            others = [each for each in self._note.paused if each != group]
+            self._note.paused = others + [group] * paused
+            self._note.paused_set_at = max(time.time(), self._note.paused_set_at + 0.001)
+            self.on_pause()
+        await self.swap_notes()
+
+    async def cancel(self, request_id: str | None, tenant: str | None) -> int:
+        """Returns how many of this worker's that were."""
+        command = _Cancel(time.time(), request_id, tenant)
+        count = self._cancel(command)
+        with self._controller.lock:
+            self._note.cancels = [*self._note.cancels[-_MOST_CANCELS:], command]
+        await self.swap_notes()
+        return count
+
+    def _cancel(self, command: _Cancel) -> int:
+        requests = list(self._live.requests)
+        return sum(each.cancel_if(command.request_id, command.tenant) for each in requests)
 
     async def renew(self, lease_id: str, ttl: float | None) -> LeaseRow | None:
         row = self._leases and self._leases.renew(lease_id, ttl)
@@ -82,6 +121,7 @@ class Commands:
             note.orders = {
                 key: command for key, command in note.orders.items() if command.at > oldest
             }
+            note.cancels = [command for command in note.cancels if command.at > oldest]
             note.leases = {row.id: (row.name, row.memory_bytes) for row in rows}
             return msgspec.json.encode(note)
 
@@ -99,6 +139,11 @@ class Commands:
         }
         for note in notes:
             self._follow_draining(note)
+            self._follow_pauses(note)
+        cancels = {command for note in notes for command in note.cancels}
+        for cancel in () if self._cancelled is None else cancels - self._cancelled:
+            self._cancel(cancel)
+        self._cancelled = cancels
         for lease_id, command in sorted(commands, key=lambda each: each[1].at):
             if self._leases is None or (lease_id, command.at) in self._obeyed:
                 continue
@@ -114,3 +159,9 @@ class Commands:
             if theirs.server == ours.server and theirs.draining_set_at > ours.draining_set_at:
                 ours.draining, ours.draining_set_at = theirs.draining, theirs.draining_set_at
                 self._controller.set_draining(ours.draining)
+
+    def _follow_pauses(self, theirs: _Note) -> None:
+        with self._controller.lock:
+            if theirs.paused_set_at > self._note.paused_set_at:
+                self._note.paused, self._note.paused_set_at = theirs.paused, theirs.paused_set_at
+                self.on_pause()

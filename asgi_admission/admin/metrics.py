@@ -2,21 +2,23 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from ..scheduler.rules import DEFAULT
 from ..scheduler.ticket import GateRefusal
-from ..telemetry.record import BUCKETS, Histogram, Report
+from ..telemetry.record import BUCKETS, GroupTotals, Histogram, Report
+from .status import Pool, Status
 
 # Each is there from the start, so that the first of its kind shows as an increase.
 _REASONS = {
     "completed": ("",),
     "disconnected": ("", "slow_client"),
-    "failed": ("http_error", "stream_error", "exception", "truncated", "cancelled"),
+    "failed": ("http_error", "stream_error", "exception", "truncated", "cancelled", "run_timeout"),
     "rejected": (*get_args(GateRefusal), "body_too_large", "body_timeout"),
 }
 _COUNTERS: dict[str, tuple[str, Callable[[Report], float]]] = {
@@ -37,11 +39,42 @@ _HISTOGRAMS: dict[str, tuple[str, Callable[[Report], Histogram]]] = {
 }
 
 
+def _by_outcome(totals: GroupTotals) -> dict[str, int]:
+    return dict.fromkeys(_REASONS, 0) | totals.outcomes
+
+
+# Each with its name, its meaning, its own label, and its counts by that label's values.
+_GROUP_COUNTERS: dict[str, list[tuple[str, str, str, Callable[[GroupTotals], dict[str, int]]]]] = {
+    "class": [
+        ("class_requests", "Ended requests, by class.", "outcome", _by_outcome),
+        ("within_target", "Requests that met their targets.", "", lambda t: {"": t.within_target}),
+        ("missed_target", "Requests that missed a target.", "", lambda t: {"": t.missed_target}),
+        ("preemptions", "Of ended requests.", "", lambda t: {"": t.preemptions}),
+    ],
+    "tenant": [
+        ("tenant_requests", "Ended requests of listed tenants.", "outcome", _by_outcome),
+        ("tenant_tokens", "Their prompt and output tokens.", "", lambda t: {"": t.tokens}),
+    ],
+}
+
+
+class Deferred(Collector):
+    """For a registry of the app's, which may be made before the middleware has started."""
+
+    def __init__(self, find: Callable[[], Status | None]) -> None:
+        self._find = find
+
+    def collect(self) -> Iterator[Metric]:
+        if status := self._find():
+            yield from Scrape(status, status.own_pool()).collect()
+
+
 class Scrape(Collector):
-    def __init__(self, status: dict[str, Any], reports: list[Report], by_worker: bool) -> None:
-        self._status, self._reports = status, reports
+    def __init__(self, status: Status, pool: Pool) -> None:
+        self._status, self._reports = status.totals(pool), status.siblings(pool)
+        self._tenants = [name for name in status.services.settings.tenants if name != DEFAULT]
         # One sum would fall when a worker ends, and a counter must never fall.
-        self._labels = ["worker"] * by_worker
+        self._labels = ["worker"] * bool(status.link or status.inner())
 
     def text(self) -> bytes:
         registry = CollectorRegistry()
@@ -65,6 +98,36 @@ class Scrape(Collector):
                 buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=False))
                 family.add_metric(self._values(report), buckets, histogram.seconds)
             yield family
+        yield from self._groups()
+
+    def _groups(self) -> Iterator[Metric]:
+        limit = GaugeMetricFamily("admission_limit", "How many may run now.", labels=["reason"])
+        limit.add_metric([self._status["limit"]["reason"]], self._status["limit"]["permits"])
+        yield limit
+        classes, tenants = list(self._status["classes"]), self._tenants
+        for kind, names, of in (("class", classes, "classes"), ("tenant", tenants, "tenants")):
+            for place, (name, meaning) in enumerate(
+                (("in_flight", "Permits out"), ("queued", "Waiters"))
+            ):
+                gauge = GaugeMetricFamily(
+                    f"admission_{kind}_{name}", f"{meaning}, by {kind}.", labels=[kind]
+                )
+                for group in names:
+                    counts = (getattr(each, of).get(group, (0, 0)) for each in self._reports)
+                    gauge.add_metric([group], sum(each[place] for each in counts))
+                yield gauge
+            for name, meaning, label, counts_of in _GROUP_COUNTERS[kind]:
+                labels = [*self._labels, kind, *filter(None, [label])]
+                counter = CounterMetricFamily(f"admission_{name}", meaning, labels=labels)
+                for report, group in itertools.product(self._reports, names):
+                    totals = getattr(report.totals, of).get(group)
+                    # Thousands of tenants may be listed, of which few have been seen.
+                    if totals is not None or kind == "class":
+                        for value, count in counts_of(totals or GroupTotals()).items():
+                            counter.add_metric(
+                                [*self._values(report), group, value][: len(labels)], count
+                            )
+                yield counter
 
     def _values(self, report: Report) -> list[str]:
         return [report.worker] * len(self._labels)
@@ -92,6 +155,7 @@ class Scrape(Collector):
         yield "max_queue", "The limit on each worker's waiters.", status["max_queue"]
         yield "token_budget", "The limit on tokens.", status["token_budget"]
         yield "draining", "1 while newcomers are refused.", status["draining"]
+        yield "buffered_bytes", "Bodies that are held.", sum(r.buffered_bytes for r in reports)
         if store := status["shared"]:
             yield "shared_available", "1 while the store decides.", store["available"]
             yield "pool_in_flight", "Permits out in the whole pool.", status["in_flight"]

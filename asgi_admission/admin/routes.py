@@ -15,9 +15,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..config.routes import route_path
+from ..config.settings import Settings
 from ..process.concurrency import off_the_loop
 from ..protocols.refusal import refusal
+from ..scheduler.rules import DEFAULT
 from ..scheduler.ticket import Ticket
+from ..telemetry.record import MAX_TEXT
 from .commands import Commands
 from .leases import MAX_LEASE_BODY, LeaseBody, NewLease, Renewal, read_body
 from .status import Status, as_json
@@ -36,27 +39,47 @@ class _Problem(Exception):
 class Admin:
     def __init__(self, status: Status, commands: Commands) -> None:
         settings = status.services.settings
-        self._status, self._commands, self._settings = status, commands, settings
+        self._status, self._commands = status, commands
+        self._inner: Callable[[], list[Admin]] = list
         self._token = settings.admin_token and _digest(settings.admin_token.get_secret_value())
         self._open: dict[str, Handler] = {
             "/status": self._show_status,
             "/ready": self._show_readiness,
+            "/live": self._show_liveness,
             "/metrics": self._show_metrics,
         }
         self._guarded: dict[str, dict[str, Handler]] = {
             "/drain": {"POST": self._drain, "DELETE": self._drain},
+            "/pause": {"POST": self._pause, "DELETE": self._pause},
+            "/requests": {"DELETE": self._cancel_tenant},
+            "/requests/{id}": {"DELETE": self._cancel_request},
             "/leases": {"POST": self._take_lease},
             "/leases/{id}": {"PUT": self._renew_lease, "DELETE": self._release_lease},
         }
         self._prefix = settings.admin_prefix.rstrip("/")
         self._metrics: Any = None
 
+    def include(self, inner: "Callable[[], list[Admin]]") -> None:
+        """Those of other middlewares on the same app, whose routes ours would hide."""
+        self._inner = inner
+        self._status.inner = lambda: [admin._status for admin in inner()]
+
+    @property
+    def _all(self) -> "list[Admin]":
+        return [self, *self._inner()]
+
+    @property
+    def _settings(self) -> Settings:
+        return self._status.services.settings
+
     def route_of(self, scope: Scope) -> str | None:
         """Any other path under the prefix is the app's."""
         path = route_path(scope)
         if not path.startswith(self._prefix + "/"):
             return None
-        route = re.sub(r"^/leases/[^/]+$", "/leases/{id}", path[len(self._prefix) :].rstrip("/"))
+        route = re.sub(
+            r"^/(leases(?=/[^/]+$)|requests)/.+", r"/\1/{id}", path[len(self._prefix) :].rstrip("/")
+        )
         return route if route in self._open or route in self._guarded else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -74,8 +97,7 @@ class Admin:
             load = functools.partial(importlib.import_module, ".metrics", __package__)
             self._metrics = await off_the_loop("import", load)
         pool = await self._status.pool(with_details=False)
-        totals, reports = self._status.totals(pool), self._status.siblings(pool)
-        text: bytes = self._metrics.Scrape(totals, reports, self._status.link is not None).text()
+        text: bytes = self._metrics.Scrape(self._status, pool).text()
         return text
 
     def _handler(self, route: str, request: Request) -> Handler:
@@ -109,15 +131,55 @@ class Admin:
         )
 
     async def _show_readiness(self, request: Request) -> Response:
-        draining = self._status.services.controller.gate.draining
-        return _json({"ready": not draining}, 503 if draining else 200)
+        services = self._status.services
+        is_ready = not (services.controller.gate.draining or services.engine.is_dead)
+        return _json({"ready": is_ready}, 200 if is_ready else 503)
+
+    async def _show_liveness(self, request: Request) -> Response:
+        reason = next(filter(None, (each._status.why_not_live() for each in self._all)), None)
+        return _json({"live": reason is None, "reason": reason}, 503 if reason else 200)
 
     async def _show_metrics(self, request: Request) -> Response:
         return Response(await self.metrics(), headers={"content-type": _METRICS_TYPE})
 
     async def _drain(self, request: Request) -> Response:
-        await self._commands.set_draining(request.method == "POST")
+        for each in self._all:
+            await each._commands.set_draining(request.method == "POST")
         return _json(self._status.totals(await self._status.pool(with_details=False)))
+
+    async def _pause(self, request: Request) -> Response:
+        kind, name = self._named(request, "class", "tenant")
+        gates = [each for each in self._all if name in (DEFAULT, *each._settings.classes)]
+        if kind == "class" and not gates and request.method == "POST":
+            raise _Problem(404, "not_found", "No class has that name.")
+        for each in gates if kind == "class" and request.method == "POST" else self._all:
+            await each._commands.set_paused((kind, name), request.method == "POST")
+        return _json({kind: name, "paused": request.method == "POST"})
+
+    async def _cancel_tenant(self, request: Request) -> Response:
+        return await self._cancel(None, self._named(request, "tenant")[1])
+
+    async def _cancel_request(self, request: Request) -> Response:
+        return await self._cancel(
+            route_path(request.scope)[len(f"{self._prefix}/requests/") :], None
+        )
+
+    async def _cancel(self, request_id: str | None, tenant: str | None) -> Response:
+        count = sum([await each._commands.cancel(request_id, tenant) for each in self._all])
+        link = self._status.link
+        # Other workers do theirs within a moment, and do not say how many those were.
+        is_passed_on = link is not None and link.processes > 1 and not (request_id and count)
+        if request_id and not (count or is_passed_on):
+            raise _Problem(404, "not_found", "No such request is under way.")
+        return _json({"cancelled": count}, 202 if is_passed_on else 200)
+
+    def _named(self, request: Request, *kinds: str) -> tuple[str, str]:
+        given = request.query_params.multi_items()
+        if len(given) != 1 or given[0][0] not in kinds or not 0 < len(given[0][1]) <= MAX_TEXT:
+            wanted = " or ".join(f"?{kind}=NAME" for kind in kinds)
+            raise _Problem(400, "bad_request", f"It takes {wanted}, once.")
+        kind, name = given[0][0], given[0][1].strip().lower()
+        return kind, self._status.services.classifier.tenant_of(name) if kind == "tenant" else name
 
     async def _take_lease(self, request: Request) -> Response:
         leases = self._status.leases

@@ -4,9 +4,11 @@ import concurrent.futures
 import contextlib
 import itertools
 import json
+import math
 import time
 from asyncio import wrap_future
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -17,6 +19,7 @@ from ..gpu.watch import Watch
 from ..process.concurrency import in_background
 from ..process.workers import Identity
 from ..request.services import Services
+from ..scheduler.rules import DEFAULT
 from ..stores.base import Census
 from ..stores.link import StoreLink
 from ..telemetry.record import Outcome, Report, milliseconds
@@ -38,6 +41,7 @@ class Pool:
 @dataclass
 class Status:
     services: Services
+    routes: tuple[str, ...]
     identity: Identity
     watch: Watch | None
     evictor: Evictor | None
@@ -46,6 +50,8 @@ class Status:
 
     def __post_init__(self) -> None:
         self._counting: concurrent.futures.Future[Census] | None = None
+        self.inner: Callable[[], list[Status]] = list  # of other middlewares on the same app
+        self._engine_progress: tuple[int | None, float] = None, -math.inf  # and since when
         self._last_shared = b""
         self._shared_at = 0.0
         if self.link is not None:
@@ -54,15 +60,27 @@ class Status:
     async def pool(self, with_details: bool) -> Pool:
         if with_details and self.evictor is not None:
             await self.evictor.first_survey()
-        census = await self._census()
-        own = self.report(MAX_ROWS if with_details else 0)
+        census, pool = await self._census(), self.own_pool(with_details)
         if census is None:
-            return Pool([own], own.in_flight, own.tokens_in_flight)
-        reports = [own]
+            return pool
+        reports, own = pool.reports, pool.reports[0]
         for encoded in census.reports:
             with contextlib.suppress(msgspec.DecodeError):  # a later release's
                 reports.append(msgspec.json.decode(encoded, type=Report))
-        return Pool(reports, census.permits, census.tokens)
+        inner_permits, inner_tokens = (
+            pool.in_flight - own.in_flight,
+            pool.tokens - own.tokens_in_flight,
+        )
+        return Pool(reports, census.permits + inner_permits, census.tokens + inner_tokens)
+
+    def own_pool(self, with_details: bool = False) -> Pool:
+        """Without the store. An inner middleware that shares ours is in the store's count."""
+        inner = [each for each in self.inner() if each.services.pool != self.services.pool]
+        reports = [each.report(MAX_ROWS * with_details) for each in (self, *inner)]
+        for number, report in enumerate(reports[1:], 2):
+            report.worker += f"#{number}"
+        permits = sum(report.in_flight for report in reports)
+        return Pool(reports, permits, sum(report.tokens_in_flight for report in reports))
 
     def report(self, rows: int) -> Report:
         services, gate, now = self.services, self.services.controller.gate, self.services.now()
@@ -70,6 +88,9 @@ class Status:
         with services.controller.lock:
             oldest = gate.queue.oldest()
             in_flight, queued, tokens = gate.permits.taken, gate.queued, gate.tokens.taken
+            limit, listed = gate.limit(now), services.settings.tenants
+            classes = _in_use(gate.lines.classes.values())
+            tenants = _in_use(each for each in gate.lines.tenants.values() if each.name in listed)
         # Those that run come first, since a long queue must not hide a wedged request.
         running = [request for request in live if request.is_running]
         waiting = (request for request in live if not request.is_running)
@@ -80,7 +101,7 @@ class Status:
             worker=self.identity.worker,
             server=self.identity.server,
             in_flight=in_flight,
-            queued=queued,
+            queued=queued + services.assessor.waiting,
             tokens_in_flight=tokens,
             oldest_wait_ms=milliseconds(oldest.arrived if oldest else None, now),
             stalled=sum(request.is_stalled(now) for request in running),
@@ -90,6 +111,10 @@ class Status:
             totals=services.totals,
             live=len(live),
             requests=shown,
+            buffered_bytes=services.budget.taken,
+            classes=classes,
+            tenants=tenants,
+            limit=limit,
             leases=self.leases.rows() if self.leases else [],
         )
 
@@ -99,6 +124,7 @@ class Status:
             self.services.settings,
             pool.reports,
         )
+        statuses = [self, *self.inner()]
         outcomes = Counter(dict.fromkeys(get_args(Outcome), 0))
         for report in reports:
             outcomes.update({k: sum(v.values()) for k, v in report.totals.requests.items()})
@@ -106,20 +132,24 @@ class Status:
         return {
             "in_flight": pool.in_flight,
             "queued": sum(report.queued for report in reports),
-            "max_concurrent": gate.rules.max_concurrent,
+            "max_concurrent": sum(each.permits for each in statuses),
             "max_queue": settings.max_queue,
             "tokens_in_flight": gate.rules.token_budget and pool.tokens,
             "token_budget": gate.rules.token_budget,
-            "policy": settings.policy,
+            "policy": "priority" if gate.rules.policy == "priority" else settings.policy,
             "draining": gate.draining,
             "oldest_wait_ms": max(waits, default=None),
             "stalled": sum(report.stalled for report in reports),
             "engine": self.services.engine.engine.name,
-            "workers": len(reports),
+            "workers": len(reports) - len(statuses) + 1,
             "shared": self._store(),
             "outcomes": dict(outcomes),
             "completion_tokens": sum(report.totals.completion_tokens for report in reports),
             "memory": self._memory(pool),
+            "limit": self._limit(pool),
+            "buffered_bytes": sum(report.buffered_bytes for report in reports),
+            "classes": self._classes(reports),
+            "gates": [each._gate() for each in statuses],
         }
 
     def details(self, pool: Pool) -> dict[str, Any]:
@@ -131,10 +161,71 @@ class Status:
             "requests_omitted": sum(report.live for report in pool.reports) - len(rows),
             **describe_neighbours(self.evictor),
             "leases": [lease for report in pool.reports for lease in report.leases],
+            "tenants": self._tenants(pool.reports),
         }
 
     def siblings(self, pool: Pool) -> list[Report]:
         return [report for report in pool.reports if report.server == self.identity.server]
+
+    @property
+    def permits(self) -> int:
+        return self.services.controller.gate.rules.max_concurrent
+
+    def why_not_live(self) -> str | None:
+        services, now = self.services, self.services.now()
+        if services.engine.is_dead:
+            return "engine_dead"
+        if (count := services.engine.progress()) != self._engine_progress[0]:
+            self._engine_progress = count, now
+        requests, live = list(services.live.requests), services.live
+        times = (live.progressed_at, self._engine_progress[1], *(r.progressed_at for r in requests))
+        if services.engine.is_asleep or now - max(times) < services.settings.stall_warning:
+            return None
+        return "stalled" if any(request.is_stuck(now) for request in requests) else None
+
+    def _limit(self, pool: Pool) -> dict[str, Any]:
+        """Each worker finds its own. Where the ceiling is a total, it bounds their sum."""
+        rules = self.services.controller.gate.rules
+        limits = [report.limit or (self.permits, "max_concurrent") for report in pool.reports]
+        permits = sum(permits for permits, _ in limits)
+        if "max_concurrent" not in rules.from_engine:
+            permits = min(permits, sum(each.permits for each in (self, *self.inner())))
+        reasons = (reason for _, reason in limits if reason != "max_concurrent")
+        return {"permits": permits, "reason": next(reasons, "max_concurrent")}
+
+    def _gate(self) -> dict[str, Any]:
+        """Of this middleware, in this worker."""
+        gate = self.services.controller.gate
+        figures = {"in_flight": gate.permits.taken, "queued": gate.queued}
+        return {"routes": self.routes, **figures, "max_concurrent": self.permits}
+
+    def _classes(self, reports: list[Report]) -> dict[str, Any]:
+        rules, classes = self.services.controller.gate.rules, {}
+        for name in dict.fromkeys((DEFAULT, *rules.classes)):
+            ended = [totals for each in reports if (totals := each.totals.classes.get(name))]
+            within = sum(totals.within_target for totals in ended)
+            judged = within + sum(totals.missed_target for totals in ended)
+            own = rules.of_class(name)
+            classes[name] = {
+                **_running_and_waiting(each.classes.get(name) for each in reports),
+                "priority": own.priority,
+                "paused": own.max_concurrent == 0,
+                "within_target": round(within / judged, 4) if judged else None,
+            }
+        return classes
+
+    def _tenants(self, reports: list[Report]) -> dict[str, Any]:
+        gate, now = self.services.controller.gate, self.services.now()
+        return {
+            name: {
+                **_running_and_waiting(each.tenants.get(name) for each in reports),
+                "paused": own.max_concurrent == 0,
+                "tokens_left": own.tokens_per_minute
+                and int(gate.quotas.level(name, own.tokens_per_minute, now)),
+            }
+            for name, own in gate.rules.tenants.items()
+            if name != DEFAULT
+        }
 
     def _store(self) -> dict[str, Any] | None:
         sharing = self.services.controller.gate.sharing
@@ -174,6 +265,17 @@ class Status:
             return None
         self._last_shared, self._shared_at = encoded, time.monotonic()
         return encoded
+
+
+def _in_use(groups: Iterable[Any]) -> dict[str, tuple[int, int]]:
+    return {
+        each.name: (each.running, each.waiting) for each in groups if each.running or each.waiting
+    }
+
+
+def _running_and_waiting(counts: Iterable[tuple[int, int] | None]) -> dict[str, int]:
+    known = [each for each in counts if each]
+    return {"running": sum(each[0] for each in known), "waiting": sum(each[1] for each in known)}
 
 
 def as_json(value: object) -> bytes:

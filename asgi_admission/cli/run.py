@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..startup import Configuration, Hooks
+from ..startup.checks import Configuration, Hooks
 from ..telemetry.log import tell_operator
 from .errors import CommandError
 

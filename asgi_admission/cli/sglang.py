@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ..engines.sglang import is_switched_on
-from ..startup import Configuration, Hooks
+from ..startup.checks import Configuration, Hooks
 from ..telemetry.log import tell_operator
 
 _APP_MODULE = "asgi_admission.cli.sglang_app"

@@ -168,7 +168,7 @@ async def _has_made(sequence: _Sequence, tokens: int) -> bool:
 
 async def _reply(sequence: _Sequence, reason: str, send: Send) -> None:
     if await _has_made(sequence, sequence.length):
-        text = " ".join(_WORDS[place % len(_WORDS)] for place in range(sequence.length))
+        text = "".join(f" {_WORDS[place % len(_WORDS)]}" for place in range(sequence.length))
         message = {"role": "assistant", "content": text}
         choice = {"index": 0, "message": message, "finish_reason": reason}
         reply = {"object": "chat.completion", "choices": [choice], "usage": _usage(sequence)}

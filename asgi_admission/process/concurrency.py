@@ -173,7 +173,8 @@ class Workers:
             with self._lock:
                 ended.set_result(outcome.result)
                 if ended in self._hung:
-                    return self._hung.remove(ended)
+                    self._hung.remove(ended)
+                    return
             job = self._take_next()
 
     def _take_next(self) -> tuple[Any, ...] | None:

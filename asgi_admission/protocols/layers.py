@@ -1,12 +1,13 @@
 """The app's other middleware, borrowed to answer a request that never reaches the app."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware.base import BaseHTTPMiddleware
-from starlette.routing import Match, Router
+from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope
 
 Wrapper = Callable[[ASGIApp], ASGIApp]
@@ -76,3 +77,24 @@ def _copier(layer: Any) -> Wrapper:
         return wrapped
 
     return around
+
+
+def routes_of(app: Any, prefix: str = "") -> tuple[list[tuple[str, str]], bool]:
+    """The methods and paths of a Starlette or FastAPI app, and whether those are all."""
+    *_, router = layers_of(app)
+    if not isinstance(router, Router):
+        return [], False
+    # FastAPI keeps included routers nested, and has a function that unfolds them.
+    unfold = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    found, is_all = [], True
+    for each in unfold(router.routes):
+        route = getattr(each, "original_route", each)
+        path = prefix + (getattr(each, "path", None) or getattr(route, "path", ""))
+        if isinstance(route, WebSocketRoute):
+            found.append(("WS", path))
+        elif isinstance(route, Route):
+            found += [(method, path) for method in sorted(route.methods or ("GET", "POST"))]
+        else:
+            inner, is_all_of_it = routes_of(getattr(route, "app", None), path)
+            found, is_all = found + inner, is_all and is_all_of_it
+    return found, is_all

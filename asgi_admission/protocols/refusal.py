@@ -4,12 +4,7 @@ import json
 import math
 import random
 import time
-from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
-
-from starlette.responses import Response
-from starlette.types import Message, Receive, Scope
 
 from ..scheduler.ticket import Quota
 

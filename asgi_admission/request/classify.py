@@ -1,6 +1,5 @@
 """What a request asks for: read from its body, and overridden by the `classify` hook."""
 
-import asyncio
 import contextvars
 import functools
 import inspect
@@ -14,10 +13,9 @@ import anyio
 from starlette.types import Scope
 
 from ..process.concurrency import Workers
-from ..protocols.prompt import Prompt, read_prompt
+from ..protocols.prompt import SMALL_BODY, Prompt, read_prompt
 from ..telemetry.log import Log
 
-_INLINE_BYTES = 64 << 10
 _HOOK_THREADS = 16
 HOOK_TIMEOUT = 5
 
@@ -56,10 +54,10 @@ class Assessor:
 
     def is_instant(self, body: bytes) -> bool:
         """Whether it takes no thread and no hook."""
-        return self._classify is None and len(body) <= _INLINE_BYTES
+        return self._classify is None and len(body) <= SMALL_BODY
 
     async def prompt(self, body: bytes, path: str, encoding: str) -> Prompt:
-        if len(body) <= _INLINE_BYTES:
+        if len(body) <= SMALL_BODY:
             return read_prompt(body, path, encoding)
         return await self._readers.call(functools.partial(read_prompt, body, path, encoding))
 

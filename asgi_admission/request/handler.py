@@ -11,32 +11,25 @@ from collections.abc import Callable
 
 import anyio
 from msgspec import Struct
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..process.concurrency import call_on, resolve, running_loop
 from ..process.workers import litserve_index
-from ..protocols.layers import is_behind_base_http
 from ..protocols.prompt import read_prompt
-from ..protocols.refusal import as_event, quota_headers, refusal, status_of
+from ..protocols.refusal import status_of
 from ..scheduler.preemption import MAX_PREEMPTIONS
 from ..telemetry.record import LiveRow
+from .answers import Answers
 from .classify import Demand
 from .context import LiveRequest, current, put_in_state
-from .keepalive import KeepAlive
 from .receive import BodyRefused, Delivery, Receiver
 from .record import Account
 from .send import Sender
 from .services import Services
-from .state import Action, Actions, Client, Lifecycle, Mode, State
-from .work import AppRun, Holds, current_holds, watch_thread_pools
+from .state import Action, Actions, Lifecycle, Mode, State
+from .work import AppRun, Holds, current_holds
 
 _LINGER = 0.1
-_EVENT_STREAM = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
 _SPECS_WITHOUT_RAISING_SEND = ("2.0", "2.1", "2.2", "2.3")
 
 
@@ -50,12 +43,11 @@ class Route(Struct, frozen=True):
 
 class Handler:
     # Set only when there is one, so that a waiter stays small.
-    refusal: tuple[str, float | None] = ("cancelled", None)  # its code, and the hint in seconds
     _run: AppRun | None = None
     _delivery: Delivery | None = None
     _holds: Holds | None = None
     _classifying: anyio.CancelScope | None = None
-    _keepalive: KeepAlive | None = None
+    _answers: Answers | None = None
     _engine_stop: asyncio.Task[None] | None = None
     _answering: asyncio.Task[None] | None = None
     _stopped: asyncio.Future[None] | None = None
@@ -85,9 +77,9 @@ class Handler:
                 if life.state in (State.PREEMPTED, State.QUEUED):
                     await self._queue_again()
             if life.state is State.REFUSING:
-                await self._answer(await self._messages(life.reason or ""))
+                await self.answers.refuse(life.reason or "")
             elif life.outcome == "disconnected" and self._account.record.status is None:
-                await self._answer_nobody()
+                await self.answers.answer_nobody(self._server_receive)
         except asyncio.CancelledError:
             self._act(life.cancelled())
             raise
@@ -95,7 +87,7 @@ class Handler:
             if self._run is None:
                 self._returned(error)
             if self._account.kept_alive and not self._sender.has_begun:
-                await self._answer_for_the_app_with("exception")
+                await self.answers.break_in("exception")
             raise
         finally:
             try:
@@ -104,6 +96,18 @@ class Handler:
                         await asyncio.wait(unfinished)
             finally:
                 self._act(life.server_returned())
+
+    @property
+    def answers(self) -> Answers:
+        if self._answers is None:
+            parts = (self._account, self._receiver, self._sender, self._connection_closed)
+            self._answers = Answers(self._services, self._scope, *parts)
+        return self._answers
+
+    @property
+    def refusal(self) -> tuple[str, float | None]:
+        """Why it was refused or stopped, and the hint in seconds."""
+        return self._life.reason or "cancelled", self.answers.retry_after
 
     def _new_sender(self, send: Send) -> Sender:
         services, account = self._services, self._account
@@ -117,7 +121,7 @@ class Handler:
         checks_key = services.engine.checks_keys and account.is_http
         if checks_key and (answer := await services.engine.own_refusal(self._scope)):
             self._act(life.refused(None))
-            return await self._answer(answer)
+            return await self.answers.send(answer)
         try:
             if services.controller.gate.draining:
                 raise BodyRefused("draining")
@@ -146,10 +150,10 @@ class Handler:
         if decision := services.controller.enter(ticket, on_preempt):
             self._receiver.watch(self._connection_closed)
             if services.settings.keepalive and self._account.wants_events:
-                self._keep_alive(services.settings.keepalive)
+                self.answers.keep_alive(services.settings.keepalive)
             await decision
-            if self._keepalive is not None:
-                self._keepalive.wait_is_over()
+            if self._answers is not None and not self._account.kept_alive:
+                self._answers.stop_keeping_alive()  # so its response can have its own status
         if ticket.refusal is None:
             self._act(self._life.granted())
         else:
@@ -165,24 +169,8 @@ class Handler:
             self._account.start_over()
             self._run = self._holds = self._delivery = self._engine_stop = None
             self._told_at = self._runs_until = math.inf
-            self._sender = self._new_sender(self._sender.server_send)
+            self._sender = self.answers.sender = self._new_sender(self._sender.server_send)
             await self._queue()
-
-    def _keep_alive(self, interval: float) -> None:
-        async def opening() -> Message:
-            account, scope = self._account, self._scope
-            headers = [*_EVENT_STREAM, (b"x-request-id", account.record.request_id.encode())]
-            if account.ticket.quota is not None:
-                headers += quota_headers(scope["path"], account.ticket.quota)
-            # It is too late to say that the stream is compressed.
-            scope["headers"] = [each for each in scope["headers"] if each[0] != b"accept-encoding"]
-            account.kept_alive = True
-            return await self._services.cors.start_of(scope, 200, headers)
-
-        if self._keepalive is None:
-            self._keepalive = KeepAlive(self._sender.server_send, self._scope["path"])
-            self._sender.server_send = self._keepalive.send
-        self._keepalive.start(interval, opening)
 
     async def _classify(self, body: bytes) -> None:
         services, account, scope = self._services, self._account, self._scope
@@ -204,62 +192,9 @@ class Handler:
         if self._classifying.cancelled_caught:
             self._act(self._life.refused("queue_timeout"))
         self._classifying = None
+        if self._life.state is not State.CLASSIFYING:
+            services.controller.refund(account.ticket)
         return None
-
-    # Our own answers
-
-    async def _messages(self, code: str) -> list[Message]:
-        services, path = self._services, self._account.record.path
-        refused = refusal(
-            code, path, services.settings.reject_status, self._account.ticket.retry_after
-        )
-        self.refusal = code, refused.retry_after
-        headers = Response(refused.body, headers=refused.headers).raw_headers
-        start = await services.cors.start_of(self._scope, refused.status, headers)
-        return [start, {"type": "http.response.body", "body": refused.body}]
-
-    async def _answer(self, messages: list[Message]) -> None:
-        receiver, send = self._receiver, self._sender.send
-        receiver.release_body()
-        if not receiver.body_ended and self._account.is_http:
-            if self._scope.get("http_version", "1.1") < "2":
-                messages[0]["headers"] = [*messages[0]["headers"], (b"connection", b"close")]
-            # To read would only invite an upload that has not begun.
-            if receiver.heard_at is not None or not self._account.caller.waits_to_upload():
-                receiver.watch(self._connection_closed)
-                for message in messages:
-                    await send({**message, "more_body": True} if "body" in message else message)
-                await receiver.discard_body(self._connection_closed)
-                messages = [{"type": "http.response.body"}]
-        for message in messages:
-            await send(message)
-
-    async def _answer_for_the_app_with(self, code: str) -> None:
-        """Past its muted `send`. A response that has begun can only be broken off, unless it is a
-        stream of events."""
-        sender, record = self._sender, self._account.record
-        start, end = await self._messages(code)
-        if not sender.has_begun:
-            start["headers"] = [*start["headers"], (b"x-request-id", record.request_id.encode())]
-            await sender.forward(start, self._services.now())
-        elif self._account.response.is_plain_event_stream:
-            end["body"] = b"\n\n" + as_event(record.path, start["status"], end["body"])
-        else:
-            return
-        await sender.forward(end, self._services.now())
-
-    async def _answer_nobody(self) -> None:
-        """BaseHTTPMiddleware raises if nothing is sent, even to a client that has left."""
-
-        async def send(message: Message) -> None:
-            await self._sender.forward(message, self._services.now())
-
-        if (
-            self._account.is_http
-            and not self._account.kept_alive
-            and is_behind_base_http(self._scope, self._server_receive)
-        ):
-            await Response(status_code=499)(self._scope, self._server_receive, send)
 
     # While the app runs
 
@@ -298,7 +233,8 @@ class Handler:
 
     async def _call_app(self, scope: Scope) -> None:
         request, job = self._account.request, self._account.job
-        assert request is not None and self._delivery is not None
+        assert request is not None
+        assert self._delivery is not None
         request_token, holds_token = current.set(request), current_holds.set(self._holds)
         if job is not None:
             job.make_current()
@@ -322,7 +258,7 @@ class Handler:
             run.note_end()
         else:
             run.task.add_done_callback(lambda _: run.note_end())
-        keepalive = self._keepalive and self._keepalive.stop()
+        keepalive = self._answers and self._answers.stop_keeping_alive()
         tasks = (watcher, run and run.task, self._engine_stop, self._answering, keepalive)
         return [task for task in tasks if task and not task.done()]
 
@@ -363,8 +299,8 @@ class Handler:
             self._account.note_error(error)
         # By then, the server's report of the finished response has nearly always ended it.
         self.loop.call_soon(self._receiver.stop_listening)
-        if self._keepalive is not None and self._life.state is not State.PREEMPTING:
-            self._keepalive.stop()
+        if self._answers is not None and self._life.state is not State.PREEMPTING:
+            self._answers.stop_keeping_alive()
         self._act(self._life.returned(raised=error is not None))
 
     def _hold_released(self) -> None:
@@ -465,7 +401,6 @@ class Handler:
     def _tell_app(self) -> None:
         if request := self._account.request:
             request.holds.count_pool_jobs()
-            self.refusal = self._life.reason or "cancelled", None
             request.turn_flag()
 
     def _cancel_after_grace(self) -> None:
@@ -487,9 +422,7 @@ class Handler:
         if not self._sender.has_begun:
             code = self._life.reason or ""
             self._account.record.status = status_of(code, self._services.settings.reject_status)
-        self._answering = self.loop.create_task(
-            self._answer_for_the_app_with(self._life.reason or "")
-        )
+        self._answering = self.loop.create_task(self.answers.break_in(self._life.reason or ""))
 
     def _end_holds(self) -> None:
         def end() -> None:

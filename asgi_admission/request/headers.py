@@ -59,7 +59,9 @@ class Caller:
         return whole_number(self._headers.get(b"content-length"))
 
     def body_encoding(self) -> str:
-        return self._headers.get(b"content-encoding", b"").decode("latin-1")
+        return (
+            self.header(b"content-encoding") or self.header(b"x-body-compressed") or b""
+        ).decode("latin-1")  # the latter is SGLang's
 
     def waits_to_upload(self) -> bool:
         return self._headers.get(b"expect", b"").strip().lower() == b"100-continue"

@@ -222,7 +222,8 @@ class Receiver(Struct, eq=False):
                 return  # the server cannot tell us of a disconnect, which is no sign of one
             if chunk is None:
                 self._closed = True
-                return on_close()
+                on_close()
+                return
             self.heard_at = self.now()
 
     async def _next_chunk(self) -> bytes | None:

@@ -71,6 +71,8 @@ class Account(Struct, eq=False):
         record.stream, self.in_background = prompt.stream, prompt.in_background
         if prompt.size.prompts:
             record.max_tokens, record.sequences = prompt.size.max_tokens, prompt.size.choices
+        if services.engine.orders_by_priority and services.settings.priority_header is None:
+            record.priority = services.engine.priority_of(prompt.priority, self.caller.header)
         named_class = None if demand is None else self._follow(demand)
         record.request_class = ticket.request_class = named_class or services.classifier.class_of(
             scope, self.caller.header, prompt.model, record.tenant, prompt.service_tier
@@ -153,11 +155,23 @@ class Account(Struct, eq=False):
         held = 0.0
         if self.request is not None and record.outcome == "disconnected":
             held = (self.stopped_at or self._services.now()) - self.ticket.started
+        if record.within_target is False:
+            self._warn_of_targets_out_of_reach()
         is_listed = record.tenant != DEFAULT and record.tenant in services.settings.tenants
         services.totals.add(record, held, record.tenant if is_listed else None)
         services.log.emit("request", record)
         if self.span is not None:
             spans.annotate(self.span, record, services.log)
+
+    def _warn_of_targets_out_of_reach(self) -> None:
+        with self._services.controller.lock:
+            missed = self._services.controller.gate.pace.missed_when_idle()
+        for request_class, target in missed:
+            message = (
+                f"Even a nearly idle engine misses the {target} of the class {request_class}, so "
+                "nothing is held back for it until a request meets it."
+            )
+            self._services.log.warn("target_out_of_reach", message)
 
     def note_error(self, error: BaseException) -> None:
         # Task groups wrap what their one child raised.

@@ -20,8 +20,8 @@ from .headers import sane_id
 from .record import Account
 from .response import Response, is_last
 from .services import Services
-from .state import Actions, Client, Lifecycle, State
-from .work import AppRun, watch_thread_pools
+from .state import Actions, Lifecycle, State
+from .work import AppRun
 
 _DROPS_BEFORE_A_CANCEL = 3  # a clean-up may send a last word or two
 _LONG_SILENCE = 0.02
@@ -100,7 +100,8 @@ class Sender(Struct, eq=False):
         message = {**message, "headers": list(message.get("headers", ()))}
         response.note_start(message, account.ticket.size.choices, now)
         if self.is_muted:
-            return await self._drop(now)
+            await self._drop(now)
+            return
         if account.ticket.quota is not None:
             message["headers"] += quota_headers(record.path, account.ticket.quota)
         if response.own_id is None:

@@ -16,13 +16,13 @@ from ..engines.link import EngineLink
 from ..gpu.reclaim import Reclaimer
 from ..process.concurrency import Clock, Turns
 from ..protocols.cors import Cors
-from ..protocols.layers import Wrapper
 from ..scheduler.ticket import Ticket
 from ..telemetry.log import Log
 from ..telemetry.record import LiveRow, Totals
 from .classify import Assessor
 from .receive import BodyBudget
 
+Charge = Callable[[Ticket], Awaitable[None]]
 _BLOCKED = 0.02
 
 
@@ -116,5 +116,5 @@ class Services:
     memory: Reclaimer | None
     cors: Cors
     # With a store: charges a ticket to its tenant's quota there.
-    charge: Callable[[Ticket], Awaitable[None]] | None
+    charge: Charge | None
     turns: Turns = field(default_factory=Turns)

@@ -164,7 +164,7 @@ class Lifecycle:
         """It disconnected, or a send failed, or (with a reason) it stopped reading."""
         if self.client is not Client.PRESENT or self.state in _AFTER_THE_RESPONSE:
             return ()
-        if has_all and reason is None:
+        if has_all and reason is None and self.state not in (*_BEFORE_THE_APP, *_YIELDING):
             self.client = Client.SATISFIED
             return (Action.NOTE_DEPARTURE, Action.HANG_UP)
         self.client = Client.GONE

@@ -141,7 +141,12 @@ class AppRun(Struct, eq=False):
             self._scope.cancel()
             self._set_timer(CLEAN_UP_SECONDS, self.cancel)
 
-    def cancel_after(self, grace: float, is_cleaning_up: Callable[[], bool] = bool, must_go_on: Callable[[], bool] = bool) -> None:
+    def cancel_after(
+        self,
+        grace: float,
+        is_cleaning_up: Callable[[], bool] = bool,
+        must_go_on: Callable[[], bool] = bool,
+    ) -> None:
         def end_grace() -> None:
             if must_go_on():
                 return

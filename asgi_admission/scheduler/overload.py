@@ -52,7 +52,7 @@ class Overload(Limit):
         # For how long each client was seen to wait for a reply's end, and whether it then left.
         self._stays: deque[tuple[float, bool]] = deque(maxlen=2 * _WINDOW)
         self._stale: Ranking[Ticket] = Ranking()
-        self._review_at = 0.0
+        self._review_at = self._arrived_at = 0.0
 
     @property
     def is_on(self) -> bool:
@@ -63,6 +63,9 @@ class Overload(Limit):
     def resize(self, rules: Rules) -> None:
         self._is_allowed = rules.handles_overload
         self.size = self.size if self._is_allowed else None
+
+    def refusal(self, ticket: Ticket, now: float) -> None:
+        self._arrived_at = now
 
     def fits(self, ticket: Ticket, now: float) -> bool:
         if self.size is None or not ticket.claim.permits:
@@ -96,7 +99,11 @@ class Overload(Limit):
             return
         self._stale.discard(ticket)
         if ticket.refusal == "deadline" and ticket.standing is not Standing.LATE:
-            self._note(ticket.deadline - ticket.arrived, now)
+            # What is too much for one burst is turned away at once, and costs the others nothing.
+            patience, waiters = ticket.deadline - ticket.arrived, ticket.line.request_class.waiters
+            has_stood = waiters and now - waiters.by_arrival[0].arrived > _STALE * patience
+            if has_stood and now - self._arrived_at < _STALE * patience:
+                self._note(patience, now)
         elif (
             ticket.was_abandoned
             and ticket.line.request_class.is_open

@@ -51,6 +51,8 @@ class Quotas(Limit):
 
     def forget(self, ticket: Ticket, now: float) -> None:
         self._correct(ticket, 0, now)
+        if (quota := ticket.quota) is not None and quota.charged:  # for its refusal's headers
+            ticket.quota = Quota(quota.size, quota.level + quota.charged, 0)
 
     def _correct(self, ticket: Ticket, used: float, now: float) -> None:
         if (quota := ticket.quota) is None or quota.charged is None:

@@ -7,7 +7,7 @@ brings the answers to `settle`.
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from .limits import Limit
 from .queue import RequestClass, Tenant
@@ -25,10 +25,7 @@ _ASKS_AT_ONCE = 64
 class Sharing(Limit):
     gate: "Gate"
 
-    def __init__(
-        self, shares_memory: bool = False, shares_permits: bool = True, shares_tokens: bool = True
-    ) -> None:
-        """A limit that was taken from an engine's own size is not a total, so it is not shared."""
+    def __init__(self, shares_memory: bool = False) -> None:
         self.name = "permit"  # as the store last said
         self.mode: Mode = "store"
         self.newcomers: dict[Ticket, None] = {}
@@ -36,8 +33,7 @@ class Sharing(Limit):
         self.refused: set[Ticket] = set()  # no use asking until something changes
         self.started: list[Ticket] = []  # without the store's leave
         self.ended: list[Ticket] = []
-        self._shares_memory, self.shares_permits = shares_memory, shares_permits
-        self.shares_tokens = shares_tokens
+        self._shares_memory = shares_memory
         self._processes = 1
 
     # As a limit
@@ -68,16 +64,32 @@ class Sharing(Limit):
         if self.mode != "local":
             return rules
 
-        def share(total: int) -> int:
+        def share(total: Any, name: str = "") -> Any:
+            if not total or name in rules.from_engine:
+                return total
             return max(1, total // self._processes)
 
-        permits, tokens = rules.max_concurrent, rules.token_budget
         return replace(
             rules,
-            max_concurrent=share(permits) if self.shares_permits else permits,
-            token_budget=share(tokens) if tokens and self.shares_tokens else tokens,
-            tenant_max_concurrent=rules.tenant_max_concurrent
-            and share(rules.tenant_max_concurrent),
+            max_concurrent=share(rules.max_concurrent, "max_concurrent"),
+            token_budget=share(rules.token_budget, "token_budget"),
+            tenant_max_concurrent=share(rules.tenant_max_concurrent),
+            classes={
+                name: replace(
+                    each,
+                    max_concurrent=share(each.max_concurrent),
+                    reserved=each.reserved // self._processes,
+                )
+                for name, each in rules.classes.items()
+            },
+            tenants={
+                name: replace(
+                    each,
+                    max_concurrent=share(each.max_concurrent),
+                    tokens_per_minute=share(each.tokens_per_minute),
+                )
+                for name, each in rules.tenants.items()
+            },
         )
 
     # What to ask

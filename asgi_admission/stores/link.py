@@ -15,15 +15,18 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
+import anyio
+
 from ..controller import Controller
-from ..process.concurrency import in_background, running_future
+from ..process.concurrency import Workers, in_background, running_future
 from ..scheduler.sharing import Mode
-from ..scheduler.ticket import Blocker, State, Ticket
+from ..scheduler.ticket import Blocker, Quota, State, Ticket
 from ..telemetry.log import Log
 from .base import (
     PLACE_SECONDS,
     Answer,
     Change,
+    ClassLimits,
     Entry,
     Forgotten,
     Membership,
@@ -73,6 +76,8 @@ class StoreLink:
         self._trust_at = self._ask_again_at = math.inf
         self._woken = self._has_places = self._has_pool_place = False
         self._tenant_places: set[str] = set()
+        self._class_places: set[str] = set()
+        self._chargers = Workers("quota", 4)
         self._told_memory = (0, 0)
 
     def start(self) -> concurrent.futures.Future[None]:
@@ -88,6 +93,23 @@ class StoreLink:
 
     def wait_until_left(self) -> None:
         self._left.wait(self._member.timeout)
+
+    async def charge(self, ticket: Ticket) -> None:
+        """To its tenant's quota in the store. While that is down, the gate's own share pays."""
+        with self._controller.lock:
+            size = self._gate.rules.of_tenant(ticket.tenant).tokens_per_minute
+            tokens = round(self._gate.history.of(ticket).costs.estimate(ticket).tokens)
+        if not size or self._sharing.mode != "store":
+            return
+        call = functools.partial(self.store.charge, ticket.tenant, tokens, size)
+        try:
+            with anyio.CancelScope(shield=True):  # or nobody would know what to give back
+                is_paid, level = await self._chargers.call(call)
+        except Exception as error:
+            self._fault = error
+            self._work.set()
+        else:
+            ticket.quota = Quota(size, level, tokens if is_paid else None, is_shared=True)
 
     def beat(self) -> None:
         """Renews the permits, and swaps notes with the other processes. It blocks."""
@@ -155,6 +177,8 @@ class StoreLink:
         sharing = self._sharing
         if sharing.ended or sharing.started or sharing.newcomers or sharing.has_unasked_waiter:
             return True
+        if self._gate.quotas.refunds:
+            return True
         # A waiter that its tenant holds up must not keep the pool's next permit from others.
         if self._has_pool_place and sharing.wanted is None:
             return True
@@ -214,22 +238,34 @@ class StoreLink:
             and known.waiting
             and (sharing.wanted or known.held)
         }
+        self._class_places = {
+            name
+            for name in self._class_places
+            if lines.classes[name].waiting and (sharing.wanted or lines.classes[name].held)
+        }
         self._told_memory = self._memory_figures()
+        refunds, self._gate.quotas.refunds = self._gate.quotas.refunds, []
         return Change(
+            refunds=[(tenant, round(tokens), size) for tenant, tokens, size in refunds],
             release=self._entries(ticket for ticket in ended if ticket.lease is None),
             register=self._entries(t for t in started if t not in ended and t.lease is None),
             keep_pool_place=sharing.wanted is not None,
             keep_tenant_places=frozenset(self._tenant_places),
+            keep_class_places=frozenset(self._class_places),
             memory=self._memory_share(),
             ask=self._entries(asked),
             limits=self._limits(),
         )
 
     def _limits(self) -> PoolLimits:
-        rules, sharing = self._gate.rules, self._sharing
+        rules = self._gate.rules
         return PoolLimits(
-            rules.max_concurrent if sharing.shares_permits else None,
-            rules.token_budget if sharing.shares_tokens else None,
+            None if "max_concurrent" in rules.from_engine else rules.max_concurrent,
+            None if "token_budget" in rules.from_engine else rules.token_budget,
+            {
+                name: ClassLimits(each.max_concurrent, each.reserved)
+                for name, each in rules.classes.items()
+            },
         )
 
     def _apply(
@@ -241,11 +277,12 @@ class StoreLink:
         blockers: list[Blocker | None] = [None if v == "granted" else v for v in answer.verdicts]
         answers = list(zip(asked, blockers, strict=True))
         self._tenant_places.update(t.tenant for t, blocker in answers if blocker == "tenant")
-        kept = change.keep_pool_place or bool(change.keep_tenant_places)
+        self._class_places.update(t.request_class for t, blocker in answers if blocker == "class")
+        kept = change.keep_pool_place or bool(change.keep_tenant_places or change.keep_class_places)
         self._has_places = kept or any(blockers)
         self._has_pool_place &= change.keep_pool_place
         for ticket, blocker in answers:
-            if ticket.lease is None and blocker != "tenant":
+            if ticket.lease is None and blocker not in ("tenant", "class"):
                 self._has_pool_place = blocker is not None
         if change.memory is not None:  # as the store has it now
             granted = sum(c.memory or 0 for c, b in zip(change.ask, blockers, strict=True) if not b)
@@ -261,8 +298,9 @@ class StoreLink:
                 ticket.tenant,
                 ticket.claim.tokens,
                 self._claimed_memory(ticket),
-                permits=1 if ticket.lease is None else 0,
-                tenant_cap=self._gate.rules.tenant_max_concurrent,
+                permits=ticket.claim.permits,
+                request_class=ticket.request_class,
+                tenant_cap=self._gate.rules.of_tenant(ticket.tenant).max_concurrent,
             )
             for ticket in tickets
         ]
@@ -277,7 +315,7 @@ class StoreLink:
         memory = self._gate.memory
         if memory is None or memory.reading is None or not self.store.shares_memory:
             return 0, 0
-        # Where we cannot tell our growth from another worker's, we must not entry it as ours.
+        # Where we cannot tell our growth from another worker's, we must not claim it as ours.
         return memory.promised, memory.untaken if memory.reading.own_is_exact else memory.promised
 
     def _memory_share(self) -> MemoryShare | None:

@@ -104,6 +104,10 @@ class Log:
             if on_stderr and not self._sink.is_stderr:
                 tell_operator(message)
 
+    def warn_again(self, code: str, message: str) -> None:
+        """Each time, for what an operator has just done."""
+        self.emit("warning", {"code": code, "message": message, "error_type": None})
+
     def flush(self, timeout: float = FLUSH_SECONDS) -> bool:
         """Blocks until all is written, or for the timeout."""
         with self._changed:

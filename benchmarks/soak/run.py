@@ -48,6 +48,8 @@ def soak(seed, requests, faults=(), settle_seconds=10):
             eventually(has_settled, settle_seconds)
         arrivals, lines = server.arrivals(), server.lines()
         warnings = [line["code"] for line in server.lines("warning")]
+        # Every policy is given the same headers, whether or not it reads them.
+        warnings = [code for code in warnings if code != "setting_without_effect"]
 
     logged = Counter(line["request_id"] for line in lines)
     failures = {

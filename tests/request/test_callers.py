@@ -74,7 +74,8 @@ async def test_a_line_has_every_field_in_its_order(log):
         "time event request_id trace_id method path model stream tenant priority status outcome "
         "reason phase finish_reason prompt_tokens completion_tokens reasoning_tokens cached_tokens "
         "tokens_exact queue_ms ttft_ms total_ms overrun_ms queue_depth peak_in_flight waited_for "
-        "bytes_sent error_type"
+        "bytes_sent error_type tpot_ms within_target class preemptions response_id max_tokens "
+        "sequences client"
     )
     assert (line["trace_id"], line["tenant"], line["priority"]) == (trace, "192.0.2.1", 0)
     assert 0 <= line["ttft_ms"] <= line["total_ms"]

@@ -11,13 +11,20 @@ BOTH = (False, True)
 EVENTS = [
     *((name,) for name in ("body_read", "classified", "granted", "stream_began", "last_chunk")),
     *((name,) for name in ("last_chunk_sent", "cancelled", "linger_over", "work_stopped")),
-    *((name,) for name in ("server_returned", "shutting_down")),
+    *((name,) for name in ("server_returned", "shutting_down", "preempted")),
+    *(("dismissed", reason) for reason in ("cancelled", "run_timeout")),
     *(("refused", code) for code in (None, "queue_full")),
     *((name, value) for name in ("connection_closed", "returned") for value in BOTH),
     *(("client_lost", *given) for given in itertools.product(BOTH, (None, "slow_client"))),
     *(("output_dropped", *given) for given in itertools.product(BOTH, BOTH)),
 ]
-ONCE = (Action.LEAVE_GATE, Action.WRITE_LINE, Action.FORGET, Action.TELL_APP, Action.STOP_ENGINE)
+ONCE = (
+    Action.LEAVE_GATE,
+    Action.WRITE_LINE,
+    Action.FORGET,
+    Action.TELL_APP,
+    Action.ANSWER_FOR_THE_APP,
+)
 
 
 class World:
@@ -43,13 +50,22 @@ class World:
         actions = getattr(life, name)(*arguments)
         self.done |= {"stopped"} if name == "work_stopped" else set()
         self.done |= {"queued"} if life.state is State.QUEUED else set()
-        self.done -= {"queued"} if life.state is State.REFUSING else set()  # the gate let go of it
+        if (
+            name == "refused"
+            and life.state is State.REFUSING
+            and Action.LEAVE_GATE not in self.done
+        ):
+            self.done -= {"queued"}  # the gate has let go of it
         self.done |= {"ran"} if life.state is State.RUNNING else set()
         if ending[0] is not None or Action.WRITE_LINE in self.done:
             assert (life.outcome, life.reason) == ending, self.path
         assert not (had_left and life.client is Client.PRESENT), self.path
         for action in actions:
             self.do(action)
+        if Action.WAKE in actions and life.state is State.QUEUED:  # it starts over
+            assert "stopped" in self.done, self.path
+            assert life.client is Client.PRESENT, self.path
+            self.done = frozenset({"queued"})
 
     def do(self, action):
         life, done = self.life, self.done
@@ -62,7 +78,10 @@ class World:
         if action is Action.FORGET:
             assert Action.WRITE_LINE in done, self.path
             assert not is_working, self.path
-        if action is Action.CANCEL_AFTER_GRACE:
+        if action is Action.CANCEL_AFTER_GRACE and self.path[-1][0] not in (
+            "preempted",
+            "dismissed",
+        ):
             assert life.mode == "cancel", self.path
         if action is Action.TELL_APP:
             assert is_working, self.path
@@ -87,6 +106,8 @@ def test_from_any_state_it_ends_with_one_line_and_its_permit_back(mode):
     assert {world.life.state for world in worlds} == set(State)
     for world in worlds:
         ended = world.after("returned").after("work_stopped")
+        if ended.life.state is State.QUEUED:  # it was preempted
+            ended = ended.after("granted").after("returned").after("work_stopped")
         assert (ended.life.state, ended.life.work) == (State.DONE, Work.NONE), ended.path
         assert {Action.WRITE_LINE, Action.FORGET} <= ended.done, ended.path
         assert (Action.LEAVE_GATE in ended.done) == ("queued" in ended.done), ended.path
@@ -114,6 +135,9 @@ def played(events, mode="cancel"):
         ([("refused", None), *SENDS_LAST], "None None receiving"),
         ([("returned", True)], "failed exception receiving"),
         (RUNS, "failed truncated running"),
+        ([*RUNS[:2], ("dismissed", "cancelled")], "failed cancelled queued"),
+        ([*RUNS, ("dismissed", "run_timeout"), LEAVES], "failed run_timeout running"),
+        ([*RUNS, ("preempted",), ("returned", True), LEAVES], "disconnected None running"),
         ([*STREAMS, ("last_chunk",), LEAVES], "None None streaming"),
         ([*STREAMS, ("last_chunk",), ("client_lost", False)], "disconnected None streaming"),
         ([*STREAMS, ("client_lost", True, "slow_client")], "disconnected slow_client streaming"),

@@ -138,18 +138,25 @@ async def test_a_background_task_in_a_pool_does_not_keep_the_permit(log):
     await call
 
 
-def test_the_standard_library_is_untouched_until_a_request_could_be_cancelled():
+def test_the_limit_holds_for_threads_whichever_request_comes_first():
     program = """
-from concurrent.futures import ThreadPoolExecutor
-stock = ThreadPoolExecutor.submit
+import asyncio, threading
 from starlette.responses import Response
-from starlette.testclient import TestClient
 from asgi_admission import AdmissionMiddleware
-client = TestClient(AdmissionMiddleware(Response("ok")))
-client.post("/login")
-assert ThreadPoolExecutor.submit is stock
-client.post("/v1/completions")
-assert ThreadPoolExecutor.submit is not stock
+from tests.harness import Call
+
+async def app(scope, receive, send):
+    asyncio.get_running_loop().run_in_executor(None, may_return.wait)
+    await Response(status_code=504)(scope, receive, send)
+
+async def main():
+    gated = AdmissionMiddleware(app, max_concurrent=1, max_queue=0)
+    statuses = [(await Call(gated, path="/predict")).status for _ in range(2)]
+    may_return.set()
+    assert statuses == [504, 503]
+
+may_return = threading.Event()
+asyncio.run(main())
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -139,7 +139,7 @@ def test_overload_wastes_little(policy, declared, lengths, timeout):
 
 
 def test_a_plain_queue_wastes_most_of_it():
-    assert steady_load(2, False, even, 6)[0] < 0.3
+    assert steady_load(2, False, even, 6, handles_overload=False)[0] < 0.3
 
 
 @pytest.mark.parametrize(("lengths", "timeout"), [(even, 6), (long_tailed, 15)])

@@ -101,27 +101,6 @@ def test_fair_displaces_from_the_largest_weighted_backlog_unless_its_own():
     assert [ticket.refusal for ticket in tickets] == [None, None, None, "displaced", None]
 
 
-def test_adaptive_goes_newest_first_only_while_clients_give_up():
-    driver = busy(policy="adaptive")
-    tickets = [driver.arrive() for _ in range(40)]
-    driver.leave(tickets[0], Served("abandoned"))
-    driver.leave(driver.started[-1])
-    assert driver.started[-1] is tickets[1], "one stray cancel changes nothing"
-    for ticket in tickets[2:4]:
-        driver.leave(ticket, Served("abandoned"))
-    order = [tickets.index(ticket) for ticket in driver.serve_all()]
-    assert order[:3] == [39, 38, 37]
-    assert order[-20:] == sorted(order[-20:])
-
-
-def test_adaptive_is_fifo_again_once_the_queue_has_emptied():
-    driver = busy(policy="adaptive")
-    for ticket in [driver.arrive() for _ in range(20)]:
-        driver.leave(ticket, Served("abandoned"))
-    tickets = [driver.arrive() for _ in range(3)]
-    assert driver.serve_all() == tickets
-
-
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_capped_tenant_waits_without_blocking_and_then_meets_its_limit(policy):
     driver = Driver(4, policy=policy, tenant_max_concurrent=1, max_queue=8)

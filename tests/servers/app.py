@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount, Route
 
 from asgi_admission import AdmissionMiddleware, current_request
-from asgi_admission.cli.simulator import SimulatedEngine
+from asgi_admission.cli.simulator import H100, SimulatedEngine
 
 STEP_SECONDS = 0.01
 MAX_STEPS = 2000
@@ -98,7 +98,7 @@ async def pass_on(request, call_next):
 def gated(position=None, **settings):
     endpoints = (async_generator, sync_generator, blocking_generator, def_endpoint, thread)
     routes = [Route(f"/{e.__name__}", e, methods=["POST"]) for e in (*endpoints, echo_size, flood)]
-    routes.append(Mount("", SimulatedEngine(8, 0.005).app()))
+    routes.append(Mount("", SimulatedEngine(H100, seats=8)))
     ours = Middleware(AdmissionMiddleware, **{"max_concurrent": 1, **settings})
     base = Middleware(BaseHTTPMiddleware, dispatch=pass_on)
     layers = {None: [ours], "inside": [ours, base], "outside": [base, ours]}[position]

@@ -31,7 +31,6 @@ _FOR_REFUSALS = {
     "too_large": "These can never fit: have clients send less, or check HEADROOM.",
     "body_too_large": "If such bodies are expected, raise MAX_BODY.",
     "body_timeout": "Uploads went silent: look at the network, or raise BODY_TIMEOUT.",
-    "engine_unavailable": "The engine died or hung. Its own log says why.",
     "shared_unavailable": "Check the shared store. SHARED_FALLBACK=local serves without it.",
     "quota": "Slow those tenants down, or raise their tokens_per_minute.",
     "engine_unavailable": "The engine had died: its own log says why. A liveness probe on "

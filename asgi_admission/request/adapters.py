@@ -6,13 +6,11 @@ So it gets the same queue, limits, status and log line, from the same code.
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
-from ..process.concurrency import resolve, running_future
+from ..process.concurrency import running_future
 from .classify import Demand
 from .context import LiveRequest, current
 from .handler import Handler, Route

@@ -12,7 +12,7 @@ from starlette.routing import Router
 
 from .middleware import AdmissionMiddleware, first_started
 from .process.concurrency import COUNTS_CANCELS, call_on, in_background, running_loop
-from .request.calls import Call, Refused
+from .request.adapters import Call, Refused
 from .request.classify import BAD_DEMAND, Demand, checked
 from .request.context import AdmittedRequest, LiveRequest, current, holding
 from .request.work import Hold, current_holds

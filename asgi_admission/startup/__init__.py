@@ -1,0 +1,1 @@
+"""What is settled at start-up: the checked settings, the rules, and what is said of them."""

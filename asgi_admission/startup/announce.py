@@ -1,0 +1,180 @@
+"""The `started` line, and warnings about settings that will not do what they seem to."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from importlib import metadata
+
+from starlette.types import ASGIApp
+
+from ..config.routes import WELL_KNOWN_INFERENCE, Routes
+from ..config.shown import shown
+from ..config.warnings import without_effect
+from ..engines.link import EngineLink
+from ..process.workers import declared_workers, litserve_index
+from ..protocols.layers import routes_of
+from ..scheduler.rules import Rules
+from ..stores.opening import without_password
+from .checks import Configuration
+
+_SHAREABLE = ("max_concurrent", "token_budget", "tenant_max_concurrent")
+_NEED_A_READING = ("model", "kv_bytes_per_token", "request_memory", "consumers")
+_WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
+_SOUNDS_LIKE_INFERENCE = re.compile(
+    "predict|infer|generat|complet|chat|embed|classif|rerank|scor|transcri|translat|summar|detect"
+    "|segment|caption|speech|tts|ocr|txt2|img2|upscal|diffus|llm|invo[ck]|/ask|/run",
+    re.IGNORECASE,
+)
+_MOST_NAMED = 10
+
+
+def announce(
+    configuration: Configuration,
+    engine: EngineLink,
+    rules: Rules,
+    app: ASGIApp,
+    routes: tuple[str, ...],
+    drains: bool,
+) -> None:
+    settings, device, log = configuration.settings, configuration.device, configuration.log
+    in_force = shown(settings) | {
+        "max_concurrent": rules.max_concurrent,
+        "token_budget": rules.token_budget,
+        "routes": routes,
+        "drain_on_sigterm": drains,
+        "memory": device.name if device else "off",
+        "shared": settings.shared and without_password(settings.shared.get_secret_value()),
+    }
+    sources = {"max_concurrent": "default"} | configuration.origins
+    sources |= dict.fromkeys(rules.from_engine, "engine")
+    if not engine.is_generic and settings.routes is None:
+        sources["routes"] = "engine"
+    if rules.policy == "priority" != settings.policy:
+        in_force["policy"], sources["policy"] = "priority", "engine"
+    if drains != settings.drain_on_sigterm:
+        sources["drain_on_sigterm"] = "server"
+    scopes = {
+        name: "shared" if settings.shared and name not in rules.from_engine else "process"
+        for name in _SHAREABLE
+        if in_force[name] is not None
+    }
+    fields = {"version": _version(), "settings": in_force, "sources": sources, "limits": scopes}
+    message = _in_one_sentence(rules, engine, str(in_force["policy"]), routes, scopes)
+    log.emit("started", {"message": message, **fields, "engine": engine.describe()})
+    for code, message in _warnings(configuration, engine, rules, scopes):
+        log.warn(code, message)
+    mistakes = without_effect(settings, configuration.hooks.classify is not None)
+    for message in (*mistakes, *_about_routes(configuration, engine, app)):
+        log.warn("setting_without_effect", message, on_stderr=True)
+    if engine.is_generic and settings.routes is None:
+        for message in _gated_by_accident(configuration, app):
+            log.warn("routes_gated", message, on_stderr=True)
+
+
+def _in_one_sentence(
+    rules: Rules, engine: EngineLink, policy: str, routes: tuple[str, ...], scopes: dict[str, str]
+) -> str:
+    where = f"{len(routes)} routes" if len(routes) > 3 else ", ".join(routes)
+    where = "every POST route" if routes == ("POST /*",) else where
+    if rules.never_waits:
+        return f"Requests to {where} are logged, and never wait."
+    whose = f" for {engine.engine.name}" if "max_concurrent" in rules.from_engine else ""
+    whose += " in all workers together" if scopes["max_concurrent"] == "shared" else ""
+    parts = [
+        f"Up to {rules.max_concurrent} requests to {where} run at once{whose}",
+        f"up to {rules.max_queue} wait in {policy} order",
+        rules.handles_overload and "fewer run under overload",
+        rules.ttft_target and f"the first token is due in {rules.ttft_target:g} s",
+        rules.tpot_target and f"each token is due in {rules.tpot_target * 1000:g} ms",
+        rules.classes and f"the classes are {_some(list(rules.classes))}",
+    ]
+    return "; ".join(part for part in parts if isinstance(part, str)) + "."
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def _about_routes(configuration: Configuration, engine: EngineLink, app: ASGIApp) -> Iterator[str]:
+    """Only where all of the app's routes are known."""
+    served, is_all = routes_of(app)
+    for route in configuration.settings.routes or () if served and is_all else ():
+        if not any(_may_overlap(route, method, path) for method, path in served):
+            yield f"ADMISSION_ROUTES has {route!r}, which matches none of the app's routes."
+    if engine.own_keepalive and not configuration.settings.keepalive:
+        yield (
+            f"{engine.engine.name}'s keep-alives do not reach requests that wait here. "
+            f"Set ADMISSION_KEEPALIVE={engine.own_keepalive:g}."
+        )
+
+
+def _may_overlap(route: str, method: str, path: str) -> bool:
+    wanted_method, wanted = route.split()
+    if wanted_method != method and (wanted_method != "*" or method == "WS"):
+        return False
+    scope = {"method": method, "path": path}
+    if Routes([route]).match(scope):
+        return True
+    # The app's own path may have parameters, and the app may be mounted under a prefix.
+    pattern = ".*".join(map(re.escape, re.split(r"\{[^/]*\}", path.rstrip("/"))))
+    return bool(re.search(f"{pattern}$", wanted.rstrip("/"))) and bool(pattern)
+
+
+def _gated_by_accident(configuration: Configuration, app: ASGIApp) -> Iterator[str]:
+    exempt = Routes(configuration.settings.exempt_routes)
+    scopes = [{"method": method, "path": path} for method, path in routes_of(app)[0]]
+    inference: list[str] = []
+    others: list[str] = []
+    for scope in (each for each in scopes if each["method"] == "POST" and not exempt.match(each)):
+        is_inference = _WELL_KNOWN.match(scope) or _SOUNDS_LIKE_INFERENCE.search(scope["path"])
+        (inference if is_inference else others).append(scope["path"])
+    if inference and others:
+        yield (
+            f"Every POST route is gated, so these also wait behind the model: {_some(others)}. "
+            f"To leave them out, set ADMISSION_ROUTES='{','.join(inference)}'."
+        )
+    elif len(others) > 1:
+        yield (
+            f"Every POST route is gated, so all of these wait behind the model: {_some(others)}. "
+            "Name those that run it in ADMISSION_ROUTES, to leave the others out."
+        )
+
+
+def _warnings(
+    configuration: Configuration, engine: EngineLink, rules: Rules, scopes: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    settings, hooks = configuration.settings, configuration.hooks
+    workers = engine.capacity.api_processes if engine.capacity else declared_workers()
+    several = f"{workers} workers" if workers > 1 else litserve_index() and "LitServe's API servers"
+    if several and settings.shared is None and scopes.keys() - rules.from_engine:
+        yield (
+            "limits_not_shared",
+            f"Each of {several} has the whole limit. Set ADMISSION_SHARED to share it.",
+        )
+    unused = [name.upper() for name in _NEED_A_READING if getattr(settings, name) is not None]
+    unused += ["on_memory_pressure"] * (hooks.on_memory_pressure is not None)
+    if configuration.device is None and unused:
+        yield (
+            "memory_not_used",
+            f"MEMORY is off, so nothing is admitted or evicted by {', '.join(unused)}.",
+        )
+    elif configuration.device is not None and not engine.is_generic:
+        instead = f"a budget of {rules.token_budget} tokens" if rules.token_budget else "permits"
+        yield (
+            "memory_not_used",
+            f"{engine.engine.name} takes its GPU memory at the start, so requests are admitted "
+            f"by {instead}, not by free memory.",
+        )
+    elif (need := configuration.need) and not (need.fixed or need.cache or hooks.classify):
+        yield (
+            "memory_not_used",
+            "Only HEADROOM is kept free, since nothing says what a request needs. "
+            "Set MODEL, KV_BYTES_PER_TOKEN or REQUEST_MEMORY.",
+        )
+
+
+def _version() -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version("asgi-admission")
+    return None

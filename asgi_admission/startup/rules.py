@@ -1,0 +1,66 @@
+"""The rules in force: the settings, else what the engine says of itself."""
+
+import math
+from collections.abc import Collection
+from dataclasses import fields, replace
+
+from ..config.settings import Settings
+from ..engines.link import EngineLink
+from ..scheduler.rules import ClassRules, PolicyName, Rules, TenantRules
+
+_DEFAULT_PERMITS = 8
+_CLASS_FIELDS = {field.name for field in fields(ClassRules)}
+
+
+def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Rules:
+    capacity, from_engine = engine.capacity, {}
+    if capacity is not None and settings.max_concurrent is None:
+        from_engine["max_concurrent"] = capacity.permits
+    if capacity and capacity.cache_share and watches_memory and settings.token_budget is None:
+        from_engine["token_budget"] = capacity.cache_share
+    queue = capacity if engine.reads_queue else None
+    return Rules(
+        max_concurrent=from_engine.get(
+            "max_concurrent", settings.max_concurrent or _DEFAULT_PERMITS
+        ),
+        max_queue=settings.max_queue,
+        queue_timeout=settings.queue_timeout,
+        starvation_timeout=settings.starvation_timeout,
+        policy=_policy(settings, engine),
+        token_budget=from_engine.get("token_budget", settings.token_budget),
+        tenant_max_concurrent=settings.tenant_max_concurrent,
+        tenant_weights=settings.tenant_weights or {},
+        handles_overload=settings.overload == "auto",
+        ttft_target=settings.ttft_target,
+        tpot_target=settings.tpot_target,
+        classes={
+            name: ClassRules(**each.model_dump(include=_CLASS_FIELDS))
+            for name, each in settings.classes.items()
+        },
+        tenants={
+            name: TenantRules(each.weight, each.max_concurrent, each.tokens_per_minute)
+            for name, each in settings.tenants.items()
+        },
+        from_engine=frozenset(from_engine),
+        slack=capacity.slack if capacity and "max_concurrent" in from_engine else None,
+        engine_reserve=max(2, math.ceil(queue.share / 16)) if queue else None,
+        cache_tokens=queue.cache_share if queue else None,
+        never_waits=engine.must_not_wait,
+    )
+
+
+def _policy(settings: Settings, engine: EngineLink) -> PolicyName:
+    if "policy" in settings.model_fields_set:
+        return settings.policy
+    return "priority" if engine.orders_by_priority else "adaptive"
+
+
+def with_pauses(rules: Rules, paused: Collection[tuple[str, str]]) -> Rules:
+    """Each is `class` or `tenant`, and a name."""
+    classes, tenants = dict(rules.classes), dict(rules.tenants)
+    for kind, name in paused:
+        if kind == "class":
+            classes[name] = replace(classes.get(name, ClassRules()), max_concurrent=0)
+        else:
+            tenants[name] = replace(rules.of_tenant(name), max_concurrent=0)
+    return replace(rules, classes=classes, tenants=tenants)
