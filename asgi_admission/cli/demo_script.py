@@ -69,7 +69,7 @@ async def _run(listener: socket.socket, serve: bool) -> None:
         name: field.default for name, field in Settings.model_fields.items()
     }
     settings |= {"max_concurrent": 1, "max_queue": 1, "log": "logging"}
-    settings |= {"routes": _PATH, "tenant_max_concurrent": 1}
+    settings |= {"routes": _PATH, "tenants": {"default": {"max_concurrent": 2}}}
     app = AdmissionMiddleware(SimulatedEngine(seats=1), **settings)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     serving = asyncio.create_task(server.serve([listener]))

@@ -16,6 +16,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
+from ..config.routes import route_path
+
 CHAT = "/v1/chat/completions"
 CHARACTERS_A_TOKEN = 4
 _WORDS = ("The", "permit", "covers", "the", "work", "and", "not", "the", "headers.")
@@ -68,8 +70,8 @@ class SimulatedEngine:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await Router()(scope, receive, send)
-        if (scope["method"], scope["path"]) != ("POST", CHAT):
-            return await Response(status_code=200 if scope["path"] == "/health" else 404)(
+        if (scope["method"], route_path(scope)) != ("POST", CHAT):
+            return await Response(status_code=200 if route_path(scope) == "/health" else 404)(
                 scope, receive, send
             )
         try:
