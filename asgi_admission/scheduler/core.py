@@ -49,7 +49,7 @@ class Gate:
         self.queue = Queue(lines)
         self.permits = permits = Permits()
         self.tokens = TokenBudget(permits)
-        slowdown = Slowdown()
+        slowdown = Slowdown(lambda: max(self.rules.processes, sharing.processes if sharing else 1))
         self.overload = Overload(permits, lines, slowdown)
         self.pace = Pace(permits, lines, slowdown)
         self.quotas = Quotas()
@@ -275,7 +275,10 @@ class Gate:
         if now - oldest.arrived < self.rules.starvation_timeout:
             return None
         taken = sum(ticket.claim.permits for ticket in self._starved_running)
-        if taken and taken + oldest.claim.permits > _SHARE_FOR_THE_STARVED * self.limit(now)[0]:
+        whole, request_class = self.limit(now)[0], oldest.line.request_class
+        if request_class is first.line.request_class:  # then it is that class's order that suffers
+            whole = min(whole, request_class.running + 1)
+        if taken and taken + oldest.claim.permits > _SHARE_FOR_THE_STARVED * whole:
             return None
         oldest.is_starved = True
         return oldest

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 from collections import deque
 from collections.abc import Iterator
 
@@ -115,9 +114,10 @@ class Forecast:
         if ahead < cap:
             return 0
         # Those ahead may be unlike the rest of the queue. A few giants among them hold only their
-        # own permits, so it is the median that counts.
+        # own permits, so it is the median of the others that counts.
         sample = range(0, ahead, math.ceil(ahead / _SAMPLES))
-        usual = statistics.median_low(self._queued_seconds.get(order[place], 0) for place in sample)
+        seconds = sorted(self._queued_seconds.get(order[place], 0) for place in sample)
+        usual = seconds[len(seconds) * (ahead - cap) // (2 * ahead)]
         return ahead // cap * min(usual, self._mean_service())
 
     def _mean_service(self) -> float:
@@ -147,6 +147,7 @@ def _start_by(arrived: float, deadline: float, need: Span | None, overloaded: bo
 _REVIEW_STEP = 32
 _REVIEW_STEP_PAUSE = 0.005
 _REVIEW_PAUSE = 0.25
+_REVIEWS_A_SECOND = 200
 
 
 class Deadlines:
@@ -200,7 +201,8 @@ class Deadlines:
             self.new_evidence = False
         step = list(itertools.islice(self._waiters.after(self._reviewed_up_to), _REVIEW_STEP))
         self._reviewed_up_to = self._waiters.key_of(step[-1]) if len(step) == _REVIEW_STEP else ()
-        self._review_at = now + (_REVIEW_STEP_PAUSE if self._reviewed_up_to else _REVIEW_PAUSE)
+        pause = max(_REVIEW_PAUSE, len(self._waiters) / _REVIEWS_A_SECOND)
+        self._review_at = now + (_REVIEW_STEP_PAUSE if self._reviewed_up_to else pause)
         return step
 
     def _next_review(self) -> float:

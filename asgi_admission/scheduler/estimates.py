@@ -222,8 +222,7 @@ class RouteHistory:
         if served.ending != "completed":
             self._observe_abandoned(ticket, served, seconds, expected, now)
         elif expected is None or seconds > _SURPRISE * expected.quick:
-            self._surprises.clear()
-            self._observe_completed(ticket, served, seconds)
+            self._learn_from([*self._surprises, (ticket, served, seconds)])
         else:
             self._observe_surprise(ticket, served, seconds)
         if self._unsolved > len(self._runs) // 8:
@@ -243,8 +242,10 @@ class RouteHistory:
         lessons = self._surprises = [*self._surprises, (ticket, served, seconds)]
         if len(lessons) >= MIN_EVIDENCE:
             self._forget_times()
-        else:
-            lessons = lessons[-1:]
+            self._learn_from(lessons)
+
+    def _learn_from(self, lessons: list[tuple[Ticket, Served, float]]) -> None:
+        self._surprises = []
         for lesson in lessons:
             self._observe_completed(*lesson)
 

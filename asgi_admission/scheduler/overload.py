@@ -102,7 +102,7 @@ class Overload(Limit):
             # What is too much for one burst is turned away at once, and costs the others nothing.
             patience, waiters = ticket.deadline - ticket.arrived, ticket.line.request_class.waiters
             has_stood = waiters and now - waiters.by_arrival[0].arrived > _STALE * patience
-            if has_stood and now - self._arrived_at < _STALE * patience:
+            if (has_stood or self.is_losing) and now - self._arrived_at < _STALE * patience:
                 self._note(patience, now)
         elif (
             ticket.was_abandoned
@@ -129,7 +129,7 @@ class Overload(Limit):
                 patiences[len(patiences) // 2],
                 patiences[-1],
             )
-            self._review_at = now + min(max(self._usual_patience / 32, 0.1), 2)
+            self._review_at = now + min(max(self._usual_patience / 16, 0.25), 2)
             if self._is_allowed:
                 self.size = self._next_size(now)
         self._lines.rotate_classes(self.is_on)

@@ -45,6 +45,7 @@ class Rules:
     tpot_target: float | None = None
     classes: Mapping[str, ClassRules] = field(default_factory=dict)
     tenants: Mapping[str, TenantRules] = field(default_factory=dict)  # by lower-case name
+    processes: int = 1  # of this server, as far as is known
     from_engine: frozenset[str] = frozenset()  # by name. Such a limit is for this process alone
     # Where the limit comes from an engine: how many of the permits have no seat in its batch.
     slack: int | None = None

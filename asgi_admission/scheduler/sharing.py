@@ -34,7 +34,7 @@ class Sharing(Limit):
         self.started: list[Ticket] = []  # without the store's leave
         self.ended: list[Ticket] = []
         self._shares_memory = shares_memory
-        self._processes = 1
+        self.processes = 1  # of the pool, as last seen
 
     # As a limit
 
@@ -67,7 +67,7 @@ class Sharing(Limit):
         def share(total: Any, name: str = "") -> Any:
             if not total or name in rules.from_engine:
                 return total
-            return max(1, total // self._processes)
+            return max(1, total // self.processes)
 
         return replace(
             rules,
@@ -78,7 +78,7 @@ class Sharing(Limit):
                 name: replace(
                     each,
                     max_concurrent=share(each.max_concurrent),
-                    reserved=each.reserved // self._processes,
+                    reserved=each.reserved // self.processes,
                 )
                 for name, each in rules.classes.items()
             },
@@ -142,7 +142,7 @@ class Sharing(Limit):
         return self.gate.decide(now)
 
     def set_mode(self, mode: Mode, processes: int, now: float) -> list[Ticket]:
-        gate, self.mode, self._processes = self.gate, mode, processes
+        gate, self.mode, self.processes = self.gate, mode, processes
         gate.resize(gate.rules)
         if gate.memory is not None:
             gate.memory.promised_elsewhere = gate.memory.untaken_elsewhere = 0

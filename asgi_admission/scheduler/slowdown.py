@@ -8,13 +8,17 @@ The scale follows the last few requests, so that it shows a change of speed at o
 
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .ticket import Served, Ticket
 
 _KNEES = tuple(2.0**power for power in range(-1, 13))
-_LIKELY_KNEE = 16  # until the number running has varied
+# Until the number running has varied. A low guess corrects itself, since it makes that vary.
+_LIKELY_KNEE, _LIKELY_SHARE_OF_PEAK = 16, 1 / 6
+_NEW_SPEED = 0.25  # an error that the number running cannot explain
 _DOUBT = 0.02  # the share of the error that it takes to move the knee by a factor of e
+_DOUBT_AMONG_OTHERS = 0.3
 _STEADY = 0.15
 _SCALE_MEMORY = 24  # requests
 _KNEE_MEMORY = 0.999
@@ -28,8 +32,9 @@ class Run(NamedTuple):
 
 
 class Slowdown:
-    def __init__(self) -> None:
-        self.running = 0
+    def __init__(self, processes: Callable[[], int]) -> None:
+        self._processes = processes
+        self.running = self._peak = 0
         self._area = self._area_at = 0.0  # permits times seconds
         self._starts: dict[Ticket, tuple[float, int]] = {}  # to the area and the number then
         # Only noted, since most servers never ask.
@@ -43,6 +48,7 @@ class Slowdown:
     def started(self, ticket: Ticket, now: float) -> None:
         self._count(ticket.claim.permits, now)
         self._starts[ticket] = self._area, self.running
+        self._peak = max(self._peak, self.running)
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> Run:
         (area_then, at_start), at_end = self._starts.pop(ticket), self.running
@@ -85,10 +91,14 @@ class Slowdown:
                 self.counts_tokens, self._weight, self._usual_tokens = True, 0, run.tokens
             if run.tokens or not self.counts_tokens:
                 self._learn_from(run)
+        processes = self._processes()
+        # Where others feed the same engine, they take up what we give up, and hide its effect.
+        doubt = _DOUBT if processes == 1 else _DOUBT_AMONG_OTHERS
+        likely = min(_LIKELY_KNEE / processes, max(1, self._peak * _LIKELY_SHARE_OF_PEAK))
         self._best = min(
             range(len(_KNEES)),
             key=lambda i: (
-                math.log(self._errors[i] + 0.01) + _DOUBT * math.log(_KNEES[i] / _LIKELY_KNEE) ** 2
+                math.log(self._errors[i] + 0.01) + doubt * math.log(_KNEES[i] / likely) ** 2
             ),
         )
 
@@ -98,11 +108,19 @@ class Slowdown:
         trust = min(1, run.tokens / self._usual_tokens) if run.tokens else 0.1
         self._usual_tokens += ((run.tokens or 0) - self._usual_tokens) / 64
         is_first = not self._weight
+        seconds = run.seconds / (run.tokens or 1)
+        is_unexplained = abs(math.log(seconds / self.seconds_a_token(run.running))) > _NEW_SPEED
+        if (
+            run.tokens
+            and is_unexplained
+            and abs(run.running / (self._usual_running or 1) - 1) < _STEADY
+        ):
+            self._weight *= 1 - trust / 2  # or the lag would later be blamed on the knee
         self._weight = min(self._weight + trust, _SCALE_MEMORY)
         step = trust / self._weight
         self._usual_running += (run.running - self._usual_running) * step
         for i, knee in enumerate(_KNEES):
-            scale = math.log(run.seconds / (run.tokens or 1) / (run.running + knee))
+            scale = math.log(seconds / (run.running + knee))
             error = scale - self._scales[i]
             self._scales[i] += error * step
             if not is_first:

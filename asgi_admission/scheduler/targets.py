@@ -23,6 +23,7 @@ _ENGINE_WAIT = 0.5  # of the time to the first token; the rest is for the wait h
 _LOOK = 0.2
 # In tokens at the target's pace.
 _CREDIT = 1
+_HORIZON = 4
 _DEEPEST_DEBT = 20
 _ABSENT_AFTER = 10.0
 _MISSES_TO_BE_SURE = 3
@@ -63,6 +64,25 @@ class _Debt:
     steps: float
     seconds: float
     owed: float = 0
+    # Sums over the last few steps.
+    recent_steps: float = 0
+    recent_seconds: float = 0
+    recent_running: float = 0  # times seconds
+
+    def update(self, steps: float, seconds: float, pace: float, running: int) -> None:
+        more_steps, more_seconds = steps - self.steps, seconds - self.seconds
+        self.steps, self.seconds = steps, seconds
+        self.owed = min(self.owed + more_seconds - pace * more_steps, _DEEPEST_DEBT * pace)
+        kept = math.exp(-more_steps / _HORIZON)
+        self.recent_steps = self.recent_steps * kept + more_steps
+        self.recent_seconds = self.recent_seconds * kept + more_seconds
+        self.recent_running = self.recent_running * kept + more_seconds * running
+
+    def next_step(self, running: int) -> float:
+        """At worst, it is slower than the last ones by as much as more is running."""
+        if self.recent_steps < 1 or not self.recent_running:
+            return 0
+        return self.recent_seconds**2 / self.recent_steps * running / self.recent_running
 
 
 @dataclass(frozen=True)
@@ -71,6 +91,7 @@ class _Bounds:
 
     first_token: float = math.inf
     each_token: float = math.inf  # less its margin
+    spare: float = math.inf  # the same, for work that gives way to its own class too
 
 
 class Pace(Limit):
@@ -109,10 +130,12 @@ class Pace(Limit):
         if request_class.unused_reservation or (ticket.is_starved and not request_class.running):
             return True
         bounds = self._bounds_of(request_class, now)
-        if self._keeps_pace(bounds.each_token, now) and self._is_prompt(bounds.first_token, now):
+        # One that is late already must leave room for those who are not.
+        pace = bounds.spare if ticket.standing is Standing.LATE else bounds.each_token
+        if self._keeps_pace(pace, now) and self._is_prompt(bounds.first_token, now):
             return True
         self.held_back_at = now
-        self.look_at = now + _LOOK * min(bounds.each_token, bounds.first_token / 10)
+        self.look_at = now + _LOOK * min(pace, bounds.first_token / 10)
         return False
 
     def is_eased_by_preemption(self, waiter: Ticket) -> bool:
@@ -167,11 +190,13 @@ class Pace(Limit):
             return unread < pace and self._permits.taken < self._most_running_unwatched(pace)
         steps, seconds = self.progress.read(now)
         debt = self._debts.setdefault(pace, _Debt(steps, seconds))
-        owed = debt.owed + (seconds - debt.seconds) - pace * (steps - debt.steps)
+        debt.update(steps, seconds, pace, self._permits.taken)
+        # Without a look ahead, starts would swing between too many and none.
+        next_step = debt.next_step(self._permits.taken) or pace
+        coming = unread + _HORIZON * (next_step - pace)
         # Time that was saved long ago is of no use to the streams of today.
-        debt.owed = min(max(owed, -_CREDIT * pace - unread), _DEEPEST_DEBT * pace)
-        debt.steps, debt.seconds = steps, seconds
-        return debt.owed + unread <= 0
+        debt.owed = max(debt.owed, -_CREDIT * pace - max(coming, unread))
+        return debt.owed + coming <= 0
 
     def _most_running_unwatched(self, pace: float) -> float:
         """With no stream to show the pace, it is known only from requests that have ended."""
@@ -208,7 +233,7 @@ class Pace(Limit):
     def _bounds_of(self, request_class: RequestClass, now: float) -> _Bounds:
         if now >= self._bounds_until:
             self._bounds, self._bounds_until = {}, now + 0.5
-            in_use = {bounds.each_token for bounds in self._all_bounds(now)}
+            in_use = {p for each in self._all_bounds(now) for p in (each.each_token, each.spare)}
             self._debts = {pace: debt for pace, debt in self._debts.items() if pace in in_use}
         return self._bounds[request_class]
 
@@ -227,10 +252,12 @@ class Pace(Limit):
             running_below -= running
             # While less urgent work is what slows a class, to hold that class back would not help.
             own = math.inf if running_below > running else each_token * _OWN_PACE
-            bounds = _Bounds(min(above.first_token, first), min(above.each_token, own))
+            spare = min(above.spare, each_token * _SPARE_PACE)
+            late = min(above.spare, own * _SPARE_PACE / _OWN_PACE)
+            bounds = _Bounds(min(above.first_token, first), min(above.spare, own), late)
             self._bounds |= dict.fromkeys(equals, bounds)
             yield bounds
-            above = _Bounds(bounds.first_token, min(above.each_token, each_token * _SPARE_PACE))
+            above = _Bounds(bounds.first_token, spare, spare)
 
     def _is_present(self, each: RequestClass, now: float) -> bool:
         seen_at = self._seen_at.get(each, -math.inf)

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 
 from ..config.settings import Settings
 from ..engines.link import EngineLink
+from ..process.workers import declared_workers
 from ..scheduler.rules import ClassRules, PolicyName, Rules, TenantRules
 
 _DEFAULT_PERMITS = 8
@@ -41,6 +42,7 @@ def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Ru
             name: TenantRules(each.weight, each.max_concurrent, each.tokens_per_minute)
             for name, each in settings.tenants.items()
         },
+        processes=capacity.api_processes if capacity else declared_workers(),
         from_engine=frozenset(from_engine),
         slack=capacity.slack if capacity and "max_concurrent" in from_engine else None,
         engine_reserve=max(2, math.ceil(queue.share / 16)) if queue else None,

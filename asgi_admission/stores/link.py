@@ -129,7 +129,7 @@ class StoreLink:
                 self._fault = error
                 self._work.set()
                 return
-            self.processes = len(notes) + 1
+            self.processes = self._sharing.processes = len(notes) + 1
             with self._sparing_the_permits():
                 self.on_notes(notes)
 

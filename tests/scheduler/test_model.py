@@ -12,11 +12,24 @@ from asgi_admission.scheduler.core import Gate
 from asgi_admission.scheduler.limits import EngineQueue
 from asgi_admission.scheduler.memory import Memory, Reading
 from asgi_admission.scheduler.policies import POLICIES
-from asgi_admission.scheduler.rules import Rules
+from asgi_admission.scheduler.rules import ClassRules, Rules, TenantRules
 from asgi_admission.scheduler.sharing import Sharing
 from asgi_admission.scheduler.ticket import Served, Size, State, Ticket
 
 CARD = 10  # beside the model and the headroom
+CLASSES = st.dictionaries(
+    st.sampled_from(["default", "x", "y"]),
+    st.builds(
+        ClassRules,
+        priority=st.integers(0, 1),
+        reserved=st.sampled_from([0, 0, 1]),
+        max_concurrent=st.sampled_from([None, None, 0, 1, 2]),
+        preemptible=st.booleans(),
+        policy=st.sampled_from([None, "fair"]),
+        ttft_target=st.sampled_from([None, None, None, 1]),
+    ),
+)
+TENANTS = st.sampled_from([{}, {"b": TenantRules(2, 1)}, {"c": TenantRules(tokens_per_minute=99)}])
 COUNTS = st.none() | st.integers(0, 500)
 
 
@@ -25,6 +38,8 @@ class GateMachine(RuleBasedStateMachine):
         rules=st.builds(
             Rules,
             max_concurrent=st.integers(1, 4),
+            classes=st.just({}) | CLASSES,
+            tenants=TENANTS,
             engine_reserve=st.just(2),
             max_queue=st.integers(0, 6),
             queue_timeout=st.sampled_from([0, 5, 50]),
@@ -44,12 +59,19 @@ class GateMachine(RuleBasedStateMachine):
         self.gate = Gate(rules, self.memory, self.sharing)
         self.leases, self.in_store, self.stranger, self.processes = [], set(), 0, 1
         self.tickets, self.waiting, self.peaks = [], [], {}
-        self.engine_may_hold = False
+        self.engine_may_hold, self.preempted = False, []
+        self.is_plain = not (has_memory or is_shared or rules.classes)
         self.read_memory(0)
 
+    @property
+    def is_cut_off(self):
+        return self.sharing and self.sharing.mode == "local"
+
     def in_force(self, total):
-        is_cut_off = self.sharing and self.sharing.mode == "local"
-        return total and (max(1, total // self.processes) if is_cut_off else total)
+        return total and (max(1, total // self.processes) if self.is_cut_off else total)
+
+    def cap_of(self, group):
+        return math.inf if group.max_concurrent is None else self.in_force(group.max_concurrent)
 
     def check_start(self, ticket):
         rules, running = self.rules, [*self.peaks, ticket]
@@ -62,7 +84,13 @@ class GateMachine(RuleBasedStateMachine):
             return
         assert len(running) <= self.in_force(rules.max_concurrent)
         of_tenant = sum(each.tenant == ticket.tenant for each in running)
-        assert of_tenant <= (self.in_force(rules.tenant_max_concurrent) or math.inf)
+        assert of_tenant <= self.cap_of(rules.of_tenant(ticket.tenant))
+        of_class = Counter(each.request_class for each in running)
+        own = rules.of_class(ticket.request_class)
+        assert of_class[ticket.request_class] <= self.cap_of(own)
+        if of_class[ticket.request_class] > own.reserved and not self.is_cut_off:
+            unused = (max(0, each.reserved - of_class[n]) for n, each in rules.classes.items())
+            assert len(running) + sum(unused) <= rules.max_concurrent
         if rules.token_budget and self.peaks:
             assert sum(t.declared_tokens for t in running) <= self.in_force(rules.token_budget)
 
@@ -75,14 +103,16 @@ class GateMachine(RuleBasedStateMachine):
                 if ticket.lease:
                     self.leases.append(ticket)
                     continue
-                if self.rules.policy == "fifo" and not (self.memory or self.sharing):
+                if self.rules.policy == "fifo" and self.is_plain:
                     earlier = [t for t in self.waiting if t.number < ticket.number]
                     assert all(t.tenant != ticket.tenant for t in earlier)
                 self.peaks[ticket] = 0
                 self.peaks = {t: max(peak, len(self.peaks)) for t, peak in self.peaks.items()}
             else:
                 assert ticket.state is State.REFUSED
-                assert ticket.refusal != "deadline" or ticket.deadline < math.inf
+                assert (
+                    ticket.refusal != "deadline" or ticket.deadline < math.inf or not self.is_plain
+                )
                 assert 0 <= ticket.retry_after < math.inf
 
     @rule(
@@ -93,21 +123,22 @@ class GateMachine(RuleBasedStateMachine):
                 st.sampled_from([0, 10, 60, 500]),
                 st.sampled_from([math.inf, math.inf, 1, 10]),
                 st.sampled_from([1, 1, 4, 9, 11]),
+                st.sampled_from(["default", "x", "y"]),
             ),
             min_size=1,
             max_size=4,
         )
     )
     def arrive(self, arrivals):
-        for tenant, priority, tokens, timeout, need in arrivals:
+        for tenant, priority, tokens, timeout, need, name in arrivals:
             size = Size(text=5, prompts=1)
             ticket = Ticket("/", tenant, priority, size, tokens, finish_by=self.now + timeout)
-            ticket.declared_memory = need
-            idle = not (self.peaks or self.gate.draining or self.memory or self.sharing)
+            ticket.declared_memory, ticket.request_class, ticket.can_be_preempted = need, name, True
+            idle = self.is_plain and not (self.peaks or self.gate.draining)
             self.tickets.append(ticket)
             self.waiting.append(ticket)
             self.note(self.gate.arrive(ticket, self.now))
-            assert ticket.state is State.RUNNING or not idle
+            assert ticket.state is State.RUNNING or ticket.refusal == "quota" or not idle
 
     @precondition(lambda self: self.tickets)
     @rule(
@@ -133,7 +164,7 @@ class GateMachine(RuleBasedStateMachine):
             self.note(self.gate.tick(self.now))
             assert self.gate.next_tick() > self.now
         for ticket in [] if timer_is_late else self.waiting:
-            timeout = math.inf if ticket.lease else ticket.arrived + self.rules.queue_timeout
+            timeout = math.inf if ticket.lease else ticket.queued_at + self.rules.queue_timeout
             assert self.now < min(ticket.deadline, timeout) or ticket.state is State.ASKING
 
     @precondition(lambda self: self.memory)
@@ -151,8 +182,20 @@ class GateMachine(RuleBasedStateMachine):
             reading = Reading(CARD + 3, CARD + 1 - stranger, 2, True, strangers={7: stranger})
             self.note(self.gate.read_memory(reading, self.now, self.now))
 
-    @rule(permits=st.integers(1, 4), cap=st.sampled_from([None, 1, 2]))
-    def resize(self, permits, cap):
+    @rule()
+    def stop_the_preempted(self):
+        self.preempted += self.gate.preemption.take_orders()
+        while self.preempted:
+            if (ticket := self.preempted.pop()) in self.peaks:
+                assert ticket.preemptions < 2
+                del self.peaks[ticket]
+                self.waiting.append(ticket)
+                self.note(self.gate.requeue(ticket, self.now))
+
+    @rule(permits=st.integers(1, 4), cap=st.sampled_from([None, 1, 2]), classes=st.none() | CLASSES)
+    def resize(self, permits, cap, classes):
+        if classes is not None:
+            self.rules, self.is_plain = replace(self.rules, classes=classes), False
         self.rules = replace(self.rules, max_concurrent=permits, tenant_max_concurrent=cap)
         self.gate.resize(self.rules)
         self.note(self.gate.decide(self.now))
@@ -194,7 +237,11 @@ class GateMachine(RuleBasedStateMachine):
     def what_is_taken_is_what_runs(self):
         assert self.gate.permits.taken == len(self.peaks)
         assert self.gate.tokens.taken == sum(ticket.declared_tokens for ticket in self.peaks)
-        assert self.gate.queued == len(self.requests_in_queue) <= self.rules.max_queue
+        assert self.gate.queued == len(self.requests_in_queue)
+        assert sum(not t.preemptions for t in self.requests_in_queue) <= self.rules.max_queue
+        assert set(self.gate.lines.tenants) == {
+            t.tenant for t in (*self.peaks, *self.waiting) if not t.lease
+        }
         for ticket, peak in self.peaks.items():
             assert self.gate.permits.peak_since(ticket) == peak
         if self.memory:
@@ -204,13 +251,20 @@ class GateMachine(RuleBasedStateMachine):
     @invariant()
     def no_permit_is_idle_without_cause(self):
         running = Counter(ticket.tenant for ticket in self.peaks)
-        cap = self.in_force(self.rules.tenant_max_concurrent) or math.inf
+        of_class, rules = Counter(ticket.request_class for ticket in self.peaks), self.rules
         if self.sharing and self.sharing.mode == "store":
             return
         if self.memory and (self.stranger or self.leases or self.gate.queue.leases):
             return
-        if any(running[ticket.tenant] < cap for ticket in self.requests_in_queue):
+        if any(each.reserved for each in rules.classes.values()):
+            return
+        if any(
+            running[ticket.tenant] < self.cap_of(rules.of_tenant(ticket.tenant))
+            and of_class[ticket.request_class] < self.cap_of(rules.of_class(ticket.request_class))
+            for ticket in self.requests_in_queue
+        ):
             held_back = self.rules.token_budget or self.engine_may_hold or self.memory
+            held_back = held_back or self.gate.overload.size or self.gate.pace.is_in_use
             assert len(self.peaks) >= (1 if held_back else self.in_force(self.rules.max_concurrent))
 
 
