@@ -15,7 +15,7 @@ _MESSAGES = {
     "too_large": "The request needs more GPU memory than this server can ever have free.",
     "shared_unavailable": "The store that holds this server's limits cannot be reached.",
     "engine_unavailable": "The server's inference engine has stopped working.",
-    "deadline": "The request could not be served within the timeout that it declared.",
+    "deadline": "The request could not be served within its own timeout, or this server's target.",
     "displaced": "The request lost its place in a full queue.",
     "draining": "The server is draining, and takes no new requests.",
     "tenant_limit": "You have too many requests running and waiting.",

@@ -23,6 +23,7 @@ from .response import Response
 from .services import Services
 from .state import Lifecycle
 
+_NO_ROOM = ("queue_full", "queue_timeout", "deadline", "displaced", "insufficient_memory")
 _STALL_FIELDS = ("request_id", "method", "path", "model", "tenant")
 
 
@@ -282,7 +283,8 @@ class Account(Struct, eq=False):
             return all(met) if met else None
         # It never had a first token. That is a miss, unless it is its own doing.
         has_missed = rules.ttft_target and (record.total_ms or 0) > rules.ttft_target * 1000
-        return False if has_missed or record.status in (429, 503) else None
+        was_turned_away = record.outcome == "rejected" and record.reason in _NO_ROOM
+        return False if record.stream and (has_missed or was_turned_away) else None
 
     def _failure(self, facts: ReplyFacts) -> str | None:
         if self.response.status >= 400:

@@ -34,6 +34,7 @@ class Response(Struct, eq=False):
     last_chunk_at: float = 0
     chunks: int = 0  # after the first token
     _progress: Progress | None = None
+    _chunks_before_flow: int = 6  # past these, a stream whose tokens we cannot read flows too
     _reader: ReplyReader | None = None
     _body_bytes: int = 0
     _is_closed: bool = False
@@ -55,13 +56,18 @@ class Response(Struct, eq=False):
                 reader.feed(body)
             except Exception as error:
                 self._parser_failed(error)
-            if self.first_token_at is None:
-                if reader.has_first_token:
-                    self.first_token_at, self._progress = now, self._on_first_token()
-            elif self._progress is not None:
-                self.chunks += 1
-                self._progress.chunks += 1
-            self.last_chunk_at = now
+            if self.first_token_at is None and reader.has_first_token:
+                self.first_token_at = now
+        self.last_chunk_at = now
+        if self._progress is not None:
+            self.chunks += 1
+            self._progress.chunks += 1
+        elif self._chunks_before_flow:
+            self._chunks_before_flow = (
+                0 if self.first_token_at is not None else self._chunks_before_flow - 1
+            )
+            if not self._chunks_before_flow:
+                self._progress = self._on_first_token()
 
     def note(self, message: Message, is_last: bool, now: float) -> int:
         """Any message after the start. Returns the body bytes that it carries."""

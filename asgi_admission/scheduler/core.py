@@ -202,7 +202,7 @@ class Gate:
 
     def limit(self, now: float) -> tuple[int, str]:
         """How many may run now, and why no more."""
-        if now < self.pace.held_back_at + 2:
+        if now < self.pace.held_back_at + 2 and not self.overload.is_full:
             return max(1, self.permits.taken), "target"
         if self.overload.size is not None and self.overload.size < self.permits.size:
             return self.overload.size, "overload"

@@ -147,7 +147,7 @@ def _start_by(arrived: float, deadline: float, need: Span | None, overloaded: bo
 _REVIEW_STEP = 32
 _REVIEW_STEP_PAUSE = 0.005
 _REVIEW_PAUSE = 0.25
-_REVIEWS_A_SECOND = 200
+_REVIEWS_A_SECOND = 400
 
 
 class Deadlines:

@@ -44,7 +44,7 @@ class Overload(Limit):
         self.is_losing = False
         self.size: int | None = None
         self._permits, self._lines, self._slowdown = permits, lines, slowdown
-        self._losses, self._lost_at = 0.0, -math.inf
+        self._losses, self._lost_at, self._empty_at = 0.0, -math.inf, -math.inf
         self._gave_up_after: deque[float] = deque(maxlen=_WINDOW // 2)
         self._usual_patience = self._longest_patience = 0.0
         self._left_streams_after: deque[float] = deque(maxlen=8)
@@ -56,7 +56,12 @@ class Overload(Limit):
 
     @property
     def is_on(self) -> bool:
-        return self.is_losing and self._is_allowed
+        """Whether waiters are reordered. A queue that has emptied starts in order again."""
+        return self.is_losing and self._is_allowed and self._lost_at > self._empty_at
+
+    @property
+    def is_full(self) -> bool:
+        return self._permits.taken >= min(self.size or math.inf, self._permits.size)
 
     # As a limit
 
@@ -116,9 +121,11 @@ class Overload(Limit):
     # Who is worth starting
 
     def review(self, now: float) -> None:
-        """Before each pass."""
+        """Before each arrival and each pass."""
         if not self.is_losing:
             return
+        if not self._lines.open_by_turn and not self.is_full:
+            self._empty_at = now
         if self._losses < _CALM or now > self._lost_at + 2 * self._longest_patience + 1:
             self.is_losing, self._losses, self.size = False, 0, None
             self._gave_up_after.clear()

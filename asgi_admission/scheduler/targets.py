@@ -21,6 +21,7 @@ _OWN_PACE = 0.92  # a class that holds itself back loses what it leaves unused
 _SPARE_PACE = 0.84  # what less urgent work may take: one slow step must not cost a short reply
 _ENGINE_WAIT = 0.5  # of the time to the first token; the rest is for the wait here
 _LOOK = 0.2
+_LONGEST_SILENCE = 3
 # In tokens at the target's pace.
 _CREDIT = 1
 _HORIZON = 4
@@ -130,6 +131,7 @@ class Pace(Limit):
         if request_class.unused_reservation or (ticket.is_starved and not request_class.running):
             return True
         bounds = self._bounds_of(request_class, now)
+        self._give_up_on_silent_streams(bounds.first_token, now)
         # One that is late already must leave room for those who are not.
         pace = bounds.spare if ticket.standing is Standing.LATE else bounds.each_token
         if self._keeps_pace(pace, now) and self._is_prompt(bounds.first_token, now):
@@ -213,6 +215,12 @@ class Pace(Limit):
             if not self._prompts_seen or silent_for > 2 * _ENGINE_WAIT * target:
                 return False
         return self._seconds_to_read(self._unread_tokens(now)) <= _ENGINE_WAIT * target
+
+    def _give_up_on_silent_streams(self, target: float, now: float) -> None:
+        """One that hangs must not stop the service."""
+        longest = _LONGEST_SILENCE * (1 if math.isinf(target) else target)
+        while self._unanswered and now - (oldest := next(iter(self._unanswered))).started > longest:
+            del self._unanswered[oldest]
 
     def _seconds_to_read(self, prompt_tokens: float) -> float:
         return self._first_token.predict((prompt_tokens, 0))

@@ -62,7 +62,13 @@ def test_streams_with_a_timeout_for_the_whole_reply():
 
 
 def test_workers_that_share_an_engine_find_its_limit_between_them():
-    assert share(overloaded(gates=4, limit=10)) > 0.8
+    def delivered(gates):
+        engine = Engine(160 // gates, each=0.001, gates=gates)
+        engine.flow(28, 150, patience=10)
+        engine.run(150)
+        return engine.delivered(50, 150)
+
+    assert delivered(gates=4) > 0.93 * delivered(gates=1)
 
 
 def test_an_app_that_does_not_slow_down_keeps_its_permits():
@@ -116,6 +122,15 @@ def test_patient_waiters_keep_their_turn_beside_clients_that_leave(policy):
     engine.flow(0.7 * 4, 600, (50, 50), patience=10)
     engine.run(600)
     assert all(engine.work[ticket].ended_at for ticket in patient)
+
+
+def test_once_the_queue_has_emptied_the_next_one_is_in_arrival_order():
+    driver = Driver()
+    for _ in range(20):
+        driver.arrive(patience=5)
+    driver.advance(6)
+    tickets = [driver.arrive() for _ in range(4)]
+    assert driver.serve_all() == tickets[1:]
 
 
 def test_clients_that_leave_a_paused_class_are_no_overload():

@@ -4,6 +4,7 @@ import pytest
 
 from asgi_admission.scheduler.rules import ClassRules
 
+from .driver import Driver
 from .engine import Engine
 
 TARGETS = {"ttft_target": 1.0, "tpot_target": 0.1}
@@ -90,3 +91,11 @@ def test_a_less_urgent_class_has_no_targets_unless_it_names_them():
     rules = Engine(**TARGETS, classes=classes).gate.rules
     targets = [(rules.of_class(n).ttft_target, rules.of_class(n).tpot_target) for n in classes]
     assert targets == [(None, None), (5, None), (1, 0.1)]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_streams_that_hang_before_their_first_token_do_not_stop_the_others(name):
+    driver = Driver(8, **{name: 1})
+    tickets = [driver.arrive(streams=True) for _ in range(8)]
+    driver.advance(15)
+    assert driver.started == tickets
