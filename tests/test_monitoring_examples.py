@@ -1,0 +1,128 @@
+"""Prometheus's own evaluator runs the examples' queries, on the series that a real run exposes."""
+
+import asyncio
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from asgi_admission import AdmissionMiddleware, MemoryReading
+from tests.harness import Call, HeldApp, client_of
+from tests.processes import ROOT
+from tests.programs import needs_program
+
+EXAMPLES = ROOT / "examples" / "monitoring"
+RULES = EXAMPLES / "rules.yaml"
+GROWING, MINUTES = "0+60x20", 20
+
+
+@pytest.fixture(scope="module")
+def series(tmp_path_factory):
+    """A healthy server's, as if its one request came each minute."""
+    folder = tmp_path_factory.mktemp("run")
+
+    async def scrape():
+        gated = AdmissionMiddleware(
+            app := HeldApp(),
+            log=str(folder / "log"),
+            shared=(folder / "store").as_uri(),
+            memory_monitor=lambda: MemoryReading(total=8 << 30, free=4 << 30),
+            ttft_target="60s",
+            tenant_header="x-team",
+            tenants={"search": {"max_concurrent": 4}},
+        )
+        app.finish_all()
+        async with client_of(gated) as client:
+            await Call(gated, headers={"x-team": "search"})
+            return (await client.get("/admission/metrics")).text
+
+    found = {}
+    for family in text_string_to_metric_families(asyncio.run(scrape())):
+        for name, labels, value, *_ in family.samples:
+            labels = {**labels, "job": "vllm", "instance": "a"}
+            selector = name + "{" + ",".join(f'{k}="{v}"' for k, v in labels.items()) + "}"
+            step = 0 if family.type == "gauge" else value
+            found[selector] = f"{value:f}+{step:f}x{MINUTES}"
+    return found
+
+
+def changed(series, pattern, values):
+    matching = [selector for selector in series if re.search(pattern, selector)]
+    assert matching, pattern
+    return series | dict.fromkeys(matching, values)
+
+
+def case(series, expected):
+    """Each query, and the one number that it must give."""
+    return {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [
+            {"expr": query, "eval_time": f"{MINUTES}m", "exp_samples": [{"value": value}]}
+            for query, value in expected.items()
+        ],
+    }
+
+
+def evaluate(tmp_path, *cases):
+    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": cases}))
+    command = [needs_program("promtool"), "test", "rules", tmp_path / "test.yaml"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def firing(name=".+"):
+    return f'count(ALERTS{{alertstate="firing",alertname=~"{name}"}}) or vector(0)'
+
+
+def test_each_alert_fires_for_its_own_trouble_and_none_on_a_healthy_server(series, tmp_path):
+    no_quick_waits = changed(series, r'^admission_wait_seconds_bucket.*le="\d', "0x20")
+    troubles = {
+        "Wedged": changed(series, r"^admission_stalled\{", "1x20"),
+        "RefusingRequests": changed(series, r'^admission_requests_total.*"queue_full"', GROWING),
+        "GeneratingForNobody": changed(series, "^admission_abandoned_tokens", GROWING),
+        "LongWaits": no_quick_waits,
+        "MissingTargets": changed(series, "^admission_missed_target", GROWING),
+        "Overloaded": {k.replace('"max_concurrent"', '"overload"'): v for k, v in series.items()},
+        "LimitsNotShared": changed(series, "^admission_shared_available", "0x20"),
+        "LosingLogLines": changed(series, "^admission_dropped_log_lines", GROWING),
+    }
+    (group,) = yaml.safe_load(RULES.read_text())["groups"]
+    assert [rule["alert"] for rule in group["rules"]] == list(troubles)
+    cases = (case(each, {firing(name): 1, firing(): 1}) for name, each in troubles.items())
+    evaluate(tmp_path, case(series, {firing(): 0}), *cases)
+
+
+def test_each_query_of_the_dashboard_draws_something(series, tmp_path):
+    dashboard = (EXAMPLES / "dashboard.json").read_text()
+    for variable, value in {"$job": "vllm", "$instance": ".*", "$__rate_interval": "5m"}.items():
+        dashboard = dashboard.replace(variable, value)
+    exposed = {selector.partition("{")[0] for selector in series}
+    assert set(re.findall(r"admission_\w+", dashboard)) <= exposed
+    expected = {}
+    for target in (each for panel in json.loads(dashboard)["panels"] for each in panel["targets"]):
+        legend = "".join(re.findall(r"{{(\w+)}}", target["legendFormat"]))
+        drawn = f"({target['expr']}) >= 0"  # not NaN
+        labelled = f"({drawn}) unless on ({legend}) vector(0)" if legend else drawn
+        expected[f"count({labelled}) > bool 0"] = 1
+    refusing = changed(series, r'^admission_requests_total.*"queue_full"', GROWING)
+    evaluate(tmp_path, case(refusing, expected))
+
+
+def test_the_autoscaler_and_the_manual_ask_for_enough_replicas(series, tmp_path):
+    scaler = yaml.safe_load((EXAMPLES / "keda.yaml").read_text())["spec"]
+    deployment = yaml.safe_load((ROOT / "examples/vllm/deployment.yaml").read_text())
+    assert scaler["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+    manual = re.findall(r"```promql\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.S)
+    queries = [scaler["triggers"][0]["metadata"]["query"], *manual]
+    busy = changed(changed(series, "^admission_in_flight", "8x20"), "^admission_queued", "24x20")
+    lowered = changed(busy, "^admission_limit", "4x20")
+    evaluate(
+        tmp_path,
+        case(series, dict.fromkeys(queries, 0)),
+        case(busy, dict.fromkeys(queries, 5)),
+        case(lowered, dict.fromkeys(queries, 10)),
+    )
