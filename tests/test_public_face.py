@@ -232,7 +232,7 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
         metrics = (await client.get("/admission/metrics")).text
         answers = {
             "GET /ready": 200,
-            "GET /live": 503,
+            "GET /live": 200,  # a plain reply that is just long
             "POST /pause?class=default": 200,
             "DELETE /pause?class=default": 200,
             "DELETE /requests/none": 404,
