@@ -84,11 +84,20 @@ class RealEngine(ServerProcess):
         )
 
     def gauges(self):
-        """Running and waiting requests, as the engine itself counts them."""
+        """Running and waiting requests, as the engine reports them: with our waiters."""
         if self.name == "sglang":
             load = self.client.get("/v1/loads").json()["loads"][0]
             return load["num_running_reqs"], load["num_waiting_reqs"]
         return self.metric("num_requests_running"), self.metric("num_requests_waiting")
+
+    def own_queue(self):
+        """Those that wait in the engine itself. A waiter that moves meanwhile is left out."""
+        before, (_, waiting), after = self._waiters(), self.gauges(), self._waiters()
+        return waiting - max(before, after)
+
+    def _waiters(self):
+        page = self.client.get("/metrics", follow_redirects=True).text
+        return sum(map(float, re.findall(r"^admission_queued\S* (\S+)$", page, re.MULTILINE)))
 
     def metric(self, name):
         text = self.client.get("/metrics").text

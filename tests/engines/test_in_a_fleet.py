@@ -47,7 +47,8 @@ def bare_reports(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running_engine(tmp_path_factory):
-    with real_engine(tmp_path_factory.mktemp(NAME)) as engine:
+    # Whole crowds leave here, which would pass for overload and change the next test's order.
+    with real_engine(tmp_path_factory.mktemp(NAME), overload="off") as engine:
         eventually(lambda: len(engine.lines("started")) == PROCESSES, 300)
         yield engine
 

@@ -211,13 +211,14 @@ def test_with_the_kv_cache_full_requests_wait_with_us_and_the_batch_stays_busy(e
     seen = []
     with ThreadPoolExecutor(8) as pool:
         results = [pool.submit(long_request, number) for number in range(8)]
+        eventually(lambda: sum(engine.gauges()) >= 7, 60)  # from here on, our queue only shrinks
         while not all(result.done() for result in results):
-            seen.append(engine.gauges())
+            seen.append(engine.own_queue())
             time.sleep(0.25)
     lines = [result.result() for result in results]
     assert {line["outcome"] for line in lines} == {"completed"}
     assert "engine" in {line["waited_for"] for line in lines}
-    assert 1 <= max(waiting for _, waiting in seen) <= 3 * engine.processes
+    assert 1 <= max(seen) <= 3 * engine.processes
 
 
 def test_control_routes_answer_while_requests_wait(engine):
