@@ -172,6 +172,7 @@ def test_after_an_operators_sleep_requests_wait_here_until_it_is_woken(engine):
     eventually(lambda: engine.gauges() == (0, 6))
     time.sleep(7)  # longer than an evicted engine would sleep
     assert engine.client.get("/is_sleeping").json()["is_sleeping"]
+    assert engine.client.get("/admission/live").is_success
     assert engine.client.post("/wake_up").is_success
     for number, client in enumerate(clients):
         client.read_until(b"[DONE]").leave()
@@ -207,6 +208,7 @@ def test_a_scheduler_that_hangs_has_its_waiters_refused_until_it_goes_on(engine)
             time.sleep(1)  # for its last outputs, which would pass for an answer
             assert engine.client.get("/health").status_code == 503
             assert clients[-1].status() == 503
+            assert engine.client.get("/admission/live").status_code == 503
         finally:
             scheduler.resume()
     assert engine.line(f"hung-{BATCH + WAITING - 1}")["reason"] == "engine_unavailable"

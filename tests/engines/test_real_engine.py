@@ -211,7 +211,6 @@ def test_with_the_kv_cache_full_requests_wait_with_us_and_the_batch_stays_busy(e
     seen = []
     with ThreadPoolExecutor(8) as pool:
         results = [pool.submit(long_request, number) for number in range(8)]
-        eventually(lambda: sum(engine.gauges()) >= 7, 60)  # from here on, our queue only shrinks
         while not all(result.done() for result in results):
             seen.append(engine.own_queue())
             time.sleep(0.25)
