@@ -204,7 +204,7 @@ class Pace(Limit):
         """With no stream to show the pace, it is known only from requests that have ended."""
         self._slowdown.learn()
         if not self._slowdown.counts_tokens:
-            return 2 if self._unanswered else math.inf
+            return 0 if len(self._unanswered) >= 2 else math.inf
         return self._slowdown.most_running_for(pace)
 
     def _is_prompt(self, target: float, now: float) -> bool:
