@@ -92,7 +92,9 @@ def _lines(settings: Settings, sources: Sources) -> Iterator[str]:
 
 
 def _line(name: str, value: Any, origin: str) -> str:
-    if value is None:
+    if (name, origin) == ("policy", "default"):  # written out, `fifo` would be strict
+        text = "(fifo until overloaded)"
+    elif value is None:
         text = "(from the engine, if any)" if name in ("max_concurrent", "routes") else "(unset)"
     elif isinstance(value, float):
         text = f"{value:.12g}" + "s" * (name != "weight")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..config import units
 from ..config.settings import Settings
-from ..gpu.device import DeviceError, Sample, open_device
+from ..gpu.device import DeviceError, Sample, format_size, open_device
 from ..gpu.model_config import ModelError
 from ..gpu.need import KvCache, Need
 from ..process.concurrency import in_background
@@ -210,12 +210,7 @@ def _eviction_section(
 
 
 def _size(value: int | None) -> str:
-    """In MiB, as nvidia-smi has it."""
-    if value is None:
-        return UNKNOWN
-    if 0 < value < 2**20:
-        return f"{value:,} bytes"
-    return f"{value / 2**20:,.{1 if value % 2**20 and value < 100 * 2**20 else 0}f} MiB"
+    return UNKNOWN if value is None else format_size(value)
 
 
 def _process_name(pid: int) -> str:

@@ -8,8 +8,6 @@ from ..scheduler.rules import PolicyName
 from . import units
 from .keys import HOW_TO_DIGEST
 
-DEFAULT = "default"  # the class of a request that matches no other; the table for unlisted tenants
-
 choice = BeforeValidator(units.choice)
 whole = BeforeValidator(units.whole_number)
 size = BeforeValidator(units.size)

@@ -9,10 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from ..scheduler.rules import PolicyName
+from ..scheduler.rules import DEFAULT, PolicyName
 from . import units
 from .fields import (
-    DEFAULT,
     DURATION,
     POLICIES,
     ROUTES,

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ..scheduler.rules import DEFAULT
 from .classes import Classifier
-from .fields import DEFAULT, ClassSettings
+from .fields import ClassSettings
 from .keys import HOW_TO_DIGEST, is_digest_or_address, looks_like_key
 from .settings import PREFIX, Settings
 

@@ -109,7 +109,7 @@ class NvmlInBackground:
 
 def format_size(size: int) -> str:
     """In MiB, as `nvidia-smi` shows it."""
-    if size < 2**20:
-        return f"{size:,} B"
+    if 0 < size < 2**20:
+        return f"{size:,} bytes"
     decimals = 1 if size % 2**20 and size < 100 * 2**20 else 0
     return f"{size / 2**20:,.{decimals}f} MiB"

@@ -6,7 +6,7 @@ from typing import Literal
 
 # `adaptive` is the default order: by arrival, but in favour of those who can still be served.
 PolicyName = Literal["fifo", "shortest_first", "priority", "fair", "adaptive"]
-DEFAULT = "default"
+DEFAULT = "default"  # the class of a request that matches no other; the table for unlisted tenants
 
 
 @dataclass(frozen=True)

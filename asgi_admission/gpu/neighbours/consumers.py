@@ -110,18 +110,13 @@ class Consumer(BaseModel, frozen=True):
 _KEYS = {key: field for key, field in Consumer.model_fields.items() if key != "name"}
 
 
-def load_consumers(
-    path: str | os.PathLike[str] | Mapping[str, object], *, is_config: bool = False
-) -> tuple[Consumer, ...]:
-    """With `is_config`, the file is also `CONFIG`, so its other keys are no mistake."""
+def load_consumers(path: str | os.PathLike[str] | Mapping[str, object]) -> tuple[Consumer, ...]:
     if isinstance(path, Mapping):  # the setting holds the tables themselves
         return read_consumers(path)
     try:
         document = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
         entries: list[tuple[str, object]] = []
         for written, table in document.items():
-            if is_config and not (units.folded(written) == "consumers" and isinstance(table, dict)):
-                continue
             _known_key(written, ("consumers",))
             if not isinstance(table, dict):
                 raise ConsumersError(_NOT_A_TABLE)

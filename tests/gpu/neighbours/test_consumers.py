@@ -148,12 +148,11 @@ def test_a_table_is_read_as_a_file_is():
         read_consumers({"ollama": ollama, "twin": ollama})
 
 
-def test_only_a_file_that_is_also_the_config_may_have_other_keys(tmp_path):
+def test_a_key_that_belongs_elsewhere_or_is_misspelt_is_named(tmp_path):
     path = tmp_path / "admission.toml"
     path.write_text(f'policy = "fair"\n[classes.batch]\npriority = 10\n{FILE}')
-    assert load_consumers(path, is_config=True) == CONSUMERS
     with pytest.raises(ConsumersError, match="unknown key 'policy'"):
         load_consumers(path)
     path.write_text(FILE.replace("unload =", "unlaod ="))
     with pytest.raises(ConsumersError, match="unknown key 'unlaod'"):
-        load_consumers(path, is_config=True)
+        load_consumers(path)
