@@ -183,3 +183,86 @@ def test_an_abandoned_apps_last_chunk_frees_the_permit_though_it_has_not_returne
 
 def test_a_task_that_is_left_behind_sends_nothing_once_the_server_has_returned():
     assert played([*STREAMS, ("returned",), ("server_returned",)]).life.client is Client.GONE
+
+
+QUEUES, RETURNS, STOPS, LINGERED = RUNS[:2], ("returned",), ("work_stopped",), ("linger_over",)
+OPERATOR, TOO_LONG, PREEMPT = (
+    ("dismissed", "cancelled"),
+    ("dismissed", "run_timeout"),
+    ("preempted",),
+)
+LOST, LOST_SATISFIED = ("client_lost", False), ("client_lost", True)
+STOP = "STOP_ENGINE TELL_APP CANCEL_AFTER_GRACE HANG_UP"
+LINE = "WRITE_LINE FORGET"
+HOLDS = [*STREAMS, *SENDS_LAST, LINGERED]
+OVERRUNS = [*STREAMS, LEAVES, RETURNS]
+
+
+# The last event's result: the state, the client, and then the actions in order.
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        ([LOST_SATISFIED], f"DONE GONE NOTE_DEPARTURE {LINE} HANG_UP"),
+        ([RUNS[0], LEAVES], f"DONE GONE NOTE_DEPARTURE STOP_CLASSIFYING {LINE} HANG_UP"),
+        ([*QUEUES, LEAVES_SATISFIED], f"DONE GONE NOTE_DEPARTURE LEAVE_GATE {LINE} HANG_UP"),
+        ([("refused", "draining")], "REFUSING PRESENT"),
+        ([("refused", "draining"), SENDS_LAST[0]], "FINISHING PRESENT END_RESPONSE"),
+        ([("refused", "draining"), LEAVES], "REFUSING GONE NOTE_DEPARTURE HANG_UP"),
+        ([*RUNS, ("refused", "deadline")], "RUNNING PRESENT"),
+        ([*STREAMS, LEAVES], f"STOPPING GONE NOTE_DEPARTURE {STOP}"),
+        ([*STREAMS, LEAVES, LEAVES], "STOPPING GONE"),
+        ([*STREAMS, LEAVES_SATISFIED], "STREAMING SATISFIED NOTE_DEPARTURE HANG_UP"),
+        ([*STREAMS, LEAVES_SATISFIED, LOST], "STREAMING SATISFIED"),
+        (
+            [*STREAMS, LEAVES_SATISFIED, ("output_dropped", False, False)],
+            "STOPPING GONE STOP_ENGINE TELL_APP CANCEL_AFTER_GRACE",
+        ),
+        (
+            [*STREAMS, LEAVES_SATISFIED, SENDS_LAST[0], ("output_dropped", False, False)],
+            "FINISHING SATISFIED",
+        ),
+        ([*STREAMS, LEAVES_SATISFIED, RETURNS], "LINGERING SATISFIED END_RESPONSE STOP_LINGERING"),
+        ([*STREAMS, ("output_dropped", False, True)], "STREAMING PRESENT"),
+        ([*STREAMS, ("cancelled",)], f"STOPPING GONE {STOP} CANCEL_NOW"),
+        ([*STREAMS, SENDS_LAST[1]], "STREAMING PRESENT"),
+        ([*STREAMS, *SENDS_LAST], "LINGERING PRESENT START_LINGER"),
+        ([*STREAMS, *SENDS_LAST, LEAVES], "LINGERING PRESENT"),
+        ([*STREAMS, *SENDS_LAST, SENDS_LAST[0]], "LINGERING PRESENT"),
+        ([*STREAMS, *SENDS_LAST, STOPS], "LINGERING PRESENT LEAVE_GATE"),
+        ([*STREAMS, STOPS], "STREAMING PRESENT"),
+        ([*STREAMS, ("server_returned",)], "STREAMING PRESENT HANG_UP"),
+        (HOLDS, "HOLDING PRESENT WRITE_LINE"),
+        ([*HOLDS, LOST], "HOLDING PRESENT"),
+        ([*HOLDS, RETURNS], "HOLDING PRESENT"),
+        ([*HOLDS, TOO_LONG], "HOLDING PRESENT END_HOLDS"),
+        ([*HOLDS, ("server_returned",)], "HOLDING GONE HANG_UP"),
+        ([*HOLDS, STOPS], "DONE PRESENT LEAVE_GATE FORGET"),
+        ([*HOLDS, STOPS, OPERATOR], "DONE PRESENT"),
+        ([*HOLDS, STOPS, RETURNS], "DONE PRESENT"),
+        ([*HOLDS, STOPS, ("server_returned",)], "DONE GONE HANG_UP"),
+        ([*OVERRUNS, STOPS], f"DONE GONE LEAVE_GATE {LINE}"),
+        ([*OVERRUNS, RETURNS], "OVERRUNNING GONE END_RESPONSE STOP_LINGERING"),
+        ([*OVERRUNS, ("shutting_down",)], "HOLDING GONE WRITE_LINE"),
+        ([*RUNS, PREEMPT], f"PREEMPTING PRESENT {STOP}"),
+        ([*STREAMS, PREEMPT], "STREAMING PRESENT"),
+        ([*RUNS, LEAVES_SATISFIED, PREEMPT], "RUNNING SATISFIED"),
+        ([*RUNS, PREEMPT, STOPS], "PREEMPTING PRESENT"),
+        ([*RUNS, PREEMPT, LEAVES_SATISFIED], "STOPPING GONE NOTE_DEPARTURE WAKE HANG_UP"),
+        ([*RUNS, PREEMPT, RETURNS], "PREEMPTED PRESENT END_RESPONSE"),
+        ([*RUNS, PREEMPT, RETURNS, LEAVES], "OVERRUNNING GONE NOTE_DEPARTURE WAKE HANG_UP"),
+        ([*RUNS, PREEMPT, RETURNS, STOPS], "QUEUED PRESENT WAKE"),
+        ([*RUNS, PREEMPT, OPERATOR], "STOPPING PRESENT ANSWER_FOR_THE_APP WAKE END_HOLDS"),
+        ([RUNS[0], OPERATOR], "REFUSING PRESENT STOP_CLASSIFYING"),
+        ([*QUEUES, OPERATOR], "REFUSING PRESENT LEAVE_GATE"),
+        ([*QUEUES, TOO_LONG], "QUEUED PRESENT"),
+        ([*RUNS, OPERATOR], f"STOPPING PRESENT {STOP} ANSWER_FOR_THE_APP END_HOLDS"),
+        ([*STREAMS, LEAVES_SATISFIED, TOO_LONG], f"STOPPING SATISFIED {STOP} END_HOLDS"),
+        ([*STREAMS, LEAVES, TOO_LONG], "STOPPING GONE STOP_ENGINE CANCEL_AFTER_GRACE END_HOLDS"),
+        ([*RUNS, OPERATOR, RETURNS, ("server_returned",)], "OVERRUNNING GONE HANG_UP"),
+    ],
+)
+def test_what_an_event_does(events, expected):
+    *earlier, (name, *arguments) = events
+    life = played(earlier).life
+    actions = getattr(life, name)(*arguments)
+    assert " ".join(each.name for each in (life.state, life.client, *actions)) == expected
