@@ -200,7 +200,7 @@ class Lifecycle:
 
     def dismissed(self, reason: str) -> Actions:
         """By an operator, or for having run for too long."""
-        if self.state in (State.CLASSIFYING, State.QUEUED) and reason == "cancelled":
+        if self.state in _BEFORE_THE_APP and reason == "cancelled":
             action = Action.LEAVE_GATE if self.state is State.QUEUED else Action.STOP_CLASSIFYING
             self.state = State.REFUSING
             self._end_as("failed", reason)
