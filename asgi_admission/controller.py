@@ -110,6 +110,10 @@ class Controller:
             for ticket in decided:
                 if decision := self._decisions.pop(ticket, None):
                     resolve(decision)
+        if self._on_preempt:
+            for ticket in decided:
+                if ticket.state is State.REFUSED:  # it will never `leave`
+                    self._on_preempt.pop(ticket, None)
         for ticket in self.gate.preemption.take_orders():
             if preempt := self._on_preempt.get(ticket):
                 preempt()

@@ -145,7 +145,8 @@ class Handler:
         services, ticket = self._services, self._account.ticket
         rules = services.settings.classes.get(ticket.request_class)
         may_yield = bool(rules and rules.preemptible and self._account.is_http)
-        self._receiver.keeps_body = may_yield and ticket.preemptions < MAX_PREEMPTIONS
+        preemptions = ticket.preemptions + ticket.is_running  # the gate has yet to count this one
+        self._receiver.keeps_body = may_yield and preemptions < MAX_PREEMPTIONS
         on_preempt = self._preempt_soon if self._receiver.keeps_body else None
         if decision := services.controller.enter(ticket, on_preempt):
             self._receiver.watch(self._connection_closed)
