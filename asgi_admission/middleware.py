@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -114,6 +115,7 @@ class AdmissionMiddleware:
             # Only now has the app's own start-up made its engine.
             if message["type"] == "lifespan.startup.complete":
                 await self.started(scope)
+                starting_up.pop(self, None)
             elif message["type"].startswith("lifespan.shutdown.") and (runtime := self._runtime):
                 self._runtime = self._starting = None
                 _started.pop(self, None)
@@ -125,7 +127,11 @@ class AdmissionMiddleware:
             await receive()
             await send({"type": "lifespan.startup.failed", "message": f"asgi-admission: {error}"})
             raise SettingsError(str(error))
-        await self.app(scope, receive, watching_send)
+        starting_up[self] = scope, asyncio.get_running_loop()
+        try:
+            await self.app(scope, receive, watching_send)
+        finally:
+            starting_up.pop(self, None)
 
     async def _check_device(self, patience: float) -> None:
         if isinstance(configuration := self._configuration, Configuration):
@@ -173,6 +179,11 @@ class AdmissionMiddleware:
 
 
 _started: weakref.WeakKeyDictionary[AdmissionMiddleware, None] = weakref.WeakKeyDictionary()
+# Those whose app is in its own start-up, where it may already call `admit()`.
+starting_up: dict[AdmissionMiddleware, tuple[Scope, asyncio.AbstractEventLoop]] = {}
+if hasattr(os, "register_at_fork"):  # a child has none of a gate's threads
+    os.register_at_fork(after_in_child=_started.clear)
+    os.register_at_fork(after_in_child=starting_up.clear)
 
 
 def first_started() -> Runtime | None:
