@@ -1,6 +1,7 @@
 """`admit()`: a permit for work that has no request of its own."""
 
 import asyncio
+import atexit
 import concurrent.futures
 import functools
 import os
@@ -10,13 +11,15 @@ from typing import Any
 
 from starlette.routing import Router
 
-from .middleware import AdmissionMiddleware, first_started
+from .middleware import AdmissionMiddleware, first_started, starting_up
 from .process.concurrency import COUNTS_CANCELS, call_on, in_background, running_loop
 from .request.adapters import Call, Refused
 from .request.classify import BAD_DEMAND, Demand, checked
 from .request.context import AdmittedRequest, LiveRequest, current, holding
 from .request.work import Hold, current_holds
+from .runtime import Runtime
 
+_BLOCKED_LOOP_SECONDS = 1
 _lock = threading.Lock()
 
 
@@ -38,6 +41,9 @@ class _Admission:
         except BaseException as error:
             call.leave(error)
             raise
+        if request.is_told:  # between its grant and now
+            call.leave(None)
+            raise Refused(call.stopped_for or "cancelled")
         self._task = asyncio.current_task()
         request.on_disconnect(lambda: call_on(loop, self._interrupt))
         return self._enter(request)
@@ -115,14 +121,30 @@ def admit(demand: Demand | None = None, *, name: str = "call") -> _Admission:
 
 async def _serve(call: Call) -> None:
     try:
-        if (runtime := first_started()) is None:
-            with _lock:
-                own = _own_middleware(os.getpid())
-            runtime = await own.started({})
+        runtime = first_started() or await _start_a_gate()
     except Exception as error:
         call.admitted.set_exception(error)
     else:
         await call.serve(runtime.services)
+
+
+async def _start_a_gate() -> Runtime:
+    for middleware, (scope, loop) in list(starting_up.items()):
+        # On the server's loop, since only that can hear SIGTERM; unless it is waiting for us.
+        start = asyncio.run_coroutine_threadsafe(middleware.started(scope), loop)
+        await asyncio.wait([asyncio.wrap_future(start)], timeout=_BLOCKED_LOOP_SECONDS)
+        return await middleware.started(scope)
+    with _lock:
+        own = _own_middleware(os.getpid())
+    runtime = await own.started({})
+    _leave_at_exit(runtime, os.getpid())
+    return runtime
+
+
+@functools.cache
+def _leave_at_exit(runtime: Runtime, pid: int) -> None:
+    """Or the store would count this process, and maybe its last permit, until they expire."""
+    atexit.register(lambda: pid == os.getpid() and runtime.leave_store())
 
 
 @functools.cache

@@ -103,8 +103,7 @@ class Runtime:
             self.services.settings,
             self.controller,
         )
-        if self._engine.is_generic and settings.on_disconnect != "release":
-            watch_thread_pools()
+        self._watch_threads(settings)
         self._engine.on_reading = lambda queue: controller.step(
             functools.partial(controller.gate.read_engine, queue)
         )
@@ -130,8 +129,20 @@ class Runtime:
         self.stop_threads()
         with anyio.CancelScope(shield=True):
             if self._link is not None:
-                await off_the_loop("leave", self._link.wait_until_left)
+                await off_the_loop("leave", self.leave_store)
             await self.flush_log()
+
+    def leave_store(self) -> None:
+        """It blocks."""
+        if self._link is not None:
+            self._link.stop()
+            self._link.wait_until_left()
+
+    def _watch_threads(self, settings: Settings) -> None:
+        # `release` is about clients that leave. A request that we stop keeps its permit even so.
+        stops = settings.run_timeout or any(each.preemptible for each in settings.classes.values())
+        if self._engine.is_generic and (stops or settings.on_disconnect != "release"):
+            watch_thread_pools()
 
     async def flush_log(self) -> None:
         for request in list(self.services.live.requests):
@@ -154,6 +165,7 @@ class Runtime:
         if changed:
             settings = reload.with_live_changes(services.settings, read)
             classifier = Classifier(settings)
+            self._watch_threads(settings)
             with self.controller.lock:
                 services.settings, services.classifier = settings, classifier
                 services.charge = self._charge_for(settings)
