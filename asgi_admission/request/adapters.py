@@ -19,7 +19,6 @@ from .services import Services
 _NO_BODY = {"type": "http.request"}
 _DISCONNECT = {"type": "http.disconnect"}
 _TRY_AGAIN_LATER = 1013
-_CLEAN_CLOSES = (1000, 1001, 1005)
 
 
 class Refused(Exception):
@@ -128,7 +127,8 @@ class Socket:
         if self._is_closed:  # the app has said goodbye first
             self._wake_app()
             await asyncio.Event().wait()
-        if self._is_accepted and message.get("code", 1005) in _CLEAN_CLOSES:
+        # Its code says nothing: uvicorn gives a lost connection 1005, hypercorn a goodbye 1006.
+        if self._is_accepted:
             self._handler.take_leaving_for_success()
         return _DISCONNECT
 
@@ -165,7 +165,7 @@ class Socket:
         message = (
             self._goodbye if self._goodbye and self._inbox.empty() else await self._inbox.get()
         )
-        if message is self._goodbye:
+        if message["type"] == "websocket.disconnect":
             request.has_heard = True
         return message
 
