@@ -143,7 +143,9 @@ class Commands:
         cancels = {command for note in notes for command in note.cancels}
         for cancel in () if self._cancelled is None else cancels - self._cancelled:
             self._cancel(cancel)
-        self._cancelled = cancels
+        # Also those of a worker that is out of sight for now, as after an outage.
+        oldest = time.time() - 2 * _COMMAND_SECONDS
+        self._cancelled = cancels | {each for each in self._cancelled or () if each.at > oldest}
         for lease_id, command in sorted(commands, key=lambda each: each[1].at):
             if self._leases is None or (lease_id, command.at) in self._obeyed:
                 continue

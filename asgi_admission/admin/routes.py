@@ -174,11 +174,11 @@ class Admin:
         return _json({"cancelled": count}, 202 if is_passed_on else 200)
 
     def _named(self, request: Request, *kinds: str) -> tuple[str, str]:
-        given = request.query_params.multi_items()
+        given = [(kind, name.strip()) for kind, name in request.query_params.multi_items()]
         if len(given) != 1 or given[0][0] not in kinds or not 0 < len(given[0][1]) <= MAX_TEXT:
             wanted = " or ".join(f"?{kind}=NAME" for kind in kinds)
             raise _Problem(400, "bad_request", f"It takes {wanted}, once.")
-        kind, name = given[0][0], given[0][1].strip().lower()
+        kind, name = given[0][0], given[0][1].lower()
         return kind, self._status.services.classifier.tenant_of(name) if kind == "tenant" else name
 
     async def _take_lease(self, request: Request) -> Response:

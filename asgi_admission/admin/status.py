@@ -16,7 +16,7 @@ import msgspec
 
 from ..gpu.reclaim import Evictor, describe_neighbours
 from ..gpu.watch import Watch
-from ..process.concurrency import in_background
+from ..process.concurrency import in_background, off_the_loop
 from ..process.workers import Identity
 from ..request.services import Services
 from ..scheduler.rules import DEFAULT
@@ -27,6 +27,7 @@ from .leases import Leases
 
 MAX_ROWS = 500
 _MAX_SHARED_ROWS = 100
+_MAX_QUOTAS_READ = 100
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Status:
         for encoded in census.reports:
             with contextlib.suppress(msgspec.DecodeError):  # a later release's
                 reports.append(msgspec.json.decode(encoded, type=Report))
+        if with_details and any(report.tokens_left for report in reports):
+            await off_the_loop("quotas", lambda: self._read_quotas(reports))
         inner_permits, inner_tokens = (
             pool.in_flight - own.in_flight,
             pool.tokens - own.tokens_in_flight,
@@ -88,9 +91,16 @@ class Status:
         with services.controller.lock:
             oldest = gate.queue.oldest()
             in_flight, queued, tokens = gate.permits.taken, gate.queued, gate.tokens.taken
-            limit, listed = gate.limit(now), services.settings.tenants
+            limit, listed = gate.limit(now), gate.rules.tenants
             classes = _in_use(gate.lines.classes.values())
-            tenants = _in_use(each for each in gate.lines.tenants.values() if each.name in listed)
+            present = gate.lines.tenants.values()
+            tenants = _in_use(each for each in present if each.name.lower() in listed)
+        tokens_left = {
+            name: int(level)
+            for name, own in (listed.items() if rows else ())
+            if (size := own.tokens_per_minute)
+            and (level := gate.quotas.level(name, size, now)) < size
+        }
         # Those that run come first, since a long queue must not hide a wedged request.
         running = [request for request in live if request.is_running]
         waiting = (request for request in live if not request.is_running)
@@ -115,6 +125,7 @@ class Status:
             classes=classes,
             tenants=tenants,
             limit=limit,
+            tokens_left=tokens_left,
             leases=self.leases.rows() if self.leases else [],
         )
 
@@ -201,7 +212,8 @@ class Status:
 
     def _classes(self, reports: list[Report]) -> dict[str, Any]:
         rules, classes = self.services.controller.gate.rules, {}
-        for name in dict.fromkeys((DEFAULT, *rules.classes)):
+        in_use = (name for each in reports for name in each.classes)  # if no longer listed
+        for name in dict.fromkeys((DEFAULT, *rules.classes, *in_use)):
             ended = [totals for each in reports if (totals := each.totals.classes.get(name))]
             within = sum(totals.within_target for totals in ended)
             judged = within + sum(totals.missed_target for totals in ended)
@@ -215,13 +227,13 @@ class Status:
         return classes
 
     def _tenants(self, reports: list[Report]) -> dict[str, Any]:
-        gate, now = self.services.controller.gate, self.services.now()
+        gate = self.services.controller.gate
         return {
             name: {
                 **_running_and_waiting(each.tenants.get(name) for each in reports),
                 "paused": own.max_concurrent == 0,
                 "tokens_left": own.tokens_per_minute
-                and int(gate.quotas.level(name, own.tokens_per_minute, now)),
+                and min(each.tokens_left.get(name, own.tokens_per_minute) for each in reports),
             }
             for name, own in gate.rules.tenants.items()
             if name != DEFAULT
@@ -257,6 +269,18 @@ class Status:
             return await wrap_future(self._counting)
         return None
 
+    def _read_quotas(self, reports: list[Report]) -> None:
+        """A worker knows a quota only as of its own last request, and the store as of anybody's."""
+        assert self.link is not None
+        rules, levels = self.services.controller.gate.rules, {}
+        names = dict.fromkeys(name for report in reports for name in report.tokens_left)
+        with contextlib.suppress(Exception):  # the link reports a store that is down
+            for name in itertools.islice(names, _MAX_QUOTAS_READ):
+                if size := rules.of_tenant(name).tokens_per_minute:
+                    levels[name] = int(self.link.store.charge(name, 0, size)[1])
+        for report in reports:
+            report.tokens_left |= levels
+
     def _report_to_share(self) -> bytes | None:
         rows = _MAX_SHARED_ROWS if self.services.settings.admin_token else 0
         encoded = as_json(self.report(rows))
@@ -268,9 +292,12 @@ class Status:
 
 
 def _in_use(groups: Iterable[Any]) -> dict[str, tuple[int, int]]:
-    return {
-        each.name: (each.running, each.waiting) for each in groups if each.running or each.waiting
-    }
+    counts: dict[str, tuple[int, int]] = {}
+    for each in groups:
+        if each.running or each.waiting:
+            running, waiting = counts.get(name := each.name.lower(), (0, 0))
+            counts[name] = running + each.running, waiting + each.waiting
+    return counts
 
 
 def _running_and_waiting(counts: Iterable[tuple[int, int] | None]) -> dict[str, int]:

@@ -166,3 +166,4 @@ class Report(Struct, kw_only=True):
     classes: dict[str, tuple[int, int]] = {}
     tenants: dict[str, tuple[int, int]] = {}
     limit: tuple[int, str] | None = None
+    tokens_left: dict[str, int] = {}  # of the quotas that are not full, as this worker knows them
