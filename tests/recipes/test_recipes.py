@@ -4,17 +4,22 @@ A new recipe that streams `generate()` on /v1/chat/completions needs only its he
 and its packages in install.sh. Any other needs a test of its own, and its heading in `OTHERS`.
 """
 
+import json
 import subprocess
 
+import httpx
 import pytest
+from wsproto.events import TextMessage
 
 from tests.processes import ROOT, eventually
+from tests.request.test_websockets import Talker
 
 from .page import RECIPES, Served, installed
 
 FIRST = "Put it in front of your server"
 STREAMS = ["FastAPI", "Starlette", "Litestar", "Django", "Quart", "Flask", "LitServe"]
 OTHERS = [FIRST, "transformers serve", "llama-cpp-python"]
+OTHERS += ["Gradio", "A job behind a 202", "A WebSocket"]
 
 
 def test_each_recipe_is_run():
@@ -111,3 +116,49 @@ def test_litestars_own_list_of_middleware_gets_a_warning(frameworks, tmp_path):
     code = recipe.code + "app = Litestar([chat], middleware=[AdmissionMiddleware])"
     with Served(recipe._replace(code=code), tmp_path, frameworks) as server:
         assert server.output.count("app = AdmissionMiddleware(Litestar(...))") == 1
+
+
+def job(name):
+    return {"user": name, "max_tokens": 6}
+
+
+def assert_ran_one_at_a_time(server, method, names):
+    lines = eventually(lambda: len(found := server.lines()) == len(names) and found)
+    assert {(each["method"], each["outcome"]) for each in lines} == {(method, "completed")}
+    assert any(each["waited_for"] for each in lines)
+    assert (server.overlaps(), {len(server.steps(name)) for name in names}) == ([], {6})
+
+
+def test_gradio(frameworks, tmp_path):
+    with Served(RECIPES["Gradio"], tmp_path, frameworks) as server:
+        url, options = server.url + "/demo/gradio_api/call/chat", {"trust_env": False}
+        events = [httpx.post(url, json={"data": [job(name)]}, **options).json() for name in "abcd"]
+        for event in events:
+            assert "[DONE]" in httpx.get(f"{url}/{event['event_id']}", timeout=60, **options).text
+        assert_ran_one_at_a_time(server, "CALL", "abcd")
+
+
+def test_a_job(frameworks, tmp_path):
+    with Served(RECIPES["A job behind a 202"], tmp_path, frameworks) as server:
+        url = server.url + "/jobs"
+        answers = [httpx.post(url, json=job(name), trust_env=False) for name in "abcd"]
+        assert {answer.status_code for answer in answers} == {202}
+        assert_ran_one_at_a_time(server, "CALL", "abcd")
+        assert "[DONE]" in httpx.get(f"{url}/{answers[0].json()}", trust_env=False).json()["result"]
+
+
+@pytest.mark.parametrize(("path", "method"), [("/live", "WS"), ("/turns", "CALL")])
+def test_a_websocket(frameworks, tmp_path, path, method):
+    with Served(RECIPES["A WebSocket"], tmp_path, frameworks) as server:
+        first = Talker(server, path).accepted()
+        second = Talker(server, path)
+        first.send(TextMessage(json.dumps(job("a"))))
+        if path == "/turns":
+            second.accepted().send(TextMessage(json.dumps(job("b"))))
+        for talker in (first, second):
+            if talker is second and path == "/live":
+                second.accepted().send(TextMessage(json.dumps(job("b"))))
+            while "[DONE]" not in talker.next().data:
+                pass
+            talker.close()
+        assert_ran_one_at_a_time(server, method, "ab")
