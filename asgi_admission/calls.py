@@ -144,7 +144,7 @@ async def _start_a_gate() -> Runtime:
 @functools.cache
 def _leave_at_exit(runtime: Runtime, pid: int) -> None:
     """Or the store would count this process, and maybe its last permit, until they expire."""
-    atexit.register(lambda: pid == os.getpid() and runtime.leave_store())
+    atexit.register(lambda: runtime.leave_store() if pid == os.getpid() else None)
 
 
 @functools.cache
