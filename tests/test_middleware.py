@@ -1,6 +1,7 @@
 """Which requests are gated, and how the middleware starts and stops."""
 
 import asyncio
+import gc
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from asgi_admission import AdmissionMiddleware, current_request
+from tests.processes import eventually
 
 from .harness import CHAT, Call, HeldApp, client_of, turns
 
@@ -193,3 +195,22 @@ def test_litestars_middleware_for_each_route_gets_one_warning(capfd):
     for _ in range(2):
         AdmissionMiddleware(app=innermost())
     assert capfd.readouterr().err.count("app = AdmissionMiddleware(Litestar(...))") == 1
+
+
+@pytest.mark.parametrize("feature", ["none", "shared", "config", "classify"])
+def test_apps_that_get_no_lifespan_leave_no_threads(log, tmp_path, feature):
+    (tmp_path / "admission.toml").write_text("max_queue = 5")
+    settings = {
+        "none": {},
+        "shared": {"shared": (tmp_path / "pool").as_uri()},
+        "config": {"config": str(tmp_path / "admission.toml")},
+        "classify": {"classify": lambda scope, body: None},
+    }[feature]
+    before = set(threading.enumerate())
+    for _ in range(3):
+        app = Starlette(routes=[Mount("", Response())])
+        app.add_middleware(AdmissionMiddleware, **settings)
+        assert TestClient(app).post("/").status_code == 200
+    del app
+    gc.collect()
+    eventually(lambda: not set(threading.enumerate()) - before, 10)

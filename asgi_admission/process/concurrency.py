@@ -134,7 +134,7 @@ class Workers:
         """The timeout counts from when a thread takes it up."""
         if len(self._hung) >= self._MOST_HUNG:
             raise TimeoutError
-        begun, ended = running_future(), running_future()
+        begun, ended, loop = running_future(), running_future(), asyncio.get_running_loop()
         with self._lock:
             if is_queued := self.is_busy:
                 self._pending[ended] = begun, work
@@ -145,14 +145,19 @@ class Workers:
         try:
             await asyncio.wrap_future(begun)
             await asyncio.wait([asyncio.wrap_future(ended)], timeout=timeout)
-        finally:
-            self._give_up_on(ended, may_hang=timeout is not None)
+        except BaseException:
+            with self._lock:
+                has_begun = self._pending.pop(ended, None) is None
+            if has_begun and timeout is not None:  # its caller has left, which is no sign of a hang
+                loop.call_later(timeout, self._give_up_on, ended)
+            raise
+        self._give_up_on(ended)
         outcome: Callable[[], T] = ended.result(0)  # or it raises TimeoutError
         return outcome()
 
-    def _give_up_on(self, ended: Future[Any], may_hang: bool) -> None:
+    def _give_up_on(self, ended: Future[Any]) -> None:
         with self._lock:
-            if self._pending.pop(ended, None) or ended.done() or not may_hang:
+            if ended.done():
                 return
             self._hung.add(ended)
         if successor := self._take_next():

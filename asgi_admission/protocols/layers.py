@@ -1,17 +1,22 @@
 """The app's other middleware, borrowed to answer a request that never reaches the app."""
 
+import asyncio
 import copy
+import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import Match, Route, Router, WebSocketRoute
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope
 
 Wrapper = Callable[[ASGIApp], ASGIApp]
 _MAX_DEPTH = 64
+NO_RESPONSE = "No response returned."  # what BaseHTTPMiddleware raises
 
 
 def inner_layer(app: Any, is_wanted: Callable[[type], bool]) -> Wrapper | None:
@@ -69,6 +74,43 @@ def is_behind_base_http(scope: Scope, receive: Receive) -> bool:
     )
 
 
+def chain_of_base_http(task: asyncio.Task[Any]) -> list[Any]:
+    """The task, and the one that each BaseHTTPMiddleware within it has started for its app."""
+    for frame in _frames_of(task):
+        if frame.f_code is BaseHTTPMiddleware.__call__.__code__:
+            # anyio has no public list of a group's tasks. Without one, the chain ends here.
+            group = frame.f_locals.get("task_group")
+            members = getattr(group, "_tasks", None)
+            members = members or getattr(getattr(group, "cancel_scope", None), "_tasks", ())
+            for child in members:
+                if child.get_name().endswith("call_next.<locals>.coro") and child is not task:
+                    return [task, *chain_of_base_http(child)]
+    return [task]
+
+
+def generator_behind_base_http(task: asyncio.Task[Any]) -> Any:
+    """That of a streaming response, whose sends go to that middleware and not to us."""
+    *callers, endpoint = chain_of_base_http(task)
+    return next(filter(None, map(generator_of, _frames_of(endpoint))), None) if callers else None
+
+
+def generator_of(frame: FrameType) -> Any:
+    generator = getattr(frame.f_locals.get("self"), "body_iterator", None)
+    return generator if inspect.isasyncgen(generator) else None
+
+
+def is_parked(generator: Any) -> bool:
+    """At a `yield`."""
+    return bool(generator and generator.ag_frame and not generator.ag_running)
+
+
+def _frames_of(task: asyncio.Task[Any]) -> Iterator[FrameType]:
+    awaited: Any = task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None):
+        yield frame
+        awaited = awaited.cr_await
+
+
 def _copier(layer: Any) -> Wrapper:
     def around(inner: ASGIApp) -> ASGIApp:
         twin = copy.copy(layer)
@@ -79,14 +121,16 @@ def _copier(layer: Any) -> Wrapper:
     return around
 
 
-def routes_of(app: Any, prefix: str = "") -> tuple[list[tuple[str, str]], bool]:
-    """The methods and paths of a Starlette or FastAPI app, and whether those are all."""
+def routes_of(app: Any, prefix: str = "") -> list[tuple[str, str]]:
+    """The methods and paths that it serves. An app that does not say serves `* /{path}`."""
     *_, router = layers_of(app)
+    if isinstance(router, StaticFiles):
+        return [("GET", prefix + "/{path}")]
     if not isinstance(router, Router):
-        return [], False
+        return [("*", prefix + "/{path}")]
     # FastAPI keeps included routers nested, and has a function that unfolds them.
     unfold = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-    found, is_all = [], True
+    found = []
     for each in unfold(router.routes):
         route = getattr(each, "original_route", each)
         path = prefix + (getattr(each, "path", None) or getattr(route, "path", ""))
@@ -95,6 +139,5 @@ def routes_of(app: Any, prefix: str = "") -> tuple[list[tuple[str, str]], bool]:
         elif isinstance(route, Route):
             found += [(method, path) for method in sorted(route.methods or ("GET", "POST"))]
         else:
-            inner, is_all_of_it = routes_of(getattr(route, "app", None), path)
-            found, is_all = found + inner, is_all and is_all_of_it
-    return found, is_all
+            found += routes_of(getattr(route, "app", None), path)
+    return found

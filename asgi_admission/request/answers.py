@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,6 +37,15 @@ class Answers:
     _on_close: Callable[[], None]
     retry_after: float | None = None
     _keepalive: asyncio.Task[None] | None = None
+    _events: "_AsEvents | None" = None
+
+    @property
+    def has_only_kept_alive(self) -> bool:
+        return self._events is not None and not self._events.has_output
+
+    def keep_scope(self) -> None:
+        """As it is before routers change it, to find the way to a mounted app's CORS later."""
+        self._scope = dict(self._scope)
 
     async def refuse(self, code: str) -> None:
         await self.send(await self._messages(code))
@@ -49,6 +59,9 @@ class Answers:
                 messages[0]["headers"] = [*messages[0]["headers"], (b"connection", b"close")]
             # To read would only invite an upload that has not begun.
             if receiver.heard_at is not None or not self._account.caller.waits_to_upload():
+                if "granian.asgi" in sys.modules:  # it closes once the declared length has gone
+                    headers = messages[0]["headers"]
+                    messages[0]["headers"] = [h for h in headers if h[0] != b"content-length"]
                 for message in messages:
                     await send({**message, "more_body": True} if "body" in message else message)
                 await receiver.discard_body(self._on_close)
@@ -60,7 +73,7 @@ class Answers:
         """Past the app's muted `send`. A response that has begun can only be broken off, unless it
         is a stream of events."""
         start, end = await self._messages(code)
-        if not self.sender.has_begun:
+        if not self.sender.has_begun or self.has_only_kept_alive:
             start["headers"] = [*start["headers"], *self._own_headers()]
             await self._forward(start)
         elif self._account.response.is_plain_event_stream:
@@ -93,7 +106,8 @@ class Answers:
         # It will be too late to say that the stream is compressed.
         scope["headers"] = [each for each in scope["headers"] if each[0] != b"accept-encoding"]
         self._account.kept_alive = True
-        self.sender.server_send = _AsEvents(send, scope["path"], self.stop_keeping_alive).send
+        self._events = _AsEvents(send, scope["path"], self.stop_keeping_alive)
+        self.sender.server_send = self._events.send
         with contextlib.suppress(OSError, RuntimeError):  # `receive()` reports a lost client too
             await send(start)
             while True:
@@ -125,6 +139,7 @@ class _AsEvents:
     _server_send: Send
     _path: str
     _on_body: Callable[[], object]
+    has_output: bool = False
     _status: int = 200
     _kept: bytearray | None = None  # a response that is no event stream, until its end
 
@@ -134,11 +149,11 @@ class _AsEvents:
             self._status = message["status"]
             self._kept = None if self._status == 200 and b"event-stream" in kind else bytearray()
             return
+        if self._kept is not None:
+            self._kept += message.get("body", b"")[: _MAX_KEPT_BYTES - len(self._kept)]
+            if not is_last(message):
+                return
+            message = {"type": _BODY, "body": as_event(self._path, self._status, bytes(self._kept))}
+        self.has_output = True
         self._on_body()  # a comment within one of the app's events would break it
-        if self._kept is None:
-            await self._server_send(message)
-            return
-        self._kept += message.get("body", b"")[: _MAX_KEPT_BYTES - len(self._kept)]
-        if is_last(message):
-            event = as_event(self._path, self._status, bytes(self._kept))
-            await self._server_send({"type": _BODY, "body": event})
+        await self._server_send(message)

@@ -26,7 +26,7 @@ from .receive import BodyRefused, Delivery, Receiver
 from .record import Account
 from .send import Sender
 from .services import Services
-from .state import Action, Actions, Lifecycle, Mode, State
+from .state import Action, Actions, Client, Lifecycle, Mode, State
 from .work import AppRun, Holds, current_holds
 
 _LINGER = 0.1
@@ -80,14 +80,15 @@ class Handler:
                 await self.answers.refuse(life.reason or "")
             elif life.outcome == "disconnected" and self._account.record.status is None:
                 await self.answers.answer_nobody(self._server_receive)
+            elif self._answers is not None:
+                await self._explain_silence()
         except asyncio.CancelledError:
             self._act(life.cancelled())
             raise
         except Exception as error:
             if self._run is None:
                 self._returned(error)
-            if self._account.kept_alive and not self._sender.has_begun:
-                await self.answers.break_in("exception")
+            await self._explain_silence()
             raise
         finally:
             try:
@@ -96,6 +97,12 @@ class Handler:
                         await asyncio.wait(unfinished)
             finally:
                 self._act(life.server_returned())
+
+    async def _explain_silence(self) -> None:
+        """After a keep-alive's 200, the server cannot send its 500 for an app that failed."""
+        is_waiting = self._life.client is Client.PRESENT and self._answering is None
+        if is_waiting and self._answers is not None and self._answers.has_only_kept_alive:
+            await self._answers.break_in("exception")
 
     @property
     def answers(self) -> Answers:
@@ -147,10 +154,14 @@ class Handler:
         may_yield = bool(rules and rules.preemptible and self._account.is_http)
         self._receiver.keeps_body = may_yield and ticket.preemptions < MAX_PREEMPTIONS
         on_preempt = self._preempt_soon if self._receiver.keeps_body else None
+        keepalive = services.settings.keepalive
+        keepalive = keepalive if keepalive and self._account.wants_events else None
+        if keepalive and services.now() + keepalive < ticket.answer_by:
+            ticket.answer_by = math.inf  # a client's limit on silence will never be reached
         if decision := services.controller.enter(ticket, on_preempt):
             self._receiver.watch(self._connection_closed)
-            if services.settings.keepalive and self._account.wants_events:
-                self.answers.keep_alive(services.settings.keepalive)
+            if keepalive:
+                self.answers.keep_alive(keepalive)
             await decision
             if self._answers is not None and not self._account.kept_alive:
                 self._answers.stop_keeping_alive()  # so its response can have its own status
@@ -174,27 +185,32 @@ class Handler:
 
     async def _classify(self, body: bytes) -> None:
         services, account, scope = self._services, self._account, self._scope
-        assessor, settings = services.assessor, services.settings
-        waiting = assessor.waiting + services.controller.gate.queued
-        if assessor.would_wait and waiting >= settings.max_queue:
-            return self._act(self._life.refused("queue_full"))
+        assessor = services.assessor
         self._receiver.watch(self._connection_closed)
-        patience = settings.queue_timeout if assessor.would_wait else None
-        with anyio.move_on_after(patience) as self._classifying:
+        with anyio.CancelScope() as self._classifying:
             prompt = await assessor.prompt(body, scope["path"], account.caller.body_encoding())
-            account.describe(
-                scope, prompt, self._route.demand or await assessor.demand(scope, body)
-            )
-            if services.memory is not None:
-                await services.memory.fresh_reading()
-            if services.charge is not None:
-                await services.charge(account.ticket)
+            if assessor.would_wait and self._route.demand is None:
+                self._wait_as_in_the_queue(self._classifying)
+            if self._life.state is State.CLASSIFYING:
+                demand = self._route.demand or await assessor.demand(scope, body)
+                account.describe(scope, prompt, demand)
+                if services.memory is not None:
+                    await services.memory.fresh_reading()
+                if services.charge is not None:
+                    await services.charge(account.ticket)
         if self._classifying.cancelled_caught:
             self._act(self._life.refused("queue_timeout"))
         self._classifying = None
         if self._life.state is not State.CLASSIFYING:
             services.controller.refund(account.ticket)
-        return None
+
+    def _wait_as_in_the_queue(self, waiting: anyio.CancelScope) -> None:
+        """For a thread to call the hook in."""
+        services, settings = self._services, self._services.settings
+        if services.assessor.waiting + services.controller.gate.queued >= settings.max_queue:
+            self._act(self._life.refused("queue_full"))
+        else:
+            waiting.deadline = anyio.current_time() + settings.queue_timeout
 
     # While the app runs
 
@@ -202,6 +218,8 @@ class Handler:
         services, account = self._services, self._account
         # Routers change the scope, and a preempted request needs it again as it was.
         scope = _copy_of(self._scope) if self._receiver.keeps_body else self._scope
+        if scope is self._scope and account.caller.header(b"origin"):
+            self.answers.keep_scope()
         account.silent_since = services.now()
         self._runs_until = account.silent_since + (services.settings.run_timeout or math.inf)
         self._holds = Holds(self._hold_released)
@@ -337,8 +355,7 @@ class Handler:
         return min(reading_due, sending_due, self._runs_until, self._account.check_for_stall(now))
 
     def excuse(self, seconds: float, now: float) -> None:
-        if self._receiver.heard_at is not None:
-            self._receiver.heard_at = min(now, self._receiver.heard_at + seconds)
+        self._receiver.excuse(seconds, now)
         for task, since in self._sender.sending_since.items():
             self._sender.sending_since[task] = min(now, since + seconds)
 
@@ -399,6 +416,8 @@ class Handler:
             self._engine_stop.add_done_callback(lambda _: hold.release())
 
     def _tell_app(self) -> None:
+        if self._run is not None and self._run.task is not None:
+            self._run.note_generator()
         if request := self._account.request:
             request.holds.count_pool_jobs()
             request.turn_flag()

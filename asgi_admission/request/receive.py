@@ -15,7 +15,7 @@ _PIECE_BYTES = 1 << 20
 _MAX_SURPLUS_MESSAGES = 8
 # After an early answer, the rest of a body is read and dropped within these bounds.
 _DISCARD_SECONDS = 30
-_DISCARD_SILENCE = 2.0
+_DISCARD_SILENCE = 5.0
 
 
 class BodyRefused(Exception):
@@ -133,6 +133,12 @@ class Receiver(Struct, eq=False):
     def time_out(self) -> None:
         if self.is_reading:
             self._interrupts.interrupt(self._server_task, self._earlier_cancels)
+
+    def excuse(self, seconds: float, now: float) -> None:
+        if self.heard_at is not None:
+            self.heard_at = min(now, self.heard_at + seconds)
+        if self in self._budget.uploads:
+            self._budget.uploads[self] += seconds
 
     async def _collect(self, first: bytes, began: float) -> bytes | None:
         self._budget.uploads[self] = began

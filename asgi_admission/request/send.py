@@ -7,6 +7,7 @@ blocked send returns first, and the app's cancel lands in the generator's own ne
 
 import asyncio
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from msgspec import Struct, field
 from starlette.types import Message, Send
 
 from ..process.concurrency import Interrupts, cancels_of
+from ..protocols.layers import generator_of, is_parked
 from ..protocols.refusal import quota_headers
 from .headers import sane_id
 from .record import Account
@@ -150,7 +152,11 @@ class Sender(Struct, eq=False):
         account = self._account
         grace_is_over = now - (account.left_at or now) > self._services.settings.disconnect_grace
         self._act(self._life.output_dropped(account.response.has_ended(), grace_is_over))
-        if self.run is None or not self.run.is_overdue:
+        if self.run is None:
+            return
+        # Starlette cancels a stream by itself, also where we would not.
+        is_cancelled = grace_is_over and anyio.current_effective_deadline() == -math.inf
+        if not (self.run.is_overdue or is_cancelled):
             return
         self._overdue_drops += 1
         if self._overdue_drops % _DROPS_BEFORE_A_CANCEL:
@@ -160,7 +166,8 @@ class Sender(Struct, eq=False):
             with anyio.CancelScope(shield=True):
                 await generator.aclose()
         else:
-            self.run.cancel()
+            if self.run.is_overdue:
+                self.run.cancel()
             await anyio.lowlevel.checkpoint()
 
     async def _let_others_run(self) -> None:
@@ -184,8 +191,7 @@ def _generator_being_sent() -> Any:
     """By the Starlette response that has called us. It is parked at its `yield`."""
     frame = inspect.currentframe()
     while frame is not None:
-        generator = getattr(frame.f_locals.get("self"), "body_iterator", None)
-        if inspect.isasyncgen(generator) and not generator.ag_running and generator.ag_frame:
+        if is_parked(generator := generator_of(frame)):
             return generator
         frame = frame.f_back
     return None

@@ -17,6 +17,13 @@ import anyio
 import anyio.to_thread
 from msgspec import Struct, field
 
+from ..protocols.layers import (
+    NO_RESPONSE,
+    chain_of_base_http,
+    generator_behind_base_http,
+    is_parked,
+)
+
 CLEAN_UP_SECONDS = 30.0
 
 
@@ -60,7 +67,8 @@ class Holds(Struct, eq=False):
         return self._add_to(self._holds)
 
     def pool_job(self) -> Hold:
-        """Counts only after `count_pool_jobs`. After a success it is background work."""
+        """Counts only after `count_pool_jobs`. After a success it is background work, unless
+        the app has given up waiting for it."""
         return self._add_to(self._pool_jobs)
 
     def count_pool_jobs(self, count: bool = True) -> None:
@@ -121,6 +129,8 @@ class AppRun(Struct, eq=False):
     is_overdue: bool = False  # it was told to stop, and its grace is over
     error: BaseException | None = None
     _is_spared: bool = False
+    _endpoint_is_cut: bool = False
+    _generator: Any = None
     _grace: asyncio.TimerHandle | None = None
     _context: contextvars.Context | None = None
 
@@ -128,18 +138,37 @@ class AppRun(Struct, eq=False):
         self.task = loop.create_task(self._run(call))
 
     def cancel(self) -> None:
-        task, self.is_overdue = self.task, True
+        self.is_overdue = True
+        if self.task.done():
+            return
+        self._set_timer(CLEAN_UP_SECONDS, self.cancel)
+        *callers, endpoint = chain_of_base_http(self.task)
+        if callers and not self._scope.cancel_called and self._cancel_alone(endpoint, callers):
+            return
+        self._before_the_next_cancel(self.task, lambda: setattr(self._shield, "shield", True))
+        self._shield.shield = False
+        self._scope.cancel()
 
-        def cancel_once(*arguments: object, **keywords: object) -> object:
+    def _cancel_alone(self, endpoint: Any, callers: list[Any]) -> bool:
+        """A BaseHTTPMiddleware that is cancelled cancels every `await` of the endpoint's clean-up.
+        Returns whether the endpoint took it, which one in a thread does not."""
+        self._before_the_next_cancel(endpoint, lambda: setattr(self, "_endpoint_is_cut", True))
+        for task in callers:
+            task.cancel = lambda *_, **__: False
+        self._scope.cancel()
+        self._shield.shield = True
+        for task in callers if self._endpoint_is_cut else (*callers, endpoint):
             del task.cancel
-            self._shield.shield = True
+        return self._endpoint_is_cut
+
+    @staticmethod
+    def _before_the_next_cancel(task: Any, callback: Callable[[], None]) -> None:
+        def cancel(*arguments: object, **keywords: object) -> object:
+            del task.cancel
+            callback()
             return task.cancel(*arguments, **keywords)
 
-        if not task.done():
-            task.cancel = cancel_once
-            self._shield.shield = False
-            self._scope.cancel()
-            self._set_timer(CLEAN_UP_SECONDS, self.cancel)
+        task.cancel = cancel
 
     def cancel_after(
         self,
@@ -158,6 +187,10 @@ class AppRun(Struct, eq=False):
 
         if not self._is_spared:
             self._set_timer(grace, end_grace)
+
+    def note_generator(self) -> None:
+        """If the stream is cancelled at a `yield`, nobody else will run its `finally`."""
+        self._generator = generator_behind_base_http(self.task)
 
     def spare(self) -> None:
         """Its response has ended, and what it does now is background work."""
@@ -185,9 +218,12 @@ class AppRun(Struct, eq=False):
         try:
             with self._scope, self._shield:
                 await call()
+                if is_parked(self._generator):
+                    await self._generator.aclose()
         except BaseException as error:  # raised again in the server's task
             self._context = contextvars.copy_context()
-            self._returned(error)
+            is_ours = self._endpoint_is_cut and str(error) == NO_RESPONSE
+            self._returned(None if is_ours else error)
         else:
             self._context = contextvars.copy_context()
             self._returned(None)
@@ -201,23 +237,50 @@ class AppRun(Struct, eq=False):
 
 @functools.cache
 def watch_thread_pools() -> None:
+    from .context import current  # which imports this module
+
     submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
     run_sync: Callable[..., Any] = anyio.to_thread.run_sync
 
     @functools.wraps(submit)
     def noting_submit(pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future = submit(pool, *args, **kwargs)
-        if (holds := current_holds.get()) is not None:
-            holds.has_wsgi_thread |= any(type(a) is dict and "wsgi.input" in a for a in args)
-            job = holds.pool_job()
-            future.add_done_callback(lambda _: job.release())
+        if (holds := current_holds.get()) is None:
+            return submit(pool, *args, **kwargs)
+        holds.has_wsgi_thread |= any(type(a) is dict and "wsgi.input" in a for a in args)
+        if type(pool) is ThreadPoolExecutor:  # a subclass may pickle its jobs
+            args = (as_part_of, current.get(), *args)
+        future, job = submit(pool, *args, **kwargs), holds.pool_job()
+
+        def give_up() -> bool:
+            if future.running():
+                holds.count_pool_jobs()
+            return Future.cancel(future)
+
+        def ended(_: object) -> None:
+            del future.cancel  # or the result would wait for the collector
+            job.release()
+
+        future.cancel = give_up  # type: ignore[method-assign]
+        future.add_done_callback(ended)
         return future
+
+    def as_part_of(request: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`run_in_executor` passes on no context, and the job may call the app again."""
+        token = current.set(request)
+        try:
+            return job(*args, **kwargs)
+        finally:
+            current.reset(token)
 
     @functools.wraps(run_sync)
     async def noting_run_sync(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (holds := current_holds.get()) is None:
             return await run_sync(func, *args, **kwargs)
-        return await run_sync(_as_pool_job, holds, func, *args, **kwargs)
+        try:
+            return await run_sync(_as_pool_job, holds, func, *args, **kwargs)
+        except asyncio.CancelledError:
+            holds.count_pool_jobs()
+            raise
 
     ThreadPoolExecutor.submit = noting_submit  # type: ignore[method-assign, assignment]
     anyio.to_thread.run_sync = noting_run_sync  # type: ignore[assignment]

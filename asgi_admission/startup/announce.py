@@ -21,8 +21,9 @@ _SHAREABLE = ("max_concurrent", "token_budget", "tenant_max_concurrent")
 _NEED_A_READING = ("model", "kv_bytes_per_token", "request_memory", "consumers")
 _WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
 _SOUNDS_LIKE_INFERENCE = re.compile(
-    "predict|infer|generat|complet|chat|embed|classif|rerank|scor|transcri|translat|summar|detect"
-    "|segment|caption|speech|tts|ocr|txt2|img2|upscal|diffus|llm|invo[ck]|/ask|/run",
+    "predict|infer|generat|complet|chat|embed|classif|rerank|transcri|translat|summar|detect"
+    "|segment|caption|speech|txt2|img2|upscal|diffus|invok|invocation"
+    "|(?<![a-z])(scor|tts|ocr|v?llm|(ask|run|runsync)(?![a-z]))",
     re.IGNORECASE,
 )
 _MOST_NAMED = 10
@@ -97,9 +98,8 @@ def _some(names: list[str]) -> str:
 
 
 def _about_routes(configuration: Configuration, engine: EngineLink, app: ASGIApp) -> Iterator[str]:
-    """Only where all of the app's routes are known."""
-    served, is_all = routes_of(app)
-    for route in configuration.settings.routes or () if served and is_all else ():
+    served = routes_of(app)
+    for route in configuration.settings.routes or () if served else ():
         if not any(_may_overlap(route, method, path) for method, path in served):
             yield f"ADMISSION_ROUTES has {route!r}, which matches none of the app's routes."
     if engine.own_keepalive and not configuration.settings.keepalive:
@@ -111,11 +111,17 @@ def _about_routes(configuration: Configuration, engine: EngineLink, app: ASGIApp
 
 def _may_overlap(route: str, method: str, path: str) -> bool:
     wanted_method, wanted = route.split()
-    if wanted_method != method and (wanted_method != "*" or method == "WS"):
+    if method not in ("*", wanted_method) and (wanted_method != "*" or method == "WS"):
         return False
-    scope = {"method": method, "path": path}
-    if Routes([route]).match(scope):
+    if Routes([f"POST {wanted}"]).match({"method": "POST", "path": path}):
         return True
+    if "*" in wanted and "{" in path:  # each has a gap, which the other may fill
+        before, other = wanted.partition("*")[0], path.partition("{")[0]
+        if before.startswith(other) or other.startswith(before):
+            return True
+    path = (
+        path.removesuffix("/{path}") + "{path}" if method == "*" else path
+    )  # the mount itself too
     # The app's own path may have parameters, and the app may be mounted under a prefix.
     pattern = ".*".join(map(re.escape, re.split(r"\{[^/]*\}", path.rstrip("/"))))
     return bool(re.search(f"{pattern}$", wanted.rstrip("/"))) and bool(pattern)
@@ -123,18 +129,21 @@ def _may_overlap(route: str, method: str, path: str) -> bool:
 
 def _gated_by_accident(configuration: Configuration, app: ASGIApp) -> Iterator[str]:
     exempt = Routes(configuration.settings.exempt_routes)
-    scopes = [{"method": method, "path": path} for method, path in routes_of(app)[0]]
+    served = routes_of(app)
+    scopes = [{"method": method, "path": path} for method, path in served]
     inference: list[str] = []
     others: list[str] = []
     for scope in (each for each in scopes if each["method"] == "POST" and not exempt.match(each)):
         is_inference = _WELL_KNOWN.match(scope) or _SOUNDS_LIKE_INFERENCE.search(scope["path"])
         (inference if is_inference else others).append(scope["path"])
-    if inference and others:
+    # A mounted app that does not show its routes may be the model's, so it has to stay gated.
+    inference += [path.removesuffix("{path}") + "*" for method, path in served if method == "*"]
+    if inference and others and "/*" not in inference:
         yield (
             f"Every POST route is gated, so these also wait behind the model: {_some(others)}. "
             f"To leave them out, set ADMISSION_ROUTES='{','.join(inference)}'."
         )
-    elif len(others) > 1:
+    elif len(others) > 1 or (others and inference):
         yield (
             f"Every POST route is gated, so all of these wait behind the model: {_some(others)}. "
             "Name those that run it in ADMISSION_ROUTES, to leave the others out."

@@ -19,6 +19,7 @@ from starlette.routing import Mount, Route
 from asgi_admission import AdmissionMiddleware, current_request
 from tests.harness import CHAT, DONE, Call, chunk, client_of, event, start, token, turns
 
+from .test_clean_up import gated
 from .test_endings import LAST, Stage, forever, sends, until_disconnect
 
 pytestmark = pytest.mark.anyio
@@ -250,6 +251,35 @@ async def test_a_generator_that_never_awaits_nor_looks_is_still_cancelled(log):
     assert log.only()["outcome"] == "disconnected"
 
 
+@pytest.mark.parametrize("position", ["alone", "inside", "outside"])
+@pytest.mark.parametrize("path", [CHAT, "/never-cancelled-by-us"])
+async def test_a_generator_that_never_awaits_is_closed_when_its_blocked_client_leaves(
+    log, path, position
+):
+    closed = asyncio.Event()
+
+    async def tokens():
+        try:
+            call.reading.clear()
+            while True:
+                yield token()
+        finally:
+            await asyncio.sleep(0)
+            closed.set()
+
+    async def endpoint(_):
+        return StreamingResponse(tokens())
+
+    call = Call(gated(endpoint, position, disconnect_grace="10ms"), path=path)
+    await turns()
+    call.leave()
+    await turns()
+    call.reading.set()  # as a server's blocked send returns
+    await closed.wait()
+    await call
+    assert log.only()["outcome"] == "disconnected"
+
+
 async def test_the_flag_the_callbacks_and_the_waiters(log):
     seen = []
 
@@ -319,17 +349,20 @@ async def test_outside_a_gated_request_it_is_inert():
     assert (request.id, request.disconnected) == (None, False)
 
 
-async def test_a_thread_that_the_app_gave_up_on_keeps_the_permit(log):
+@pytest.mark.parametrize("status", [504, 408, 200])
+@pytest.mark.parametrize("in_thread", [asyncio.to_thread, run_in_threadpool])
+async def test_a_thread_that_the_app_gave_up_on_keeps_the_permit(log, in_thread, status):
     work = Stubborn()
 
     async def give_up(_):
-        job = asyncio.ensure_future(asyncio.to_thread(work))
+        job = asyncio.ensure_future(in_thread(work))
         await work.running.wait()
         job.cancel()
+        await asyncio.wait([job])
 
-    stage = Stage(sends(give_up, start(504), LAST))
+    stage = Stage(sends(give_up, start(status), LAST))
     await Call(stage.app)
-    assert log.only()["status"] == 504
+    assert log.only()["status"] == status
     await assert_permit_kept_until(stage, work.may_return.set)
 
 

@@ -6,9 +6,10 @@ import os
 import time
 
 from starlette.applications import Starlette
+from starlette.background import BackgroundTask
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 
 from asgi_admission import AdmissionMiddleware, current_request
@@ -91,13 +92,50 @@ async def flood(request):
     return StreamingResponse(chunks(Generation()))
 
 
+async def cleans_up(request):
+    generation = Generation()
+
+    async def chunks():
+        try:
+            while True:
+                yield b"x" * 100_000
+                if "awaits" in request.query_params:
+                    await asyncio.sleep(STEP_SECONDS)
+        finally:
+            generation.note("closed")
+
+    async def abort():
+        await asyncio.sleep(10 * STEP_SECONDS)
+        generation.note("aborted")
+
+    return StreamingResponse(chunks(), background=BackgroundTask(abort))
+
+
+async def api(request):
+    """Answers each API's client with one word, or with a 400 for a model that it does not have."""
+    path = request.url.path
+    if (await request.json())["model"] != "m":
+        error = {"type": "invalid_request_error", "message": "No such model."}
+        return JSONResponse({"type": "error", "error": error}, 400)
+    if path.endswith("/messages"):
+        event = {"type": "content_block_delta", "delta": {"type": "text_delta", "text": "Hello"}}
+    elif path.endswith("/responses"):
+        event = {"type": "response.output_text.delta", "delta": "Hello"}
+    else:
+        event = {"choices": [{"index": 0, "delta": {"content": "Hello"}}]}
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return Response(f"{name}data: {json.dumps(event)}\n\n", media_type="text/event-stream")
+
+
 async def pass_on(request, call_next):
     return await call_next(request)
 
 
 def gated(position=None, **settings):
     endpoints = (async_generator, sync_generator, blocking_generator, def_endpoint, thread)
-    routes = [Route(f"/{e.__name__}", e, methods=["POST"]) for e in (*endpoints, echo_size, flood)]
+    endpoints += (echo_size, flood, cleans_up)
+    routes = [Route(f"/{e.__name__}", e, methods=["POST"]) for e in endpoints]
+    routes.append(Route("/api/v1/{name:path}", api, methods=["POST"]))
     routes.append(Mount("", SimulatedEngine(H100, seats=8)))
     ours = Middleware(AdmissionMiddleware, **{"max_concurrent": 1, **settings})
     base = Middleware(BaseHTTPMiddleware, dispatch=pass_on)
@@ -112,6 +150,11 @@ app = Starlette(
         Mount("/outside", gated("outside")),
         Mount("/strict", gated(max_queue=0, max_body="1MB", send_timeout="200ms")),
         Mount("/twenty", gated(max_queue=20)),
+        Mount("/cancels", gated(on_disconnect="cancel", disconnect_grace="20ms")),
+        Mount("/waits", gated(on_disconnect="wait", disconnect_grace="20ms")),
+        Mount("/brief", gated(run_timeout="100ms", disconnect_grace=0)),
+        Mount("/kept", gated(keepalive="50ms")),
+        Mount("/hasty", gated(keepalive="50ms", queue_timeout="200ms")),
         Mount("/alone", gated()),
         Route("/health", lambda _: Response()),
     ]

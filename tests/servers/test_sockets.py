@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 
 import httpx
 import openai
@@ -77,6 +78,40 @@ def test_a_large_body_gets_its_413(server, content):
     content = content if isinstance(content, bytes) else iter(content)
     response = httpx.post(server.url + "/strict/echo_size", content=content, trust_env=False)
     assert (response.status_code, response.json()["error"]["code"]) == (413, "body_too_large")
+
+
+def test_a_client_that_uploads_it_all_before_it_reads_gets_its_413(server):
+    client = RawClient(server.port, "/strict/echo_size", length=10 << 20)
+    for _ in range(10):
+        time.sleep(STEP_SECONDS)  # the upload's own pace
+        client.socket.sendall(b"x" * (1 << 20))
+    assert client.read_until(b"body_too_large").status() == 413
+
+
+@pytest.mark.parametrize("mode", ["cancels", "waits"])
+@pytest.mark.parametrize("query", ["awaits", "never"])
+def test_clean_up_runs_when_a_client_stops_reading_and_resets(server, mode, query):
+    name = f"{mode}-{query}"
+    client = RawClient(server.port, f"/{mode}/cleans_up?{query}", b"", name, small_window=True)
+    client.read_until(b"xxx").leave()  # with bytes unread, which makes it a reset
+    server.saw("closed", name)
+    server.saw("aborted", name)
+    assert server.line(name)["outcome"] == "disconnected"
+
+
+@pytest.mark.parametrize("kind", ["def_endpoint", "thread"])
+def test_run_timeout_answers_504(server, kind):
+    assert RawClient(server.port, f"/brief/{kind}", request_id=f"brief-{kind}").status() == 504
+    assert server.line(f"brief-{kind}")["reason"] == "run_timeout"
+
+
+def test_a_waiter_is_kept_alive(server):
+    holder, body = occupy(server, "/kept", "kept-holder"), {"model": "m", "stream": True}
+    waiter = RawClient(server.port, "/kept/api/v1/chat/completions", body, "kept")
+    assert waiter.read_until(b": keep-alive", 2).status() == 200
+    holder.leave()
+    waiter.read_until(b"Hello")
+    assert server.line("kept")["outcome"] == "completed"
 
 
 def test_a_declared_length_past_the_limit_is_refused_without_the_body(server):

@@ -1,0 +1,163 @@
+"""After a disconnect, an app's clean-up runs, and work that goes on is cancelled."""
+
+import asyncio
+
+import anyio
+import pytest
+from starlette.applications import Starlette
+from starlette.background import BackgroundTask
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from asgi_admission import AdmissionMiddleware, current_request
+from tests.harness import CHAT, Call, chunk, start, token
+
+from .test_endings import forever, until_disconnect
+
+pytestmark = pytest.mark.anyio
+VIRTUAL_TIME = True
+POSITIONS = ["alone", "inside", "twice inside", "outside", "wrapped"]
+
+
+def gated(endpoint, position="alone", **settings):
+    """The position is that of a BaseHTTPMiddleware, which runs the endpoint in another task."""
+    ours = Middleware(AdmissionMiddleware, **settings)
+    base = Middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request))
+    layers = {
+        "alone": [ours],
+        "inside": [ours, base],
+        "twice inside": [ours, base, base],
+        "outside": [base, ours],
+        "wrapped": [base],
+    }[position]
+    app = Starlette(routes=[Route("/{path:path}", endpoint, methods=["POST"])], middleware=layers)
+    return AdmissionMiddleware(app, **settings) if position == "wrapped" else app
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+async def seconds_after_leaving(app, path=CHAT):
+    call = Call(app, path=path)
+    await asyncio.sleep(0.55)
+    call.leave()
+    left = now()
+    await call
+    return round(now() - left, 1)
+
+
+async def tokens():
+    while True:
+        yield token()
+        await asyncio.sleep(0.1)
+
+
+@pytest.mark.parametrize("position", POSITIONS)
+async def test_a_streams_background_task_is_left_to_finish(log, position):
+    aborted = []
+
+    async def abort():
+        await asyncio.sleep(2)
+        aborted.append(True)
+
+    async def endpoint(_):
+        return StreamingResponse(tokens(), background=BackgroundTask(abort))
+
+    await seconds_after_leaving(gated(endpoint, position))
+    assert (aborted, log.only()["outcome"]) == ([True], "disconnected")
+
+
+@pytest.mark.parametrize("position", POSITIONS)
+async def test_clean_up_can_await_after_our_cancel(log, position):
+    aborted = []
+
+    async def endpoint(_):
+        try:
+            await asyncio.sleep(100)
+        finally:
+            await asyncio.sleep(1)
+            await asyncio.sleep(1)
+            aborted.append(True)
+
+    assert await seconds_after_leaving(gated(endpoint, position)) == 1 + 2
+    assert (aborted, log.only()["outcome"]) == ([True], "disconnected")
+    assert log.only()["error_type"] is None
+
+
+@pytest.mark.parametrize("position", POSITIONS)
+async def test_clean_up_that_never_ends_is_cancelled_again(log, position):
+    async def endpoint(_):
+        try:
+            await asyncio.sleep(100)
+        finally:
+            await asyncio.sleep(100)
+
+    assert await seconds_after_leaving(gated(endpoint, position)) == 1 + 30
+
+
+async def test_behind_base_http_our_cancel_still_respects_a_shield(log):
+    async def endpoint(_):
+        with anyio.CancelScope(shield=True):
+            await asyncio.sleep(5.55)
+        await asyncio.sleep(100)
+
+    assert await seconds_after_leaving(gated(endpoint, "inside")) == 5
+
+
+async def polls(receive):
+    while not current_request().disconnected:
+        await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    "hear", [until_disconnect, polls, lambda _: current_request().wait_disconnected()]
+)
+@pytest.mark.parametrize(("clean_up", "ends_after"), [(20, 20), (1000, 1 + 30)])
+async def test_an_app_that_has_heard_has_30_seconds(log, hear, clean_up, ends_after):
+    async def app(scope, receive, send):
+        await hear(receive)
+        await asyncio.sleep(clean_up)
+
+    assert await seconds_after_leaving(AdmissionMiddleware(app)) == pytest.approx(ends_after, 0.01)
+
+
+async def test_an_app_that_has_heard_and_goes_on_sending_is_cancelled(log):
+    async def app(scope, receive, send):
+        await send(start())
+        await until_disconnect(receive)
+        async for body in tokens():
+            await send(chunk(body))
+
+    assert await seconds_after_leaving(AdmissionMiddleware(app)) <= 1.5
+
+
+async def test_an_app_that_swallows_the_cancel_and_goes_on_sending_gets_another(log):
+    async def app(scope, receive, send):
+        await send(start())
+        try:
+            await forever(receive)
+        except asyncio.CancelledError:
+            async for body in tokens():
+                await send(chunk(body))
+
+    assert await seconds_after_leaving(AdmissionMiddleware(app)) <= 1.5
+
+
+async def test_clean_up_that_an_on_disconnect_callback_has_begun_is_not_cancelled(log):
+    aborted = []
+
+    async def abort():
+        await asyncio.sleep(5)
+        aborted.append(True)
+
+    async def endpoint(_):
+        current_request().on_disconnect(abort)
+        await asyncio.sleep(100)
+        return Response()
+
+    assert await seconds_after_leaving(gated(endpoint)) == 1
+    await asyncio.sleep(5)
+    assert aborted == [True]

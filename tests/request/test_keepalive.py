@@ -1,0 +1,112 @@
+import asyncio
+import json
+
+import pytest
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.responses import JSONResponse
+
+from tests.harness import DONE, QUESTION, Call, chunk, start, token
+
+from .test_endings import LAST, Stage, ending, forever, sends
+
+pytestmark = pytest.mark.anyio
+VIRTUAL_TIME = True
+STREAM = {**QUESTION, "stream": True}
+COMMENT = b": keep-alive\n\n"
+ANSWERS = sends(start(), chunk(token()), chunk(DONE, more=False))
+
+
+async def after_waiting(seconds, script, body=STREAM, settings=(), **request):
+    stage = Stage(script, keepalive=10, **{"queue_timeout": 100, **dict(settings)})
+    holder, call = Call(stage.app, "holder"), Call(stage.app, body=body, **request)
+    await asyncio.sleep(seconds)
+    stage.others.finish("holder")
+    await asyncio.wait([holder.task, call.task])
+    await stage.assert_clean()
+    return call
+
+
+def last_event(call):
+    assert (call.status, call.sent[-1].get("more_body", False)) == (200, False)
+    return json.loads(call.body.split(b"data: ")[-1])
+
+
+async def test_a_waiting_stream_gets_comments_and_then_its_answer(log):
+    call = await after_waiting(35, ANSWERS)
+    assert call.body == COMMENT * 3 + token() + DONE
+    assert [message["type"] for message in call.sent].count("http.response.start") == 1
+    assert (call.headers["x-request-id"], call.headers["x-accel-buffering"]) == ("a", "no")
+    line = log.only(request_id="a")
+    assert (*ending(line), line["completion_tokens"]) == ("completed", None, 200, 1)
+
+
+async def test_comments_go_on_until_the_first_bytes_of_the_answer(log):
+    steps = (start(), lambda _: asyncio.sleep(10), chunk(b"da"), lambda _: asyncio.sleep(30))
+    call = await after_waiting(15, sends(*steps, chunk(b"ta: {}\n\n", more=False)))
+    assert call.body == COMMENT * 2 + b"data: {}\n\n"
+
+
+async def test_comments_go_on_while_an_answer_that_is_no_event_stream_is_collected(log):
+    steps = (start(headers=[]), chunk(b"[1,"), lambda _: asyncio.sleep(20), chunk(b"2]"), LAST)
+    assert (await after_waiting(15, sends(*steps))).body == COMMENT * 3 + b"data: [1, 2]\n\n"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "asked"),
+    [(9, {}), (35, {"body": QUESTION}), (35, {"path": "/api/chat"})],
+    ids=["a short wait", "no stream", "lines of JSON"],
+)
+async def test_who_keeps_a_real_status(log, seconds, asked):
+    script = sends(lambda _: asyncio.sleep(20), start(400), LAST)
+    call = await after_waiting(seconds, script, **asked)
+    assert (call.status, call.body) == (400, b"")
+
+
+async def test_a_late_refusal_is_an_error_event_with_the_hint(log):
+    error = last_event(await after_waiting(150, ANSWERS))["error"]
+    assert (error["code"], error["retry_after_ms"] > 0) == ("queue_timeout", True)
+    assert ending(log.only(request_id="a")) == ("rejected", "queue_timeout", 200)
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "reason"),
+    [
+        (JSONResponse({"error": {"message": "No", "code": "mine"}}, 400), "mine", "http_error"),
+        (GZipMiddleware(JSONResponse({"detail": "x" * 999}, 422)), 422, "http_error"),
+        (sends(ValueError()), "exception", "exception"),
+        (sends(start(), ValueError()), "exception", "exception"),
+        (sends(), "exception", "truncated"),
+        (sends(forever), "run_timeout", "run_timeout"),
+        (sends(start(headers=[]), chunk(b"{"), forever), "run_timeout", "run_timeout"),
+    ],
+)
+async def test_a_late_failure_is_an_error_event(log, script, code, reason):
+    headers, settings = {"accept-encoding": "gzip"}, {"run_timeout": 50}
+    call = await after_waiting(15, script, headers=headers, settings=settings)
+    assert last_event(call)["error"]["code"] == code
+    assert "\ufffd" not in last_event(call)["error"]["message"]
+    assert ending(log.only(request_id="a")) == ("failed", reason, 200)
+
+
+async def test_a_timeout_on_silence_is_no_deadline_for_a_client_that_is_kept_alive(log):
+    call = await after_waiting(50, ANSWERS, headers={"x-stainless-read-timeout": "20"})
+    assert call.body.endswith(DONE)
+    call = await after_waiting(50, ANSWERS, headers={"x-stainless-read-timeout": "5"})
+    assert (call.status, call.error_code) == (503, "deadline")
+    call = await after_waiting(50, ANSWERS, headers={"x-request-timeout": "20"})
+    assert last_event(call)["error"]["code"] == "deadline"
+
+
+async def test_a_browser_can_read_it_and_a_client_can_leave(log):
+    stage = Stage(ANSWERS, keepalive=10)
+    stage.app.app = CORSMiddleware(stage, allow_origins=["*"])
+    holder = Call(stage.app, "holder")
+    call = Call(stage.app, body=STREAM, headers={"origin": "http://a.example"})
+    await call.got_bytes.wait()
+    call.leave()
+    assert (await call).headers["access-control-allow-origin"] == "*"
+    assert (log.only()["outcome"], log.only()["phase"]) == ("disconnected", "queued")
+    stage.others.finish("holder")
+    await holder
+    await stage.assert_clean()
