@@ -51,7 +51,7 @@ async def test_the_wait_for_a_thread_is_not_the_hooks_time(log, monkeypatch):
 @pytest.mark.parametrize("size", [10, SMALL_BODY + 1])
 async def test_that_wait_counts_against_the_queue(log, size):
     hook = Hook()
-    app = AdmissionMiddleware(Response(), classify=hook, max_queue=4)
+    app = AdmissionMiddleware(Response(), classify=hook, max_concurrent=100, max_queue=4)
     calls = [Call(app, str(number), body=b"x" * size) for number in range(THREADS + 10)]
     await until(lambda: sum(call.task.done() for call in calls) == 6)
     hook.may_return.release(len(calls))

@@ -1,9 +1,11 @@
 """After a disconnect, an app's clean-up runs, and work that goes on is cancelled."""
 
 import asyncio
+from importlib.metadata import version
 
 import anyio
 import pytest
+from packaging.version import Version
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
 from starlette.middleware import Middleware
@@ -19,6 +21,8 @@ from .test_endings import forever, until_disconnect
 pytestmark = pytest.mark.anyio
 VIRTUAL_TIME = True
 POSITIONS = ["alone", "inside", "twice inside", "outside", "wrapped"]
+# Before 4.2, anyio's cancel reaches an endpoint in another task only through that task's group.
+CANCELLED_ONCE = POSITIONS if Version(version("anyio")) >= Version("4.2") else ["alone", "outside"]
 
 
 def gated(endpoint, position="alone", **settings):
@@ -70,7 +74,7 @@ async def test_a_streams_background_task_is_left_to_finish(log, position):
     assert (aborted, log.only()["outcome"]) == ([True], "disconnected")
 
 
-@pytest.mark.parametrize("position", POSITIONS)
+@pytest.mark.parametrize("position", CANCELLED_ONCE)
 async def test_clean_up_can_await_after_our_cancel(log, position):
     aborted = []
 
@@ -87,7 +91,7 @@ async def test_clean_up_can_await_after_our_cancel(log, position):
     assert log.only()["error_type"] is None
 
 
-@pytest.mark.parametrize("position", POSITIONS)
+@pytest.mark.parametrize("position", CANCELLED_ONCE)
 async def test_clean_up_that_never_ends_is_cancelled_again(log, position):
     async def endpoint(_):
         try:

@@ -8,9 +8,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Mount
 
 from asgi_admission import AdmissionMiddleware
+from asgi_admission.request import receive
 from tests.harness import Call, HeldApp, turns
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_the_rest_of_an_upload(monkeypatch):
+    monkeypatch.setattr(receive, "_DISCARD_SILENCE", 0)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What the app sees of a disconnect, and for how long its work keeps the permit."""
 
 import asyncio
+import inspect
 import subprocess
 import sys
 import threading
@@ -109,6 +110,10 @@ async def test_a_wsgi_thread_runs_to_its_end_and_then_gives_the_permit_back(log,
     assert (await log.wait(request_id="a"))["outcome"] == "disconnected"
 
 
+@pytest.mark.skipif(
+    "spec_version" not in inspect.getsource(StreamingResponse),
+    reason="this Starlette cancels a stream whatever the server says",
+)
 async def test_on_litserve_a_stream_keeps_the_permit_until_its_worker_is_done(log, monkeypatch):
     monkeypatch.setenv("LITSERVE_WORKER_ID", "0")
     worker_is_done = asyncio.Event()
