@@ -75,7 +75,7 @@ def is_behind_base_http(scope: Scope, receive: Receive) -> bool:
 
 
 def chain_of_base_http(task: asyncio.Task[Any]) -> list[Any]:
-    """The task, and the one that each BaseHTTPMiddleware within it has started for its app."""
+    """The task, and those that each BaseHTTPMiddleware within it has started: the app's last."""
     for frame in _frames_of(task):
         if frame.f_code is BaseHTTPMiddleware.__call__.__code__:
             # anyio has no public list of a group's tasks. Without one, the chain ends here.
@@ -84,7 +84,7 @@ def chain_of_base_http(task: asyncio.Task[Any]) -> list[Any]:
             members = members or getattr(getattr(group, "cancel_scope", None), "_tasks", ())
             for child in members:
                 if child.get_name().endswith("call_next.<locals>.coro") and child is not task:
-                    return [task, *chain_of_base_http(child)]
+                    return [*{task, *members} - {child}, *chain_of_base_http(child)]
     return [task]
 
 

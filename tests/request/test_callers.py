@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import threading
 
 import pytest
@@ -10,7 +11,7 @@ from asgi_admission import AdmissionMiddleware, Demand
 from asgi_admission.protocols.reply import ReplyReader
 from asgi_admission.request import classify as classifying
 from asgi_admission.request.headers import Caller
-from tests.harness import DONE, QUESTION, Call, HeldApp, token, turns
+from tests.harness import DONE, QUESTION, Call, HeldApp, chunk, event, start, token, turns
 
 pytestmark = pytest.mark.anyio
 INF = float("inf")
@@ -196,3 +197,25 @@ async def test_a_client_may_leave_during_classify(log):
     call.leave()
     await call
     assert (log.only()["outcome"], log.all("warning")) == ("disconnected", [])
+
+
+@pytest.mark.parametrize(("log_client", "address"), [(False, None), (True, "192.0.2.1")])
+async def test_a_line_names_the_response_and_what_was_asked_for(log, log_client, address):
+    async def app(scope, receive, send):
+        await send(start())
+        await send(chunk(event(id="chatcmpl-1", choices=[{"delta": {"content": "Hi"}}]), False))
+
+    body = {"prompt": ["a", "b"], "n": 3, "max_tokens": 7}
+    gated = AdmissionMiddleware(app, log_client=log_client)
+    await Call(gated, path="/v1/completions", body=body, headers={"authorization": "Bearer k"})
+    names = ("response_id", "max_tokens", "sequences", "client")
+    assert [log.only()[name] for name in names] == ["chatcmpl-1", 7, 6, address]
+
+
+@pytest.mark.parametrize(("seconds", "patience"), [("600", 600), ("NOT_GIVEN", math.inf)])
+def test_the_timeout_of_the_node_clients_is_read(seconds, patience):
+    caller = Caller({"headers": [(b"X-Stainless-Timeout", seconds.encode())]})
+    assert (caller.patience(True), caller.patience(False)) == (
+        (patience, math.inf),
+        (math.inf, patience),
+    )
