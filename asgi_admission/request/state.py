@@ -297,7 +297,7 @@ class Lifecycle:
         if self.work is Work.NONE:
             self.state = State.DONE
             return (Action.WRITE_LINE, Action.FORGET)
-        if self.state in (State.STOPPING, State.OVERRUNNING):
+        if self.state is State.STOPPING:
             self.state = State.OVERRUNNING
             return ()
         self.state = State.HOLDING

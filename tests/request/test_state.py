@@ -145,6 +145,7 @@ def played(events, mode="cancel"):
         ([*STREAMS, *SENDS_LAST, ("cancelled",), ("client_lost", False)], "None None streaming"),
         ([*STREAMS, *SENDS_LAST, ("returned", True)], "failed exception streaming"),
         ([*STREAMS, *SENDS_LAST, ("linger_over",), ("returned", True)], "None None streaming"),
+        ([*STREAMS, LEAVES_SATISFIED], "None None streaming"),
         ([*STREAMS, LEAVES_SATISFIED, ("output_dropped", True, True)], "None None streaming"),
         (
             [*STREAMS, LEAVES_SATISFIED, ("output_dropped", False, False)],
@@ -252,6 +253,7 @@ OVERRUNS = [*STREAMS, LEAVES, RETURNS]
         ([*RUNS, PREEMPT, RETURNS, LEAVES], "OVERRUNNING GONE NOTE_DEPARTURE WAKE HANG_UP"),
         ([*RUNS, PREEMPT, RETURNS, STOPS], "QUEUED PRESENT WAKE"),
         ([*RUNS, PREEMPT, OPERATOR], "STOPPING PRESENT ANSWER_FOR_THE_APP WAKE END_HOLDS"),
+        ([OPERATOR], "REFUSING PRESENT STOP_CLASSIFYING"),
         ([RUNS[0], OPERATOR], "REFUSING PRESENT STOP_CLASSIFYING"),
         ([*QUEUES, OPERATOR], "REFUSING PRESENT LEAVE_GATE"),
         ([*QUEUES, TOO_LONG], "QUEUED PRESENT"),
@@ -266,3 +268,9 @@ def test_what_an_event_does(events, expected):
     life = played(earlier).life
     actions = getattr(life, name)(*arguments)
     assert " ".join(each.name for each in (life.state, life.client, *actions)) == expected
+
+
+def test_there_is_no_response_to_give_once_its_last_chunk_is_on_its_way():
+    events = [*STREAMS, *SENDS_LAST, LINGERED, STOPS]
+    lives = (played(events[:count]).life for count in range(len(STREAMS), len(events) + 1))
+    assert [life.has_response_to_give for life in lives] == [True, False, False, False, False]
