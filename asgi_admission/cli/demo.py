@@ -1,4 +1,4 @@
-"""`asgi-admission demo`: shows each way in which a request can end."""
+"""`asgi-admission demo`: shows an overload, and each way in which a request can end."""
 
 import argparse
 

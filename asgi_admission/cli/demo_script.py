@@ -1,9 +1,11 @@
-"""What the demo plays: real clients, the real middleware, a simulated engine."""
+"""What the demo plays at the real middleware and a simulated engine: an overload in virtual time,
+then each ending of a request over real sockets."""
 
 import asyncio
 import contextlib
 import json
 import logging
+import os
 import socket
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,9 +16,12 @@ import uvicorn
 from ..config.settings import Settings
 from ..middleware import AdmissionMiddleware
 from ..telemetry.log import tell_operator
+from .playback import PERMITS, chat_traffic, in_virtual_time, play, tokens_a_second
+from .simulated_batch import A100, capacity
 from .simulator import SimulatedEngine
 
 _PATH = "/v1/chat/completions"
+_SECONDS, _INTERVAL, _PATIENCE = 180, 30, 30
 _SHOWN = (
     *("status", "outcome", "reason", "phase", "finish_reason", "completion_tokens"),
     *("tokens_exact", "queue_ms", "overrun_ms"),
@@ -33,8 +38,36 @@ def run_demo(*, serve: bool, port: int) -> int:
             tell_operator(f"cannot listen on port {port}: {error}")
             return 2
         listener.listen()
+        _show_overload()
         asyncio.run(_run(listener, serve))
     return 0
+
+
+def _gated(engine: SimulatedEngine, **settings: Any) -> AdmissionMiddleware:
+    """Every setting is given, whatever the environment says."""
+    defaults = {name: field.default for name, field in Settings.model_fields.items()}
+    defaults["policy"] = "adaptive"  # the default order; a `fifo` that is given is strict
+    return AdmissionMiddleware(engine, **defaults | settings)
+
+
+def _show_overload() -> None:
+    sample = chat_traffic(rate=1, seconds=2000)
+    most_requests, _ = capacity(A100, ((each.prompt, each.output) for each in sample))
+    requests = chat_traffic(2 * most_requests, _SECONDS, _PATIENCE)
+    _, most_tokens = capacity(A100, ((each.prompt, each.output) for each in requests))
+    starts = range(0, _SECONDS, _INTERVAL)
+    print(f"# A modelled A100 gets twice the chat that it can serve, for {_SECONDS} s (sped up).")
+    print(f"# Clients give up after {_PATIENCE} s. Tokens that reach them in time, of capacity:\n")
+    print(" " * 26 + "".join(f"{start + _INTERVAL:>5} s" for start in starts), flush=True)
+    gated = _gated(
+        SimulatedEngine(), max_concurrent=PERMITS, log=os.devnull, drain_on_sigterm=False
+    )
+    for name, app in (("Bare engine", SimulatedEngine()), ("With AdmissionMiddleware", gated)):
+        played = in_virtual_time(play(app, requests))
+        rates = (tokens_a_second(played, start, start + _INTERVAL) for start in starts)
+        print(f"  {name:24}" + "".join(f"{rate / most_tokens:7.0%}" for rate in rates), flush=True)
+    print("\n# Each request that runs slows the others, until replies end after their clients have")
+    print("# left. The middleware notices, and runs only as many as can end in time.\n")
 
 
 class _Lines(logging.Handler):
@@ -64,17 +97,18 @@ async def _run(listener: socket.socket, serve: bool) -> None:
     lines, logger = _Lines(), logging.getLogger("asgi_admission")
     logger.addHandler(lines)
     logger.propagate = False
-    # Every setting that the script relies on is given, whatever the environment says.
-    settings: dict[str, Any] = {
-        name: field.default for name, field in Settings.model_fields.items()
-    }
-    settings |= {"max_concurrent": 1, "max_queue": 1, "log": "logging"}
-    settings |= {"routes": _PATH, "tenants": {"default": {"max_concurrent": 2}}}
-    app = AdmissionMiddleware(SimulatedEngine(seats=1), **settings)
+    app = _gated(
+        SimulatedEngine(seats=1),
+        max_concurrent=1,
+        max_queue=1,
+        log="logging",
+        routes=_PATH,
+        tenants={"default": {"max_concurrent": 2}},
+    )
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     serving = asyncio.create_task(server.serve([listener]))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    print(f"# A simulated engine at {url}, with one permit and one place in the queue.")
+    print(f"# Now the log. An engine at {url} has one permit and one place in the queue.")
     try:
         async with httpx.AsyncClient(base_url=url, trust_env=False) as client:
             await _play(client, lines)

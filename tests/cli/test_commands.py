@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import socket
+import statistics
 import subprocess
 import sys
 
@@ -47,8 +49,20 @@ def with_sglang(tmp_path):
     return {"PYTHONPATH": str(tmp_path)}
 
 
-def test_the_demo_shows_each_ending_whatever_the_environment_says():
-    demo = run("demo", ADMISSION_MAX_CONCURRENT="9", ADMISSION_LOG_FORMAT="text")
+@pytest.fixture(scope="module")
+def demo():
+    environment = {"max_concurrent": "9", "log_format": "text", "overload": "off"}
+    return run("demo", **{f"ADMISSION_{k.upper()}": value for k, value in environment.items()})
+
+
+def test_the_demo_shows_a_server_that_collapses_and_one_that_holds(demo):
+    rows = [re.findall(r"(\d+)%", line) for line in demo.stdout.splitlines() if "%" in line]
+    bare, gated = (statistics.mean(map(int, row[-3:])) for row in rows)
+    assert bare < 10
+    assert gated > 70
+
+
+def test_the_demo_shows_each_ending_whatever_the_environment_says(demo):
     assert (demo.returncode, demo.stderr) == (0, "")
     lines = [json.loads(line) for line in demo.stdout.splitlines() if line.startswith("{")]
     names = ("outcome", "phase", "finish_reason", "waited_for")

@@ -1,0 +1,138 @@
+"""An engine's continuous batch, step by step, at the cost of a real card. No I/O and no clock.
+
+It has a number of seats, reads prompts in chunks between the tokens of the others, preempts the
+newest when its cache is full, and queues without bound.
+"""
+
+import itertools
+import random
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_PROMPT_BUDGET = 2048  # tokens in one step
+
+
+@dataclass(frozen=True)
+class Card:
+    """In milliseconds. These are fitted to NVIDIA's aiconfigurator tables for Llama-3.1-8B."""
+
+    decode: tuple[float, float, float]  # for a step, each sequence, and each token of context
+    prefill: tuple[float, float, float]  # for a step, each prompt token, and their square
+
+    def step_seconds(self, sequences: int, context: int, prompt: int) -> float:
+        decode, prefill = self.decode, self.prefill
+        fixed = decode[0] if sequences else prefill[0]  # the weights are read once
+        decoding = decode[1] * sequences + decode[2] * context
+        return (fixed + decoding + prefill[1] * prompt + prefill[2] * prompt**2) / 1000
+
+
+A100 = Card((11.57, 0.0327, 0.0000806), (7.49, 0.0546, 0.00000153))
+H100 = Card((6.29, 0.0109, 0.0000429), (4.67, 0.0174, 0.00000052))
+
+
+class Sequence:
+    def __init__(self, prompt: int, length: int) -> None:
+        self.prompt, self.length = prompt, length
+        self.made = 0  # while it decodes, ask the batch
+        self.is_dropped = False
+
+
+class Batch:
+    """Keeps sums, so that a step takes the same work however many sequences decode."""
+
+    def __init__(self, card: Card = A100, seats: int = 256, cache_tokens: int = 420_000) -> None:
+        self.card, self.seats, self.cache_tokens = card, seats, cache_tokens
+        self.tokens_made = 0
+        self.waiting: deque[Sequence] = deque()
+        self._reading: dict[Sequence, int] = {}  # to the tokens still unread
+        self._decoding: dict[Sequence, int] = {}  # to the step that makes its last token
+        self._ending: defaultdict[int, list[Sequence]] = defaultdict(list)
+        self._steps = self._context = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._decoding or self._reading or self.waiting)
+
+    def made_by(self, sequence: Sequence) -> int:
+        last = self._decoding.get(sequence)
+        return sequence.made if last is None else sequence.length - (last - self._steps)
+
+    def drop(self, sequence: Sequence) -> None:
+        sequence.is_dropped = True
+        self._unseat(sequence)
+
+    def begin_step(self) -> float:
+        """Returns how long it takes."""
+        reading, decoding = self._reading, self._decoding
+        while len(reading) + len(decoding) > 1 and self._free_tokens() < 0:
+            self._unseat(newest := next(reversed(reading or decoding)))
+            self.waiting.appendleft(newest)  # all that it had is read again
+        budget = _PROMPT_BUDGET
+        sequence = next(iter(reading), None)
+        while budget and (sequence := sequence or self._seat_next()):
+            chunk = min(reading[sequence], budget)
+            reading[sequence] -= chunk
+            sequence, budget = None, budget - chunk
+        if not (reading or decoding):
+            return 0
+        return self.card.step_seconds(len(decoding), self._context, _PROMPT_BUDGET - budget)
+
+    def end_step(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Returns those that made their first token, and those that made their last."""
+        begun, decoding = [], self._decoding
+        for sequence in [each for each, unread in self._reading.items() if not unread]:
+            del self._reading[sequence]
+            decoding[sequence] = last = self._steps + sequence.length - sequence.made
+            self._ending[last].append(sequence)
+            self._context += sequence.prompt + sequence.made
+            if not sequence.made:
+                begun.append(sequence)
+        self._steps += 1
+        self._context += len(decoding)
+        self.tokens_made += len(decoding)
+        due = self._ending.pop(self._steps, ())
+        ended = [each for each in due if decoding.get(each) == self._steps]
+        for sequence in ended:
+            self._unseat(sequence)
+        return begun, ended
+
+    def _free_tokens(self) -> int:
+        """Once each that has a seat has one more."""
+        free = self.cache_tokens - self._context - len(self._decoding)
+        for sequence in self._reading:
+            free -= sequence.prompt + sequence.made + 1
+        return free
+
+    def _seat_next(self) -> Sequence | None:
+        waiting, seated = self.waiting, len(self._reading) + len(self._decoding)
+        while waiting and waiting[0].is_dropped:
+            waiting.popleft()
+        if not waiting or seated >= self.seats:
+            return None
+        size = waiting[0].prompt + waiting[0].made
+        if seated and size >= self._free_tokens():
+            return None
+        self._reading[waiting[0]] = size
+        return waiting.popleft()
+
+    def _unseat(self, sequence: Sequence) -> None:
+        self._reading.pop(sequence, None)
+        if sequence in self._decoding:
+            sequence.made = self.made_by(sequence)
+            self._context -= sequence.prompt + sequence.made
+            del self._decoding[sequence]
+
+
+def capacity(card: Card, sizes: Iterable[tuple[int, int]]) -> tuple[float, float]:
+    """Requests and output tokens a second of an engine that is kept full of these prompts and
+    lengths. They go round in a random order, and whole rounds are timed once the batch is warm."""
+    shuffled, batch, warm_up = list(sizes), Batch(card), 1000
+    random.Random(0).shuffle(shuffled)
+    timed = shuffled * (4000 // len(shuffled) + 1)
+    batch.waiting += itertools.starmap(Sequence, timed[-warm_up:] + timed + timed[:warm_up])
+    seconds = 0.0
+    while (left := len(batch.waiting) - warm_up) > 0:
+        seconds += batch.begin_step() * (left <= len(timed))
+        batch.end_step()
+    return len(timed) / seconds, sum(length for _, length in timed) / seconds
