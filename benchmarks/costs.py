@@ -1,50 +1,87 @@
-"""What the queue costs as it grows: python -m benchmarks.costs"""
+"""What a decision costs as the queue grows: python -m benchmarks.costs [classes] [queue]"""
 
 import random
+import statistics
+import sys
 import time
 
 from asgi_admission.scheduler.core import Gate
 from asgi_admission.scheduler.policies import POLICIES
-from asgi_admission.scheduler.rules import Rules
+from asgi_admission.scheduler.rules import ClassRules, Rules, TenantRules
 from asgi_admission.scheduler.ticket import Served, Size, State, Ticket
 
+PERMITS = 8
+ROUNDS, CYCLES = 11, 60
 
-def queue_cycle_microseconds(policy, waiters, cycles=3000):
-    """Two arrivals, a waiter that leaves, a request that ends, a grant and a tick."""
-    rng, gate = random.Random(1), Gate(Rules(8, 10**6, 1e9, 1e9, policy))
-    running, tickets, now = [], [], 0.0
 
-    def note(decided):
-        running.extend(ticket for ticket in decided if ticket.state is State.RUNNING)
+class Crowd:
+    """A gate with so many waiters, of so many classes and tenants."""
 
-    def arrive():
-        size = Size(text=rng.randrange(1, 2000), prompts=1, max_tokens=rng.randrange(1, 500))
-        tenant = str(rng.randrange(waiters // 10))
-        tickets.append(Ticket("/", tenant, rng.randrange(10), size, finish_by=now + 1e8))
-        note(gate.arrive(tickets[-1], now))
+    def __init__(self, policy, classes, tenants, waiters):
+        named = {str(n): ClassRules(priority=n % 10) for n in range(classes)}
+        weights = {str(n): TenantRules(weight=1 + n % 4) for n in range(tenants)}
+        self._gate = Gate(Rules(PERMITS, 10**6, 1e9, 1e9, policy, classes=named, tenants=weights))
+        self._classes, self._tenants, self._waiters = classes, tenants, waiters
+        self._rng, self._running, self._tickets, self._now = random.Random(1), [], [], 0.0
+        for _ in range(waiters + PERMITS):
+            self._arrive()
 
-    for _ in range(waiters + 8):
-        arrive()
-    began = time.process_time()
-    for _ in range(cycles):
-        now += 0.001
-        arrive()
-        arrive()
-        while (leaver := rng.choice(tickets)).state is not State.WAITING:
-            pass
-        note(gate.leave(leaver, Served("abandoned"), now))
-        note(gate.leave(running.pop(0), Served("completed", 100, 50), now))
-        note(gate.tick(now))
-    assert gate.queued == waiters
-    return (time.process_time() - began) / cycles * 1e6
+    def _note(self, decided):
+        self._running += (ticket for ticket in decided if ticket.state is State.RUNNING)
+
+    def _arrive(self):
+        draw = self._rng.randrange
+        size = Size(text=draw(1, 2000), prompts=1, max_tokens=draw(1, 500))
+        ticket = Ticket("/", str(draw(self._tenants)), draw(10), size, finish_by=self._now + 1e8)
+        ticket.request_class = str(draw(self._classes))
+        self._tickets.append(ticket)
+        self._note(self._gate.arrive(ticket, self._now))
+
+    def _take_a_waiter(self):
+        tickets = self._tickets
+        while True:
+            place = self._rng.randrange(len(tickets))
+            tickets[place], tickets[-1] = tickets[-1], tickets[place]
+            if (ticket := tickets.pop()).state is State.WAITING:
+                return ticket
+
+    def cycle_microseconds(self):
+        """Two arrivals, a waiter that is cancelled, a request that ends, a grant and a tick."""
+        gate, began = self._gate, time.process_time()
+        for _ in range(CYCLES):
+            self._now += 0.001
+            self._arrive()
+            self._arrive()
+            self._note(gate.leave(self._take_a_waiter(), Served("failed"), self._now))
+            self._note(gate.leave(self._running.pop(0), Served("completed", 100, 50), self._now))
+            self._note(gate.tick(self._now))
+        assert gate.queued == self._waiters
+        return (time.process_time() - began) / CYCLES * 1e6
+
+
+def compare(*sizes):
+    """They take turns, so that a drift in the machine's speed meets all."""
+    for policy in POLICIES:
+        crowds = [Crowd(policy, *size) for size in sizes]
+        rounds = [[crowd.cycle_microseconds() for crowd in crowds] for _ in range(ROUNDS)]
+        medians = (f"{statistics.median(each):.0f} us" for each in zip(*rounds, strict=True))
+        ratio = statistics.median(each[-1] / each[0] for each in rounds)
+        print(f"  {policy:15} {', '.join(medians)}; last to first {ratio:.2f}", flush=True)
+
+
+def classes():
+    print("One cycle with 1 waiter; with 10,000; and with those of 50 classes and 5,000 tenants")
+    compare((1, 1, 1), (1, 1, 10_000), (50, 5000, 10_000))
 
 
 def queue():
-    print("One cycle of the queue, at 1,000 and 100,000 waiters")
-    for policy in POLICIES:
-        small, large = (queue_cycle_microseconds(policy, n) for n in (1000, 100_000))
-        print(f"  {policy:15} {small:.0f} us, {large:.0f} us, ratio {large / small:.1f}")
+    print("One cycle at 1,000 and 100,000 waiters, with a tenant for every ten")
+    compare((1, 100, 1000), (1, 10_000, 100_000))
 
 
 if __name__ == "__main__":
-    queue()
+    parts = {"classes": classes, "queue": queue}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"no such part: {', '.join(unknown)}")
+    for name in sys.argv[1:] or parts:
+        parts[name]()

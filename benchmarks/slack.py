@@ -1,35 +1,35 @@
 """How many permits beyond the batch keep it full: python -m benchmarks.slack"""
 
+import asyncio
 import random
-import sys
-import tempfile
 
-from tests.processes import ServerProcess
+from asgi_admission.cli.playback import in_virtual_time, tokens_a_second
+from asgi_admission.cli.simulator import SimulatedEngine
 
-from .load import Shot, play
-from .overload import chat
+from .replay import flood, gated
 
-BATCH = 32
+SEATS, CLIENTS = 32, 48
+SUBMITTING = 0.05
+SECONDS, WARM_UP = 70, 10
 
 
-def tokens_a_second(processes, permits):
-    """For 48 clients in a closed loop, whose requests reach the processes at random."""
-    rng = random.Random(1)
-    shots = [
-        Shot(0, chat(reply_tokens=rng.randint(20, 80)), {"x-process": rng.randrange(processes)})
-        for _ in range(500)
-    ]
-    app = "benchmarks.simulated_app:tokenizing"
-    command = [sys.executable, "-m", "uvicorn", "--factory", app, "--port", "{port}"]
-    environment = {"PROCESSES": str(processes), "ADMISSION_MAX_CONCURRENT": str(permits)}
-    with tempfile.TemporaryDirectory() as folder, ServerProcess(command, folder, environment) as s:
-        play(s.port, shots, clients=48)
-    return sum(shot.tokens for shot in shots) / max(shot.ended for shot in shots)
+def throughput(processes, permits):
+    """For clients in a closed loop, whose short requests reach the API processes at random."""
+    rng, engine = random.Random(1), SimulatedEngine(seats=SEATS)
+
+    async def submit(scope, receive, send):
+        await asyncio.sleep(SUBMITTING)
+        await engine(scope, receive, send)
+
+    gates = [gated(submit, max_concurrent=permits) for _ in range(processes)]
+    rows = iter(lambda: (0, 20, rng.randint(20, 80)), None)
+    asked = flood(lambda *call: rng.choice(gates)(*call), CLIENTS, rows, SECONDS)
+    return tokens_a_second(in_virtual_time(asked), WARM_UP, SECONDS)
 
 
 if __name__ == "__main__":
-    unlimited = tokens_a_second(1, 1000)
+    unlimited = throughput(1, CLIENTS)
     for processes in (1, 4):
         for slack in (0, 0.125, 0.25, 0.5):
-            rate = tokens_a_second(processes, round(BATCH / processes * (1 + slack)))
+            rate = throughput(processes, round(SEATS / processes * (1 + slack)))
             print(f"{processes} processes, slack {slack:.1%}: {rate / unlimited:.1%} of no limit")

@@ -1,4 +1,4 @@
-"""This middleware beside its peers. It needs benchmarks/requirements.txt, and HAProxy."""
+"""This middleware beside its peers. It needs benchmarks/requirements.txt."""
 
 import argparse
 import os
@@ -11,9 +11,9 @@ from pathlib import Path
 import asgi_admission
 from tests.processes import ROOT
 
-from . import cpu, large, memory, overload
+from . import cpu, large, memory
 
-PARTS = {"cpu": cpu, "memory": memory, "large": large, "overload": overload}
+PARTS = {"cpu": cpu, "memory": memory, "large": large}
 
 
 def parse_arguments():
