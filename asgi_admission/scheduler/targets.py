@@ -6,6 +6,7 @@ until that, and what the prompts under way will add, has been made up.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from .ticket import Served, Standing, Ticket
 # Shares of a target.
 _OWN_PACE = 0.92  # a class that holds itself back loses what it leaves unused
 _SPARE_PACE = 0.84  # what less urgent work may take: one slow step must not cost a short reply
-_ENGINE_WAIT = 0.5  # of the time to the first token; the rest is for the wait here
+_ENGINE_WAIT = 0.25  # of the time to the first token; the rest is for the wait here
 _LOOK = 0.2
 _LONGEST_SILENCE = 3
 # In tokens at the target's pace.
@@ -106,6 +107,7 @@ class Pace(Limit):
         # Seconds to a first token: for each prompt token up to the end of its own, and for any.
         self._first_token = LinearFit(prior=(0, 0), stiffness=(1e-3, 1e-2))
         self._prompts_seen = 0
+        self._engine_waits: deque[float] = deque(maxlen=32)  # beyond a prompt's own time
         self._prompts_end_at = -math.inf
         self._unanswered: dict[Ticket, float] = {}  # streams, to the prompt tokens then unread
         self._streaming: set[Ticket] = set()
@@ -167,20 +169,20 @@ class Pace(Limit):
         self._streaming.add(ticket)
         self.progress.count_streams(ticket.size.choices, now)
         if (tokens := self._unanswered.pop(ticket, None)) is not None:
-            self._first_token.observe((tokens, 1), max(now - ticket.started, 1e-4))
+            took = max(now - ticket.started, 1e-4)
+            self._first_token.observe((tokens, 1), took)
+            self._engine_waits.append(took - self._first_token.predict((ticket.cost.prompt, 1)))
             self._prompts_seen += 1
             if self._prompts_seen < 16 or self._prompts_seen % 8 == 0:
                 self._first_token.solve()
 
     def last_start(self, ticket: Ticket) -> float:
         """For its first token to come in time."""
-        target = self._target(ticket.line.request_class, "ttft_target")
-        needed = self._first_token.predict((ticket.cost.prompt, 1))
-        return (
-            ticket.arrived + max(target * 0.1, 0.9 * target - 2 * needed)
-            if target < math.inf
-            else target
-        )
+        if math.isinf(target := self._target(ticket.line.request_class, "ttft_target")):
+            return target
+        own = self._first_token.predict((ticket.cost.prompt, 1))
+        needed = own + max([own, *self._engine_waits])
+        return ticket.arrived + max(target * 0.1, 0.9 * target - needed)
 
     # Whether one more may start
 
@@ -204,7 +206,7 @@ class Pace(Limit):
         """With no stream to show the pace, it is known only from requests that have ended."""
         self._slowdown.learn()
         if not self._slowdown.counts_tokens:
-            return 0 if len(self._unanswered) >= 2 else math.inf
+            return 2 if self._unanswered else math.inf  # one stream will soon show it, if not hung
         return self._slowdown.most_running_for(pace)
 
     def _is_prompt(self, target: float, now: float) -> bool:
@@ -212,7 +214,7 @@ class Pace(Limit):
             return True
         if len(self._unanswered) >= 2:
             silent_for = now - next(iter(self._unanswered)).started
-            if not self._prompts_seen or silent_for > 2 * _ENGINE_WAIT * target:
+            if not self._prompts_seen or silent_for > target:
                 return False
         return self._seconds_to_read(self._unread_tokens(now)) <= _ENGINE_WAIT * target
 
