@@ -1,53 +1,80 @@
-"""The soak's clients. Each uploads, reads and leaves as its plan says."""
+"""The soak's clients. Each uploads, reads and leaves as its plan says, and checks what it got."""
 
 import asyncio
 import contextlib
 import json
-import socket
-import struct
+import re
+from collections import Counter
 
-from .plans import LIMIT, MAX_BODY, PATIENCE_MS, SETTINGS, TENANT_CAP, TENANTS, TOKEN_BUDGET, Plan
+from .plans import Plan
+from .settings import AT_REST, MAX_BODY, PATIENCE_MS, POLICIES, TENANTS, TOKEN_BUDGET
 
 CLIENTS = 64
 _GIVE_UP_SECONDS = 30  # far beyond every timeout of the server's
+_MARK = re.compile(rb"<(\S+) (\d+) (\d+)>")  # the request, which run of the app, and which piece
 
 
-async def play(port, plans):
-    async def client():
-        for plan in plans:  # one iterator for all
-            async with _Visit(port, plan) as visit:
-                with contextlib.suppress(ConnectionError):
-                    await _within(_GIVE_UP_SECONDS, getattr(visit, plan.client)(), plan)
+class Clients:
+    def __init__(self, connect):
+        self._connect = connect
+        self.seen = Counter()
+        self.wrong_replies = []
 
-    await asyncio.gather(*(client() for _ in range(CLIENTS)))
+    async def play(self, plans):
+        async def client():
+            for plan in plans:  # one iterator for all
+                with contextlib.closing(self._connect(plan)) as connection:
+                    visit = _Visit(connection, plan)
+                    with contextlib.suppress(ConnectionError):
+                        await _within(_GIVE_UP_SECONDS, getattr(visit, plan.client)(), plan)
+                self._check(plan, bytes(visit.received))
 
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
-async def policies_short_of_permits(port, name):
-    # A second try, because a pause of the machine can outlast the short queue timeout.
-    return [
-        policy
-        for policy in SETTINGS
-        if not await _admits_its_limit(port, policy, f"{name}-{policy}")
-        and not await _admits_its_limit(port, policy, f"{name}-{policy}-again")
-    ]
+    def _check(self, plan, reply):
+        marks = [(id_.decode(), int(run), int(piece)) for id_, run, piece in _MARK.findall(reply)]
+        run = marks[0][1] if marks else 0
+        is_in_order = marks == [(plan.id, run, piece) for piece in range(len(marks))]
+        is_cut = plan.app.startswith("streams") and b"[DONE]" in reply and len(marks) != plan.steps
+        is_wrong = not is_in_order or is_cut or reply.count(b"HTTP/1.1 ") > 1
+        if is_wrong and len(self.wrong_replies) < 10:
+            self.wrong_replies.append((plan, reply[:1000]))
+        was_kept_alive = b": keep-alive\n\n" in reply
+        self.seen["answered after a keep-alive"] += was_kept_alive and bool(marks)
+        self.seen["refused after a keep-alive"] += (
+            was_kept_alive and not marks and b"data:" in reply
+        )
+        self.seen["answered after a preemption"] += run > 1
+        self.seen["told of an operator's cancel"] += b'"cancelled"' in reply
 
+    async def policies_short_of_permits(self):
+        # A second try, because a pause of the machine can outlast the short queue timeout.
+        return [
+            policy
+            for policy in POLICIES
+            if not await self._admits_its_limit(policy, f"full-{policy}")
+            and not await self._admits_its_limit(policy, f"full-{policy}-again")
+        ]
 
-async def _admits_its_limit(port, policy, name):
-    """Takes all permits, nearly all tokens, and each tenant's whole cap."""
-    for first in range(0, len(TENANTS), LIMIT // TENANT_CAP):
-        async with contextlib.AsyncExitStack() as stack:
-            for place in range(LIMIT):
-                plan = Plan(
-                    f"{name}-{first}-{place}",
-                    policy,
-                    "keeps_its_permit",
-                    tenant=TENANTS[(first + place // TENANT_CAP) % len(TENANTS)],
-                    max_tokens=TOKEN_BUDGET // LIMIT - 25,
-                )
-                visit = await stack.enter_async_context(_Visit(port, plan))
-                if not await _within(_GIVE_UP_SECONDS, visit.is_admitted(), plan):
-                    return False
-    return True
+    async def _admits_its_limit(self, policy, name):
+        """Takes all permits, nearly all tokens, and the whole cap of each tenant and of a class."""
+        limit, cap = AT_REST.total, AT_REST.tenant
+        for first in range(0, len(TENANTS), limit // cap):
+            with contextlib.ExitStack() as stack:
+                for place in range(limit):
+                    plan = Plan(
+                        f"{name}-{first}-{place}",
+                        policy,
+                        "keeps_its_permit",
+                        tenant=TENANTS[(first + place // cap) % len(TENANTS)],
+                        request_class="batch" if place < AT_REST.batch else "urgent",
+                        max_tokens=TOKEN_BUDGET // limit - 25,
+                    )
+                    connection = stack.enter_context(contextlib.closing(self._connect(plan)))
+                    visit = _Visit(connection, plan)
+                    if not await _within(_GIVE_UP_SECONDS, visit.is_admitted(), plan):
+                        return False
+        return True
 
 
 async def _within(seconds, awaitable, plan):
@@ -60,21 +87,9 @@ async def _within(seconds, awaitable, plan):
 class _Visit:
     """Has a method for each `client` of a plan."""
 
-    def __init__(self, port, plan):
-        self._port, self._plan, self._loop = port, plan, asyncio.get_running_loop()
-
-    async def __aenter__(self):
-        self._socket = socket.socket()
-        if self._plan.app == "floods":
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
-        if self._plan.resets:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self._socket.connect(("127.0.0.1", self._port))  # on loopback it does not wait
-        self._socket.setblocking(False)
-        return self
-
-    async def __aexit__(self, *exception):
-        self._socket.close()
+    def __init__(self, connection, plan):
+        self._connection, self._plan = connection, plan
+        self.received = bytearray()
 
     async def reads(self, **request):
         await self._upload(**request)
@@ -126,14 +141,14 @@ class _Visit:
         head = (
             f"POST /v1/chat/completions HTTP/1.1\r\nhost: soak\r\nconnection: close\r\n{header}"
             f"x-request-id: {plan.id}\r\nx-tenant: {plan.tenant}\r\nx-priority: {plan.priority}\r\n"
+            f"x-class: {plan.request_class}\r\n"
             f"x-plan: {json.dumps(plan)}\r\ncontent-length: {len(body)}\r\n\r\n"
         )
-        await self._loop.sock_sendall(
-            self._socket, (head + body[: int(len(body) * share)]).encode()
-        )
+        await self._connection.send((head + body[: int(len(body) * share)]).encode())
 
     async def _read(self, most=1 << 16):
-        return await self._loop.sock_recv(self._socket, most)
+        self.received += (data := await self._connection.read(most))
+        return data
 
     async def _read_to_the_end(self):
         while await self._read():

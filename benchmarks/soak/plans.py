@@ -1,38 +1,12 @@
-"""The limits of the soak, and what each of its requests and their clients will do."""
+"""What each of the soak's requests, its client and the operator will do."""
 
 import itertools
 import random
 from typing import NamedTuple
 
-LIMIT = 4
-TENANT_CAP = 2
-TOKEN_BUDGET = 1000
-MAX_BODY = 50_000
-PATIENCE_MS = 100  # of the server with a silent or a deaf client
-TENANTS = ("a", "b", "c")
-_BURST = 80  # requests, half of which go to one policy, so that its queue fills
+from .settings import MAX_BODY, METERED, POLICIES, TENANTS, TOKEN_BUDGET
 
-_COMMON = {
-    "max_concurrent": LIMIT,
-    "max_queue": 10,
-    "queue_timeout": "250ms",
-    "starvation_timeout": "100ms",
-    "body_timeout": f"{PATIENCE_MS}ms",
-    "send_timeout": f"{PATIENCE_MS}ms",
-    "disconnect_grace": "5ms",
-    "max_body": MAX_BODY,
-    "max_buffered": 6 * MAX_BODY,
-    "tenant_header": "x-tenant",
-    "priority_header": "x-priority",
-}
-# One middleware for each policy.
-SETTINGS = {
-    "fifo": {**_COMMON, "on_disconnect": "wait"},
-    "shortest_first": {**_COMMON, "token_budget": TOKEN_BUDGET},
-    "priority": _COMMON,
-    "fair": {**_COMMON, "tenant_max_concurrent": TENANT_CAP, "tenant_weights": "a=3"},
-    "adaptive": _COMMON,
-}
+_BURST = 80  # requests, half of which go to one policy, so that its queue fills
 
 # With their weights. Only `floods` sends enough to be held up by its reader.
 _APPS = {
@@ -43,11 +17,18 @@ _APPS = {
     "streams_an_error": 4,
     "raises": 5,
     "truncates": 4,
-    "is_cancelled": 5,
     "uses_a_thread": 5,
     "holds_on": 4,
     "floods": 3,
+    "hangs": 1,
+    "admits_within": 2,
+    "calls": 3,
+    "calls_from_a_thread": 1,
 }
+CALLS = ("calls", "calls_from_a_thread")  # not gated as requests: they use `admit()`
+_CLASSES = {"default": 5, "batch": 3, "urgent": 2}
+_TENANTS = {**dict.fromkeys(TENANTS, 27), "guest": 10, METERED: 9}
+_CANCELS = {None: 910, "server": 50, "request": 37, "tenant": 3}
 _CLIENTS = {
     "reads": 60,
     "leaves_after_a_time": 14,
@@ -66,6 +47,7 @@ class Plan(NamedTuple):
     app: str
     client: str = "reads"
     tenant: str = TENANTS[0]
+    request_class: str = "default"
     priority: int = 0
     steps: int = 1
     step_ms: int = 0
@@ -73,10 +55,11 @@ class Plan(NamedTuple):
     prompt_bytes: int = 10
     point: float = 0  # from 0 to 1: when it goes wrong
     resets: bool = False  # its client leaves with an RST instead of a FIN
+    cancel: str | None = None  # by the server; or by the operator, of it or of its whole tenant
 
 
 def plans(seed, count):
-    rng, in_turn = random.Random(seed), itertools.cycle(SETTINGS)
+    rng, in_turn = random.Random(seed), itertools.cycle(POLICIES)
 
     def one_of(weights):
         return rng.choices(list(weights), weights.values())[0]
@@ -84,13 +67,16 @@ def plans(seed, count):
     for number in range(count):
         if number % _BURST == 0:
             crowded = next(in_turn)
-        app = one_of(_APPS)
+        app, tenant = one_of(_APPS), one_of(_TENANTS)
+        policy = crowded if rng.random() < 0.5 else rng.choice(POLICIES)
+        clients = _FLOODED_CLIENTS if app == "floods" else _CLIENTS
         yield Plan(
             id=f"{seed}-{number}",
-            policy=crowded if rng.random() < 0.5 else rng.choice(list(SETTINGS)),
+            policy=POLICIES[0] if app in CALLS else policy,  # `admit()` takes the first gate
             app=app,
-            client=one_of(_FLOODED_CLIENTS if app == "floods" else _CLIENTS),
-            tenant=f"guest-{rng.randrange(10)}" if rng.random() < 0.1 else rng.choice(TENANTS),
+            client="reads" if app in CALLS else one_of(clients),
+            tenant=f"guest-{rng.randrange(10)}" if tenant == "guest" else tenant,
+            request_class=one_of(_CLASSES),
             priority=rng.randint(-2, 2),
             steps=rng.randint(1, 6),
             step_ms=rng.choice((0, 0, 1, 3)),
@@ -98,4 +84,5 @@ def plans(seed, count):
             prompt_bytes=MAX_BODY // 2 if rng.random() < 0.01 else rng.randint(1, 300),
             point=rng.random(),
             resets=rng.random() < 0.5,
+            cancel=one_of(_CANCELS),
         )
