@@ -12,6 +12,16 @@ from .settings import AT_REST, MAX_BODY, PATIENCE_MS, POLICIES, TENANTS, TOKEN_B
 CLIENTS = 64
 _GIVE_UP_SECONDS = 30  # far beyond every timeout of the server's
 _MARK = re.compile(rb"<(\S+) (\d+) (\d+)>")  # the request, which run of the app, and which piece
+# One that reads on gets exactly one of these: the end of a stream, a whole reply, or an error.
+_ENDING = re.compile(rb'data: \[DONE]|{"choices":\[{"message"|{"error":')
+_SOUND_APPS = (
+    "answers",
+    "streams",
+    "streams_through_starlette",
+    "uses_a_thread",
+    "holds_on",
+    "admits_within",
+)
 
 
 class Clients:
@@ -37,6 +47,8 @@ class Clients:
         is_in_order = marks == [(plan.id, run, piece) for piece in range(len(marks))]
         is_cut = plan.app.startswith("streams") and b"[DONE]" in reply and len(marks) != plan.steps
         is_wrong = not is_in_order or is_cut or reply.count(b"HTTP/1.1 ") > 1
+        if plan.client == "reads" and plan.app in _SOUND_APPS and plan.cancel != "server":
+            is_wrong |= len(_ENDING.findall(reply)) != 1
         if is_wrong and len(self.wrong_replies) < 10:
             self.wrong_replies.append((plan, reply[:1000]))
         was_kept_alive = b": keep-alive\n\n" in reply

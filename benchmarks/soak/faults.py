@@ -5,7 +5,7 @@ import os
 
 from asgi_admission import current_request
 
-from .settings import METERED, TENANTS, TOKENS_A_MINUTE
+from .settings import IN_TURN, METERED, TENANTS, TOKENS_A_MINUTE
 
 FAULTS = (
     *("total", "class", "tenant", "reservation", "quota", "keepalive"),
@@ -25,8 +25,8 @@ class Faults:
         policy, classes, tenants = settings["policy"], settings["classes"], settings["tenants"]
         if "total" in self._names and policy == "fifo":
             settings["max_concurrent"] += 1
-        if "class" in self._names and policy == "adaptive":  # as if no reload could pause it
-            classes["batch"]["max_concurrent"] = classes["batch"]["max_concurrent"] or 1
+        if "class" in self._names:  # as if no reload could lower it
+            classes["batch"]["max_concurrent"] = min(IN_TURN[0].batch, settings["max_concurrent"])
         if "tenant" in self._names and policy == "fair":
             del settings["tenant_max_concurrent"]
         if "reservation" in self._names and policy == "shortest_first":

@@ -58,6 +58,11 @@ class Gate:
 
     async def _reload(self, limits):
         settings = self._settings(limits)
+        if self._is_virtual and limits.total < self.work.limits[0].total:
+            for _ in range(100):  # here we can choose the moment: when too much is running
+                if self.work.is_above(limits):
+                    break
+                await asyncio.sleep(0.003)
         self.work.limits += (limits,)
         if self._is_virtual:  # the file is read by a thread, on the real clock
             self.runtime.reload(Settings(**settings, **self._keywords))

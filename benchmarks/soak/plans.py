@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .settings import MAX_BODY, METERED, POLICIES, TENANTS, TOKEN_BUDGET
 
 _BURST = 80  # requests, half of which go to one policy, so that its queue fills
+_METERED_PROMPT_BYTES = 1000  # so that most of what it is charged stays charged
 
 # With their weights. Only `floods` sends enough to be held up by its reader.
 _APPS = {
@@ -70,6 +71,7 @@ def plans(seed, count):
         app, tenant = one_of(_APPS), one_of(_TENANTS)
         policy = crowded if rng.random() < 0.5 else rng.choice(POLICIES)
         clients = _FLOODED_CLIENTS if app == "floods" else _CLIENTS
+        prompt_bytes = MAX_BODY // 2 if rng.random() < 0.01 else rng.randint(1, 300)
         yield Plan(
             id=f"{seed}-{number}",
             policy=POLICIES[0] if app in CALLS else policy,  # `admit()` takes the first gate
@@ -81,7 +83,7 @@ def plans(seed, count):
             steps=rng.randint(1, 6),
             step_ms=rng.choice((0, 0, 1, 3)),
             max_tokens=rng.randint(1, TOKEN_BUDGET // 3),
-            prompt_bytes=MAX_BODY // 2 if rng.random() < 0.01 else rng.randint(1, 300),
+            prompt_bytes=_METERED_PROMPT_BYTES if tenant == METERED else prompt_bytes,
             point=rng.random(),
             resets=rng.random() < 0.5,
             cancel=one_of(_CANCELS),

@@ -92,8 +92,8 @@ def soak(seed, requests, faults=(), is_virtual=False, settle_seconds=10):
         log = _Log(folder)
 
     events = log.events + clients.seen + Counter(after["seen"])
-    # Each gate's bucket is full at the start, and may be in debt at the end.
-    quota = len(POLICIES) * TOKENS_A_MINUTE * (1.5 + after["seconds"] / 60)
+    # Each gate's bucket is full at the start, and may be a little in debt at the end.
+    quota = len(POLICIES) * TOKENS_A_MINUTE * (1.1 + after["seconds"] / 60)
     failures = {
         "limit": after["over"],
         "quota": log.metered_tokens > quota and f"{log.metered_tokens:,} of {quota:,.0f} tokens",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 POLICIES = ("fair", "fifo", "shortest_first", "priority", "adaptive")  # one gate for each
 TENANTS = ("a", "b", "c")
 METERED = "metered"  # the tenant with a quota
-TOKENS_A_MINUTE = 1500
+TOKENS_A_MINUTE = 1000
 TOKEN_BUDGET = 1000
 MAX_BODY = 50_000
 PATIENCE_MS = 100  # of the server with a silent or a deaf client

@@ -55,8 +55,11 @@ class RunningWork:
     def note_reload(self, limits):
         with self._lock:
             self.limits = (limits,)
-            running = sum(run.permits for run in self._runs.values())
-            self.seen["a limit lowered below what ran"] += running > limits.total
+            self.seen["a limit lowered below what ran"] += self.is_above(limits)
+
+    def is_above(self, limits):
+        classes = [run.plan.request_class for run in list(self._runs.values())]
+        return len(classes) > limits.total or classes.count("batch") > limits.batch
 
     def __len__(self):
         return len(self._runs)
