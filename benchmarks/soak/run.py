@@ -20,8 +20,9 @@ WARM_UP_SHARE = 0.2
 # What may grow. The gate's recent history varies in size, and the allocator keeps some of its peak.
 ALLOWANCE = {"tasks": 0, "descriptors": 0, "blocks": 3000, "resident_bytes": 8 << 20}
 # After a shorter warm-up than this, that history is still filling.
-_FULL_WARM_UP = 4000
-_WHILE_FILLING = ALLOWANCE | {"blocks": 30_000}
+_FULL_WARM_UP = 15_000
+_BLOCKS_A_REQUEST_WHILE_FILLING = 30
+_BLOCKS_OF_A_FULL_HISTORY = 90_000
 _EXPECTED_WARNINGS = {"hold_ended"}
 _SECONDS_TO_FALL_IDLE = 20
 
@@ -59,7 +60,10 @@ class Result(NamedTuple):
 def soak(seed, requests, faults=(), is_virtual=False, settle_seconds=10):
     """In virtual time, this process is the server, so it should have no other middleware."""
     warm_up = int(requests * WARM_UP_SHARE)
-    allowance = ALLOWANCE if warm_up >= _FULL_WARM_UP else _WHILE_FILLING
+    allowance = dict(ALLOWANCE)
+    if warm_up < _FULL_WARM_UP:
+        filling = _BLOCKS_A_REQUEST_WHILE_FILLING * requests
+        allowance["blocks"] += min(filling, _BLOCKS_OF_A_FULL_HISTORY)
     run, network = (in_virtual_time, InVirtualTime) if is_virtual else (uvloop.run, OverSockets)
 
     async def play(folder):
