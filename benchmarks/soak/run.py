@@ -23,7 +23,8 @@ ALLOWANCE = {"tasks": 0, "descriptors": 0, "blocks": 3000, "resident_bytes": 8 <
 _FULL_WARM_UP = 15_000
 _BLOCKS_A_REQUEST_WHILE_FILLING = 30
 _BLOCKS_OF_A_FULL_HISTORY = 90_000
-_EXPECTED_WARNINGS = {"hold_ended"}
+# RUN_TIMEOUT and cancels end holds, and some of the app's steps are slower than the target.
+_EXPECTED_WARNINGS = {"hold_ended", "target_out_of_reach"}
 _SECONDS_TO_FALL_IDLE = 20
 
 # What must have happened, as the log tells it. The app and the clients count more.
