@@ -63,4 +63,6 @@ def settings_of(policy, limits):
         settings["run_timeout"] = f"{RUN_TIMEOUT_MS}ms"
     if limits != AT_REST and policy in ("shortest_first", "adaptive"):
         settings |= {"ttft_target": "60ms", "tpot_target": "2ms"}
+    if limits == AT_REST:  # a limit learned from those that left would look like a leak
+        settings |= {"overload": "off", "policy": "fifo" if policy == "adaptive" else policy}
     return settings
