@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import uvloop
 
-from ..replay import in_virtual_time
+from asgi_admission.cli.playback import in_virtual_time
+
 from .clients import Clients
 from .networks import InVirtualTime, OverSockets
 from .plans import plans
