@@ -1,5 +1,6 @@
 """Short, seeded cuts of `python -m benchmarks.overload`, and checks of the model behind it."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,10 +8,10 @@ import pytest
 from asgi_admission.cli.playback import Request, in_virtual_time, play, tokens_a_second
 from asgi_admission.cli.simulated_batch import A100, Batch, Sequence
 from asgi_admission.cli.simulator import SimulatedEngine
-from benchmarks.overload.baselines import served
+from benchmarks.overload.baselines import best_fixed, served
 from benchmarks.overload.classes import beside_a_job
 from benchmarks.overload.one_class import ours
-from benchmarks.replay import arrivals, capacity, shuffled
+from benchmarks.replay import arrivals, gated, shuffled
 
 
 def test_each_step_costs_what_the_card_takes_for_its_work():
@@ -54,10 +55,20 @@ def test_the_baselines_agree_with_the_engine_as_an_app():
 
 
 def test_an_overload_that_collapses_a_bare_engine_is_survived_on_defaults():
-    requests = arrivals("conv", 17, 120, patience=30)
-    _, most = capacity(A100, requests)
-    assert tokens_a_second(served(A100, requests), 70, 120) < 0.1 * most
-    assert tokens_a_second(ours(A100, requests, 120), 70, 120) > 0.7 * most
+    requests = arrivals("conv", 17, 170, patience=30)
+    once_settled = functools.partial(tokens_a_second, start=90, end=170)
+    tuned, _, _ = best_fixed(A100, requests, 170, once_settled, 30)
+    assert once_settled(served(A100, requests)) < 0.1 * tuned
+    assert once_settled(ours(A100, requests, 170)) > 0.92 * tuned
+
+
+def test_targets_hold_where_the_engines_seats_run_out_before_its_pace_does():
+    requests = arrivals("conv", 20, 40, stream=True)
+    engine = SimulatedEngine(seats=32)
+    app = gated(engine, max_concurrent=64, ttft_target=2, tpot_target=0.06)
+    played = [each for each in in_virtual_time(play(app, requests, 40)) if each.was_served]
+    settled = [each for each in played if each.at > 20]
+    assert sum(each.first_token_at - each.at <= 2 for each in settled) > 0.8 * len(settled) > 0
 
 
 def test_patient_clients_in_bursts_are_all_served_as_soon_as_without_it():

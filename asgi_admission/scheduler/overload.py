@@ -20,14 +20,14 @@ from .ticket import Served, Standing, Ticket
 # Of the share of recent endings that were losses.
 _STEP = 1 / 16
 _ALARM = 0.1  # two clients in close succession reach it; one stray cancel does not
-_CALM = 0.002
 _WINDOW = 512
 _OUTLASTED = 1.1  # times the longest patience seen, since clocks and networks differ
 _STALE = 0.1  # of the usual patience
-_MARGIN = 0.97  # of a client's patience, for what the forecast does not know
+_MARGIN = 0.92  # of a client's patience, for what the forecast does not know
 _BEYOND_THE_LONGEST = (1.3, 1.6, 2.0, 3.0)  # how long replies may be that were never seen to end
 _CANDIDATES = 1.08  # each limit that is tried is this much above the last
 _FASTEST_GROWTH = 1.5
+_GROWTH_A_REVIEW = 1.04
 
 
 class _Ending(NamedTuple):
@@ -126,7 +126,8 @@ class Overload(Limit):
             return
         if not self._lines.open_by_turn and not self.is_full:
             self._empty_at = now
-        if self._losses < _CALM or now > self._lost_at + 2 * self._longest_patience + 1:
+        # Successes alone are no all-clear: they are what the limit is for, and bursts come back.
+        if now > self._lost_at + 2 * self._longest_patience + 1:
             self.is_losing, self._losses, self.size = False, 0, None
             self._gave_up_after.clear()
             self._stays.clear()
@@ -201,6 +202,9 @@ class Overload(Limit):
         if self.size is not None:  # what a higher limit does shows only when its requests end
             best = min(best, max(self.size, _FASTEST_GROWTH * slowdown.usual_running + 1))
             best = (best + self.size) / 2 + 0.01 * (best > self.size)
+            # While the number is still coming down no prompts are read, and all seems quick.
+            is_falling = self._permits.taken > self.size
+            best = min(best, self.size if is_falling else self.size * _GROWTH_A_REVIEW + 0.5)
         return None if round(best) >= ceiling else max(1, round(best))
 
     def _best_size(self, now: float, ceiling: int) -> float:

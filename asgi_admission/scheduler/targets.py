@@ -106,7 +106,7 @@ class Pace(Limit):
         self._permits, self._lines, self._slowdown = permits, lines, slowdown
         # Seconds to a first token: for each prompt token up to the end of its own, and for any.
         self._first_token = LinearFit(prior=(0, 0), stiffness=(1e-3, 1e-2))
-        self._prompts_seen = 0
+        self._prompts_seen = self._starts_since_answered = 0
         self._engine_waits: deque[float] = deque(maxlen=32)  # beyond a prompt's own time
         self._prompts_end_at = -math.inf
         self._unanswered: dict[Ticket, float] = {}  # streams, to the prompt tokens then unread
@@ -147,6 +147,7 @@ class Pace(Limit):
 
     def take(self, ticket: Ticket, now: float) -> None:
         if self.is_in_use and ticket.claim.permits:
+            self._starts_since_answered = self._starts_since_answered + 1 if self._unanswered else 1
             if ticket.streams:
                 self._unanswered[ticket] = self._unread_tokens(now) + ticket.cost.prompt
             reading = self._seconds_to_read(ticket.cost.prompt)
@@ -206,7 +207,8 @@ class Pace(Limit):
         """With no stream to show the pace, it is known only from requests that have ended."""
         self._slowdown.learn()
         if not self._slowdown.counts_tokens:
-            return 2 if self._unanswered else math.inf  # one stream will soon show it, if not hung
+            # A stream will soon show it. One more may start meanwhile, in case that one hangs.
+            return 0 if self._unanswered and self._starts_since_answered >= 2 else math.inf
         return self._slowdown.most_running_for(pace)
 
     def _is_prompt(self, target: float, now: float) -> bool:

@@ -36,7 +36,7 @@ def overload(card, trace, load, patience=PATIENCE, start=0.0):
     """Plain requests whose clients give up. Output tokens delivered in time, of capacity."""
     row = {"Case": f"{card}, {trace}, {load:g}x"}
     row["Case"] += f", {patience} s" * (patience != PATIENCE) + f", from {start:.0%}" * bool(start)
-    card, warm_up = CARDS[card], max(WARM_UP, 2 * patience)
+    card, warm_up = CARDS[card], max(WARM_UP, 3 * patience)
     end = warm_up + SECONDS - WARM_UP
     requests = at_load(card, trace, load, end, start, patience=patience)
     warm, cold = (_share_of_capacity(card, requests, since, end) for since in (warm_up, 0))
