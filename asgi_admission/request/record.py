@@ -143,6 +143,7 @@ class Account(Struct, eq=False):
             first_token_after=first_token_at and first_token_at - self.ticket.started,
             seconds_a_token=self._seconds_a_token(output),
             chunks=self.response.chunks,
+            overrun=0 if self.left_at is None else self._services.now() - self.left_at,
         )
 
     def annotate_span(self) -> None:

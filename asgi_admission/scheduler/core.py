@@ -53,19 +53,14 @@ class Gate:
         self.overload = Overload(permits, lines, slowdown)
         self.pace = Pace(permits, lines, slowdown)
         self.quotas = Quotas()
+        self._reservations = reservations = Reservations(permits, lines)
         self.backlog = None
         if rules.engine_reserve is not None:
             self.backlog = EngineBacklog(permits, rules.engine_reserve, rules.cache_tokens)
         self.memory, self.sharing = memory, sharing
         # In the order in which they are asked. The store is last, since asking it takes time.
         limits = (
-            *(
-                self.quotas,
-                TenantCap(lines),
-                ClassCap(lines),
-                permits,
-                Reservations(permits, lines),
-            ),
+            *(self.quotas, TenantCap(lines), ClassCap(lines), permits, reservations),
             *(self.tokens, self.overload, self.backlog, memory, self.pace, sharing),
         )
         self._all_limits: list[Limit] = [limit for limit in limits if limit is not None]
@@ -101,6 +96,7 @@ class Gate:
         self.queue.follow_rules()
         for limit in self._all_limits:
             limit.resize(in_force)
+        self._lateness.follow_rules(self.queue.requests)
         # One that has been in use stays, since it may have claims to give back.
         self.limits = [each for each in self._all_limits if each.is_in_use or each in self.limits]
 
@@ -144,6 +140,11 @@ class Gate:
         self.queue.add(ticket)
         if self.draining:
             self._refuse(ticket, "draining", now)
+        elif self.sharing is not None and (code := self.sharing.refusal(ticket, now)):
+            self._refuse(ticket, code, now)
+        else:
+            self._check_deadline(ticket, now)
+        self._starved_went_last = True  # or they would take the permit that was freed for another
         self._grant(now)
         ticket.waited_for = ticket.waited_for or self.waiting_for(ticket)
         return self._take_decided()
@@ -198,7 +199,9 @@ class Gate:
 
     def next_tick(self) -> float:
         looks = (self._deadlines.next_look(), self._lateness.next_look(), self.pace.look_at)
-        return min(self.queue.next_timeout(), self.preemption.look_at, *looks)
+        return min(
+            self.queue.next_timeout(), self.preemption.look_at, self.overload.look_at, *looks
+        )
 
     def limit(self, now: float) -> tuple[int, str]:
         """How many may run now, and why no more."""
@@ -260,10 +263,8 @@ class Gate:
         first = self.overload.next_of(self.lines.open_by_turn[0], now)
         if starved := self._starved_before(first, now):
             limit = self._try(starved, now)
-            if limit is None or limit.name not in (
-                "class",
-                "pace",
-            ):  # those are for its class alone
+            # What holds back its class alone must not hold back the first.
+            if limit is None or limit.name not in ("class", "pace"):
                 return limit is None or self._wait_for(limit, starved, first, now)
         return (limit := self._try(first, now)) is None or self._wait_for(limit, first, first, now)
 
@@ -312,7 +313,8 @@ class Gate:
             if self.sharing is not None:
                 self.sharing.want(entitled, its_limit)
         if limit.is_eased_by_preemption(ticket):
-            self.preemption.for_waiters(most_urgent, now)
+            free = self.permits.size - self.permits.taken if limit is self.permits else 0
+            self.preemption.for_waiters(most_urgent, max(0, free), now)
         return False
 
     # Joining the queue
@@ -325,7 +327,8 @@ class Gate:
         self._forecast.arrived(now)
         ticket.cost = self.history.of(ticket).costs.estimate(ticket)
         sequences = 1 if self.rules.slack is None else ticket.size.choices
-        permits = min(ticket.declared_permits or sequences, max(1, self.rules.max_concurrent))
+        whole = self.rules.max_concurrent - self._reservations.of_others(ticket.line.request_class)
+        permits = min(ticket.declared_permits or sequences, max(1, whole))
         memory = None if self.memory is None else self.memory.need_of(ticket)
         ticket.claim = Claim(permits, round(ticket.cost.prompt + ticket.longest_output), memory)
 

@@ -69,11 +69,10 @@ class Forecast:
             return now
         line, request_class = ticket.line, ticket.line.request_class
         # With caps, another tenant's waiters may well be passed. So may a less urgent class's.
-        is_capped = (line.tenant.rules.max_concurrent or math.inf) < self._permits.size
-        rivals = line.waiters if is_capped else request_class.waiters
+        rivals = line.waiters if self._lines.caps_tenants else request_class.waiters
         policy, wait = request_class.policy, 0.0
         is_reordered = self._overload.is_on or request_class.rules.ttft_target
-        if not (is_reordered and policy.may_reorder):
+        if not ((is_reordered and policy.may_reorder) or self._overload.waiters_leave):
             wait = self._wait_in(policy.order_for(line, rivals), ticket)
         guard_in = ticket.arrived + self._lines.rules.starvation_timeout - now
         if wait > guard_in:

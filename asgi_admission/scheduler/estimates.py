@@ -211,7 +211,8 @@ class RouteHistory:
         return None if now > self._known_until else self._first_bytes_span
 
     def observe(self, ticket: Ticket, served: Served, now: float) -> None:
-        if self._completed > _WELL_KNOWN and now < self._learnt_at + _LESSON_PAUSE:
+        is_well_known = self._completed > _WELL_KNOWN and not self._surprises
+        if is_well_known and now < self._learnt_at + _LESSON_PAUSE:
             return
         if now > self._known_until:
             self._forget_times()

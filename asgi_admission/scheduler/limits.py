@@ -161,6 +161,7 @@ class Reservations(Limit):
     def resize(self, rules: Rules) -> None:
         classes = self._lines.classes.values()
         self._unused = {each: each.unused_reservation for each in classes if each.rules.reserved}
+        self._all_reserved = sum(each.rules.reserved for each in classes)
         self._all_unused, self._slack = sum(self._unused.values()), rules.slack or 0
         self.is_in_use = bool(self._unused) or any(each.rules.preemptible for each in classes)
 
@@ -181,6 +182,9 @@ class Reservations(Limit):
 
     def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
         self._recount(ticket, ticket.claim.permits)  # the class's cap has yet to hear of it
+
+    def of_others(self, own: RequestClass) -> int:
+        return self._all_reserved - own.rules.reserved
 
     def _recount(self, ticket: Ticket, leaving: int) -> None:
         if ticket.claim.permits and (own := ticket.line.request_class) in self._unused:
@@ -223,6 +227,8 @@ class EngineBacklog(Limit):
     def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
         if not self._permits:
             self.read(EngineQueue(0, standing=False))
+        elif served.ending == "preempted":  # or one after another would be, until the next reading
+            self.read(EngineQueue(max(0, self._unstarted - 1), self._standing))
 
     def switch_off(self) -> None:
         """No more readings will come."""

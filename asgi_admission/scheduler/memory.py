@@ -178,7 +178,7 @@ class Memory(Limit):
         self.need_of = need_of
         self.spoken_for: Callable[[Ticket], int] = lambda ticket: 0  # by waiters ahead of it
         self.reading: Reading | None = None
-        self.read_at = self.taken_at = -math.inf
+        self.read_at = self.taken_at = self._preempted_at = -math.inf
         self.requests, self.leases = Promises(), Leased()
         self.promised_elsewhere = self.untaken_elsewhere = 0  # by other workers on the card
         self.may_shed_more = app_can_shed
@@ -223,6 +223,12 @@ class Memory(Limit):
 
     def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
         self._promises_for(ticket).end(ticket, now)
+        if served.ending == "preempted":
+            self._preempted_at = now
+
+    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
+        """Only a later reading shows whether the last one was enough."""
+        return self.read_at > self._preempted_at + _RESTING_SECONDS
 
     def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
         return "too_large" if self.can_never_fit(ticket) else None

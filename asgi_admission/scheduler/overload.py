@@ -45,6 +45,7 @@ class Overload(Limit):
         self.size: int | None = None
         self._permits, self._lines, self._slowdown = permits, lines, slowdown
         self._losses, self._lost_at, self._empty_at = 0.0, -math.inf, -math.inf
+        self._left_queue_at = -math.inf
         self._gave_up_after: deque[float] = deque(maxlen=_WINDOW // 2)
         self._usual_patience = self._longest_patience = 0.0
         self._left_streams_after: deque[float] = deque(maxlen=8)
@@ -58,6 +59,21 @@ class Overload(Limit):
     def is_on(self) -> bool:
         """Whether waiters are reordered. A queue that has emptied starts in order again."""
         return self.is_losing and self._is_allowed and self._lost_at > self._empty_at
+
+    @property
+    def waiters_leave(self) -> bool:
+        """Then the queue's length says little about a wait."""
+        return self.is_losing and self._left_queue_at > self._empty_at
+
+    @property
+    def look_at(self) -> float:
+        """When the limit is lifted, unless more is lost."""
+        has_waiters = self.size is not None and self._lines.open_by_turn
+        return self._over_at if has_waiters else math.inf
+
+    @property
+    def _over_at(self) -> float:
+        return self._lost_at + 2 * self._longest_patience + 1
 
     @property
     def is_full(self) -> bool:
@@ -88,15 +104,18 @@ class Overload(Limit):
     def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
         if not ticket.claim.permits:
             return
-        run, age = self._slowdown.ended(ticket, served, now), now - ticket.arrived
+        run = self._slowdown.ended(ticket, served, now)
+        age = now - served.overrun - ticket.arrived
         if served.ending not in ("completed", "abandoned"):
             return
         gave_up = served.ending == "abandoned" and self._gave_up(ticket, served, age)
-        is_whole = served.ending == "completed" or not gave_up
+        is_whole = served.ran_to_its_end(run.seconds) or not gave_up
         self._endings.append(
             _Ending(run, is_whole, ticket.waited, ticket.finish_by - ticket.arrived)
         )
         self._stays.append((age, gave_up))
+        if gave_up and ticket.waited > age / 2 and math.isinf(ticket.deadline):
+            self._left_queue_at = now  # it was started just before it would have
         self._note(age if gave_up else None, now)
 
     def forget(self, ticket: Ticket, now: float) -> None:
@@ -115,6 +134,7 @@ class Overload(Limit):
             and ticket.line.tenant.is_open
         ):
             self._note(now - ticket.arrived, now)
+            self._left_queue_at = now
             if not ticket.streams:  # a stream's client may wait for any time once it has begun
                 self._stays.append((now - ticket.arrived, True))
 
@@ -126,7 +146,7 @@ class Overload(Limit):
             return
         if not self._lines.open_by_turn and not self.is_full:
             self._empty_at = now
-        if self._losses < _CALM or now > self._lost_at + 2 * self._longest_patience + 1:
+        if self._losses < _CALM or now >= self._over_at:
             self.is_losing, self._losses, self.size = False, 0, None
             self._gave_up_after.clear()
             self._stays.clear()
@@ -183,6 +203,9 @@ class Overload(Limit):
         return alike >= 3
 
     def _note(self, gave_up_after: float | None, now: float) -> None:
+        if gave_up_after is not None and self._losses < _CALM and not self.is_losing:
+            self._gave_up_after.clear()  # those were strays
+            self._longest_patience = 0
         self._losses += ((gave_up_after is not None) - self._losses) * _STEP
         if gave_up_after is not None:
             self._gave_up_after.append(gave_up_after)
@@ -200,7 +223,7 @@ class Overload(Limit):
         best = self._best_size(now, ceiling)
         if self.size is not None:  # what a higher limit does shows only when its requests end
             best = min(best, max(self.size, _FASTEST_GROWTH * slowdown.usual_running + 1))
-            best = (best + self.size) / 2 + 0.01 * (best > self.size)
+            best = (best + self.size) / 2 + math.copysign(0.01, best - self.size)
         return None if round(best) >= ceiling else max(1, round(best))
 
     def _best_size(self, now: float, ceiling: int) -> float:
@@ -219,10 +242,8 @@ class Overload(Limit):
             )
             return running / pace * in_time
 
-        sizes = [
-            ceiling / _CANDIDATES**step for step in range(int(math.log(ceiling, _CANDIDATES)) + 1)
-        ]
-        return max(sizes, key=delivered)
+        steps = range(int(math.log(ceiling, _CANDIDATES)) + 1)
+        return max(dict.fromkeys(round(ceiling / _CANDIDATES**n) for n in steps), key=delivered)
 
     def _replies(self, now: float) -> Iterator[tuple[float, float, float]]:
         """The lengths of replies, each with its part of all tokens and its declared timeout."""

@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from .limits import Permits
-from .queue import Ranking
+from .queue import Ranking, RequestClass, Tenant
 from .ticket import Ticket
 
 MAX_PREEMPTIONS = 2  # of one request
@@ -37,13 +38,16 @@ class Preemption:
         self._candidates.discard(ticket)
         self._stopping.discard(ticket)
 
-    def for_waiters(self, first: Ticket, now: float) -> None:
+    def for_waiters(self, first: Ticket, free: int, now: float) -> None:
         """It is next and has no room. Those behind it in its class have none either."""
         if not self._has_candidate_for(first):
             return
         wanted, waiters = 0, first.line.request_class.waiters.by_arrival
+        of_tenants: Counter[Tenant] = Counter()
         for waiter in itertools.islice(waiters, 2 * self._permits.size):
-            if not waiter.line.tenant.is_open:
+            tenant = waiter.line.tenant
+            room = (tenant.rules.max_concurrent or math.inf) - tenant.running - of_tenants[tenant]
+            if not tenant.is_open or room <= 0:
                 continue
             # With a target, a permit may yet come by itself. Stopping takes time too.
             last_start = self._last_start(waiter)
@@ -52,8 +56,9 @@ class Preemption:
                 self.look_at = due
                 break
             wanted += waiter.claim.permits
+            of_tenants[tenant] += waiter.claim.permits
         cap = first.line.request_class.rules.max_concurrent or math.inf
-        self._stop(min(wanted, cap - first.line.request_class.running), first)
+        self._stop(min(wanted, cap - first.line.request_class.running) - free, first)
 
     def for_a_seat(self, started: Ticket, seats: int) -> None:
         """A permit beyond an engine's seats would only let it wait there instead."""
@@ -64,9 +69,17 @@ class Preemption:
         return bool(self._candidates) and self._candidates.last_key()[0] > priority
 
     def _stop(self, permits: float, for_whom: Ticket) -> None:
-        permits -= sum(ticket.claim.permits for ticket in self._stopping)
-        while permits > 0 and self._has_candidate_for(for_whom):
-            self._candidates.discard(ticket := self._candidates[-1])
-            self._stopping.add(ticket)
-            self._orders.append(ticket)
-            permits -= ticket.claim.permits
+        stopping: Counter[RequestClass] = Counter()
+        for ticket in self._stopping:
+            stopping[ticket.line.request_class] += ticket.claim.permits
+        place = len(self._candidates)
+        while stopping.total() < permits and (place := place - 1) >= 0:
+            own = (ticket := self._candidates[place]).line.request_class
+            if own.rules.priority <= for_whom.line.request_class.rules.priority:
+                return
+            # A reserved permit would stay free, and a reload may have changed the class.
+            if own.rules.preemptible and own.running - stopping[own] > own.rules.reserved:
+                self._candidates.discard(ticket)
+                self._stopping.add(ticket)
+                self._orders.append(ticket)
+                stopping[own] += ticket.claim.permits

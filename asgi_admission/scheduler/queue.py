@@ -202,6 +202,8 @@ class Lines:
     def set_rules(self, rules: Rules) -> None:
         """A class that is no longer listed keeps its requests, under the plain settings."""
         self.rules = rules
+        caps = (rules.of_tenant(name).max_concurrent for name in (DEFAULT, *rules.tenants))
+        self.caps_tenants = any(cap is not None and cap < rules.max_concurrent for cap in caps)
         for name in (DEFAULT, *rules.classes, *self.classes):
             own = rules.of_class(name)
             policy = self._make_policy(own.policy or rules.policy)
@@ -209,6 +211,9 @@ class Lines:
             old, kept.rules = kept.rules, own
             if old.policy != own.policy:
                 kept.policy = policy
+                for tenant in (*self.tenants.values(), *self._idle.values()):
+                    if line := tenant.lines.get(kept):
+                        line.settled = line.provisional = line.running = 0
                 for ticket in list(kept.waiters.by_arrival):
                     self.put(ticket)
             self.count(kept, 0)

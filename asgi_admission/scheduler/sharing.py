@@ -48,6 +48,8 @@ class Sharing(Limit):
 
     def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
         self.ended.append(ticket)
+        if served.ending == "preempted":  # the store says whether that was enough
+            self.refused.clear()
 
     def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
         return "shared_unavailable" if self.mode == "reject" and ticket.lease is None else None

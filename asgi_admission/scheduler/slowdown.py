@@ -59,7 +59,7 @@ class Slowdown:
         # While the number falls no prompts are read, and while it rises many are. Both mislead.
         is_steady = abs(at_end - at_start) <= max(2, _STEADY * run.running)
         if is_steady and (
-            served.ending == "completed" or (served.ending == "abandoned" and tokens)
+            served.ran_to_its_end(seconds) or (served.ending == "abandoned" and tokens)
         ):
             self._unlearnt.append(run)
         return run

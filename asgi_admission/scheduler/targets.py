@@ -7,7 +7,7 @@ until that, and what the prompts under way will add, has been made up.
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from .estimates import LinearFit
@@ -39,7 +39,7 @@ class Progress:
         self.chunks = 0  # each stream adds its own, with no lock: a lost one does no harm
         self.streams = 0
         self._counted = 0
-        self._steps = self._seconds = self._at = 0.0
+        self._steps = self._seconds = self._at = self.moved_at = 0.0
         self._tokens_seen = self._chunks_seen = 1.0
 
     def read(self, now: float) -> tuple[float, float]:
@@ -49,6 +49,8 @@ class Progress:
             tokens = (chunks - self._counted) * self._tokens_seen / self._chunks_seen
             self._steps += tokens / self.streams
             self._seconds += now - self._at
+        if chunks != self._counted or not self.streams:
+            self.moved_at = now
         self._counted, self._at = chunks, now
         return self._steps, self._seconds
 
@@ -163,9 +165,13 @@ class Pace(Limit):
             if served.output_tokens and served.chunks:
                 self.progress.calibrate(max(1, served.output_tokens - 1), served.chunks)
         if served.ending == "completed":
-            self._see_if_within_reach(ticket, served)
+            self._see_if_within_reach(ticket, served, now)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
+        self.progress.read(now)
+        if ticket.started > self.progress.moved_at + _LONGEST_SILENCE:
+            # The engine works, so the silent ones hang, or their clients have stopped reading.
+            self._streaming, self._debts, self.progress.streams = set(), {}, 0
         self._streaming.add(ticket)
         self.progress.count_streams(ticket.size.choices, now)
         if (tokens := self._unanswered.pop(ticket, None)) is not None:
@@ -190,9 +196,10 @@ class Pace(Limit):
         if math.isinf(pace):
             return True
         unread = max(0, self._prompts_end_at - now)
-        if not self.progress.streams:
-            return unread < pace and self._permits.taken < self._most_running_unwatched(pace)
         steps, seconds = self.progress.read(now)
+        silence = max(_LONGEST_SILENCE, _DEEPEST_DEBT * pace)
+        if not self.progress.streams or now > self.progress.moved_at + silence:
+            return unread < pace and self._permits.taken < self._most_running_unwatched(pace)
         debt = self._debts.setdefault(pace, _Debt(steps, seconds))
         debt.update(steps, seconds, pace, self._permits.taken)
         # Without a look ahead, starts would swing between too many and none.
@@ -282,9 +289,11 @@ class Pace(Limit):
         """Classes and their targets that are left aside, until a request meets them after all."""
         return [key for key, misses in self.out_of_reach.items() if misses >= _MISSES_TO_BE_SURE]
 
-    def _see_if_within_reach(self, ticket: Ticket, served: Served) -> None:
-        request_class = ticket.line.request_class
-        took = {"ttft_target": served.first_token_after, "tpot_target": served.seconds_a_token}
+    def _see_if_within_reach(self, ticket: Ticket, served: Served, now: float) -> None:
+        request_class, each_token = ticket.line.request_class, served.seconds_a_token
+        if not ticket.streams and served.output_tokens:  # as `Slowdown` judges it
+            each_token = (now - ticket.started) * ticket.size.choices / served.output_tokens
+        took = {"ttft_target": served.first_token_after, "tpot_target": each_token}
         for name, seconds in took.items():
             if seconds is None or (target := getattr(request_class.rules, name)) is None:
                 continue
@@ -315,6 +324,19 @@ class Lateness:
     def watch(self, waiter: Ticket) -> None:
         if self._pace.is_in_use and (last_start := self._pace.last_start(waiter)) < math.inf:
             self._by_last_start.put(waiter, (last_start, waiter.number))
+
+    def follow_rules(self, waiters: Iterable[Ticket]) -> None:
+        for waiter in waiters:
+            if waiter.standing is Standing.LATE:
+                if waiter.line.request_class.rules.ttft_target:
+                    continue
+                self.forget(waiter, has_started=False)
+                waiter.standing = Standing.TIMELY
+                if waiter in self._lines:
+                    self._lines.put(waiter)
+            elif waiter.standing is not Standing.PREEMPTED:
+                self._by_last_start.discard(waiter)
+                self.watch(waiter)
 
     def forget(self, waiter: Ticket, has_started: bool) -> None:
         self._by_last_start.discard(waiter)

@@ -72,6 +72,12 @@ class Served(Struct, frozen=True):
     first_token_after: float | None = None
     seconds_a_token: float | None = None
     chunks: int = 0  # after the first token
+    overrun: float = 0  # seconds for which its work went on after its client had left
+
+    def ran_to_its_end(self, seconds: float) -> bool:
+        """Work that can be stopped ends soon after its client has left."""
+        is_unstopped = self.ending == "abandoned" and self.overrun > max(0.1, seconds / 10)
+        return self.ending == "completed" or is_unstopped
 
 
 class State(enum.Enum):

@@ -5,7 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from asgi_admission.scheduler.limits import EngineQueue
+from asgi_admission.scheduler.memory import Memory, Reading
 from asgi_admission.scheduler.rules import ClassRules, TenantRules
+from asgi_admission.scheduler.sharing import Sharing
 from asgi_admission.scheduler.ticket import Served, Size, State
 
 from .driver import Driver
@@ -159,6 +162,47 @@ def test_listed_tenants_share_a_class_by_weight():
     assert [served[name] for name in "abc"] == pytest.approx([80, 40, 20], abs=2)
 
 
+def test_one_large_request_leaves_reserved_permits_free_too():
+    driver = with_batch(8, ClassRules(reserved=2))
+    (large,) = batch(driver, declared_permits=64)
+    assert states([large, driver.arrive(), driver.arrive()]) == [RUNNING] * 3
+
+
+@pytest.mark.parametrize("cap", [0, 1])
+def test_a_capped_tenants_backlog_gets_no_other_refused(cap):
+    driver = Driver(4, tenants={"bulk": TenantRules(max_concurrent=cap)})
+    driver.learn(1)
+    for _ in range(200):
+        driver.arrive(1, tenant="bulk")
+    tickets = [driver.arrive(1, timeout=10) for _ in range(8)]
+    driver.advance(10)
+    assert set(tickets) <= set(driver.completed)
+
+
+def test_fairness_starts_afresh_when_it_is_switched_on_again():
+    driver = Driver(policy="fair")
+    driver.learn(1, times=50, tenant="old")
+    resize(driver, policy="fifo")
+    resize(driver, policy="fair")
+    for name in ("new", "old") * 6:
+        driver.arrive(1, tenant=name)
+    driver.advance(6)
+    assert Counter(ticket.tenant for ticket in driver.completed[50:]) == {"new": 3, "old": 3}
+
+
+def test_waiters_follow_a_target_that_is_set_or_removed():
+    driver = Driver()
+    _, late = driver.arrive(), driver.arrive()
+    resize(driver, ttft_target=1)
+    driver.advance(2)
+    timely = driver.arrive()
+    driver.leave(driver.started[-1])
+    assert states([late, timely]) == [WAITING, RUNNING]
+    resize(driver, ttft_target=None)
+    last = driver.arrive()
+    assert driver.serve_all() == [late, last]
+
+
 # Quotas
 
 
@@ -280,3 +324,104 @@ def test_time_spent_running_does_not_count_as_waiting():
     driver.advance(3)
     driver.leave(chat)
     assert (victim.state, victim.waited) == (RUNNING, 3)
+
+
+def test_a_permit_freed_by_preemption_does_not_go_to_the_starved():
+    driver = with_batch(rules={"starvation_timeout": 5}, preemptible=True)
+    victim, _ = batch(driver, 2)
+    driver.advance(10)
+    chat = driver.arrive()
+    requeue(driver, *told(driver))
+    assert (states([chat, victim]), told(driver)) == ([RUNNING, WAITING], [])
+
+
+def test_no_more_are_preempted_than_a_tenants_cap_lets_run():
+    driver = with_batch(8, rules={"tenant_max_concurrent": 2}, preemptible=True)
+    for name in "abcd":
+        batch(driver, 2, tenant=name)
+    for _ in range(5):
+        driver.arrive(tenant="chat")
+    assert len(told(driver)) == 2
+
+
+def test_permits_that_are_free_count_towards_what_a_waiter_needs():
+    driver = with_batch(8, preemptible=True)
+    flood = batch(driver, 5)
+    large = driver.arrive(declared_permits=4)
+    assert told(driver) == flood[4:]
+    requeue(driver, flood[4])
+    assert large.state is RUNNING
+
+
+def test_what_runs_on_its_classs_reservation_is_not_preempted():
+    driver = with_batch(3, preemptible=True, reserved=2)
+    flood = batch(driver, 3)
+    for _ in range(3):
+        driver.arrive()
+    assert told(driver) == flood[2:]
+
+
+def stop_all_that_are_told(driver):
+    stopped = []
+    while orders := told(driver):
+        stopped += orders
+        for ticket in orders:
+            requeue(driver, ticket)
+    return stopped
+
+
+def test_an_engines_backlog_is_preempted_only_as_far_as_it_is_in_the_way():
+    driver = with_batch(20, rules={"engine_reserve": 2}, preemptible=True)
+    batch(driver, 10)
+    driver.gate.read_engine(EngineQueue(3, standing=True), driver.now)
+    chat = driver.arrive()
+    assert (len(stop_all_that_are_told(driver)), chat.state) == (2, RUNNING)
+
+
+def test_the_next_preemption_for_memory_waits_for_a_reading():
+    memory = Memory(0, lambda ticket: 1)
+    driver = with_batch(20, rules={"memory": memory}, preemptible=True)
+
+    def read(used):
+        driver.advance(1)
+        driver.note(driver.gate.read_memory(Reading(8, 8 - used, used), driver.now, driver.now))
+
+    read(0)
+    batch(driver, 8)
+    read(8)
+    chat = driver.arrive()
+    assert len(stop_all_that_are_told(driver)) == 1
+    read(8)
+    assert len(stop_all_that_are_told(driver)) == 1
+    read(6)
+    assert chat.state is RUNNING
+
+
+def shared_batch():
+    sharing = Sharing()
+    driver = with_batch(8, rules={"sharing": sharing}, preemptible=True)
+    sharing.settle([(ticket, None) for ticket in batch(driver, 4)], driver.now)
+    chat = driver.arrive()
+    sharing.settle([(chat, "permit")], driver.now)
+    return driver, sharing, chat
+
+
+def test_after_a_preemption_the_store_is_asked_before_the_next():
+    driver, sharing, chat = shared_batch()
+    assert (len(stop_all_that_are_told(driver)), sharing.asks()) == (1, [chat])
+
+
+def test_one_that_was_preempted_does_not_run_again_without_a_store_that_is_required():
+    driver, sharing, _ = shared_batch()
+    sharing.set_mode("reject", 1, driver.now)
+    (victim,) = stop_all_that_are_told(driver)
+    assert victim.refusal == "shared_unavailable"
+
+
+def test_one_that_was_preempted_still_has_its_deadline():
+    driver = with_batch(preemptible=True)
+    (victim,) = batch(driver, timeout=10)
+    driver.arrive()
+    stop_all_that_are_told(driver)
+    driver.advance(10)
+    assert victim.refusal == "deadline"

@@ -204,3 +204,56 @@ def test_the_starved_hold_at_most_a_tenth(rules, batch, urgent, limit, tenth):
             driver.arrive(1, **urgent)
         driver.advance(1)
     assert sum(ticket.state is State.RUNNING for ticket in backlog) == tenth
+
+
+@pytest.mark.parametrize("policy", sorted(POLICIES))
+def test_waiters_that_will_leave_get_no_patient_one_refused(policy):
+    driver = Driver(2, policy=policy)
+    driver.learn(1)
+    patient = []
+    for step in range(600):
+        driver.arrive(1, patience=5)
+        if step > 200 and step % 100 == 0:
+            patient.append(driver.arrive(1, timeout=20))
+        driver.advance(0.05)
+    driver.advance(20)
+    assert set(patient) <= set(driver.completed)
+
+
+def test_three_quick_runs_that_end_together_count_on_a_well_known_route():
+    driver = Driver(4)
+    driver.learn(40, times=300)
+    tickets = [driver.arrive() for _ in range(3)]
+    driver.advance(0.2)
+    for ticket in tickets:
+        driver.leave(ticket, Served("completed", 10, 2000))
+    assert not any(driver.arrive(0.2, timeout=30).refusal for _ in range(20))
+
+
+def test_a_client_that_left_long_ago_says_nothing_of_todays_patience():
+    driver = Driver()
+    driver.arrive(patience=500)
+    driver.advance(500)
+    driver.learn(1, times=100)
+    patient = []
+    for step in range(80):
+        driver.arrive(1, patience=3)
+        if step == 30:
+            patient.append(driver.arrive(1))
+            driver.arrive(1, patience=3)
+        driver.advance(0.5)
+    assert patient[0].state is State.GONE
+
+
+def test_the_limit_is_lifted_in_time_although_nothing_ends_or_arrives():
+    engine = overloaded()
+    driver = Driver()
+    driver.gate, driver.now = engine.gate, engine.now
+    driver.note = lambda decided: None
+    last = driver.arrive()
+    for ticket in list(engine.gate.queue.requests):
+        if ticket is not last:
+            driver.leave(ticket, Served("abandoned"))
+    assert last.state is State.WAITING
+    driver.advance(30)
+    assert last.state is State.RUNNING

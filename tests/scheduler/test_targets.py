@@ -99,3 +99,25 @@ def test_streams_that_hang_before_their_first_token_do_not_stop_the_others(name)
     tickets = [driver.arrive(streams=True) for _ in range(8)]
     driver.advance(15)
     assert driver.started == tickets
+
+
+@pytest.mark.parametrize("hung", [1, 8])
+def test_streams_that_hang_after_their_first_token_do_not_stop_the_others(hung):
+    engine = Engine(tpot_target=0.1)
+    for _ in range(hung):
+        engine.send(10**6, streams=True)
+    engine.run(3)
+    assert len(engine.running) == hung
+    engine.running.clear()
+    tickets = engine.flow(2, 30, streams=True)
+    engine.run(40)
+    assert all(engine.work[ticket].ended_at for ticket in tickets)
+    assert statistics.median(ticket.waited for ticket in tickets) < 0.1
+
+
+def test_a_time_a_token_that_plain_requests_miss_when_idle_never_stops_service():
+    engine = Engine(tpot_target=0.005)
+    tickets = engine.flow(2, 60)
+    engine.run(80)
+    assert all(engine.work[ticket].ended_at for ticket in tickets)
+    assert engine.gate.pace.missed_when_idle() == [("default", "tpot_target")]
