@@ -243,7 +243,13 @@ class Overload(Limit):
             return running / pace * in_time
 
         steps = range(int(math.log(ceiling, _CANDIDATES)) + 1)
-        return max(dict.fromkeys(round(ceiling / _CANDIDATES**n) for n in steps), key=delivered)
+        best, most, all_tokens = ceiling, 0.0, sum(tokens for _, tokens, _ in replies)
+        for size in dict.fromkeys(round(ceiling / _CANDIDATES**step) for step in steps):
+            if size / slowdown.seconds_a_token(size) * all_tokens < most:
+                break  # fewer would deliver less even if all were in time
+            if (tokens := delivered(size)) > most:
+                best, most = size, tokens
+        return best
 
     def _replies(self, now: float) -> Iterator[tuple[float, float, float]]:
         """The lengths of replies, each with its part of all tokens and its declared timeout."""

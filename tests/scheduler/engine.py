@@ -75,16 +75,16 @@ class Engine:
     def _pass(self, end):
         while True:
             event_at = self._events[0][0] if self._events else math.inf
-            gate = min(self.gates, key=Gate.next_tick)
-            due = min(event_at, max(gate.next_tick(), self.now))
+            ticks = [gate.next_tick() for gate in self.gates]
+            due = min(event_at, max(min(ticks), self.now))
             self.now = min(due, end)
             if due > end:
                 return
             if due < event_at:
-                self._note(gate.tick(self.now))
+                self._note(self.gates[ticks.index(min(ticks))].tick(self.now))
             elif (ticket := heapq.heappop(self._events)[2]).state is State.NEW:
                 self._note(self._gate_of[ticket].arrive(ticket, self.now))
-            else:
+            elif ticket.state in (State.WAITING, State.RUNNING):
                 self._leave(ticket, "abandoned")
 
     def _make_token(self, ticket):
@@ -112,4 +112,5 @@ class Engine:
         self._note(self._gate_of[ticket].leave(ticket, served, self.now))
 
     def _note(self, decided):
-        self.running |= dict.fromkeys(each for each in decided if each.state is State.RUNNING)
+        if decided:
+            self.running |= dict.fromkeys(each for each in decided if each.is_running)
