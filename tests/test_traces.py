@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from asgi_admission.cli.playback import Request, in_virtual_time, play, tokens_a_second
-from asgi_admission.cli.simulated_batch import A100, Batch, Sequence
+from asgi_admission.cli.simulated_batch import A100, H100, Batch, Sequence
 from asgi_admission.cli.simulator import SimulatedEngine
 from benchmarks.overload.baselines import best_fixed, served
 from benchmarks.overload.classes import beside_a_job
@@ -63,12 +63,10 @@ def test_an_overload_that_collapses_a_bare_engine_is_survived_on_defaults():
 
 
 def test_targets_hold_where_the_engines_seats_run_out_before_its_pace_does():
-    requests = arrivals("conv", 20, 40, stream=True)
-    engine = SimulatedEngine(seats=32)
-    app = gated(engine, max_concurrent=64, ttft_target=2, tpot_target=0.06)
-    played = [each for each in in_virtual_time(play(app, requests, 40)) if each.was_served]
-    settled = [each for each in played if each.at > 20]
-    assert sum(each.first_token_at - each.at <= 2 for each in settled) > 0.8 * len(settled) > 0
+    requests = arrivals("conv", 50, 25, start=0.3, stream=True)
+    app = gated(SimulatedEngine(H100, 64), max_concurrent=112, ttft_target=2, tpot_target=0.06)
+    played = [each for each in in_virtual_time(play(app, requests, 25)) if each.was_served]
+    assert sum(each.is_within(2, 0.06) for each in played) > 0.85 * len(played) > 300
 
 
 def test_patient_clients_in_bursts_are_all_served_as_soon_as_without_it():
