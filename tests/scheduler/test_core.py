@@ -1,6 +1,8 @@
 """What the gate tells its caller, and what it keeps count of."""
 
+from asgi_admission.scheduler.memory import Memory, Reading
 from asgi_admission.scheduler.rules import ClassRules, TenantRules
+from asgi_admission.scheduler.sharing import Sharing
 from asgi_admission.scheduler.ticket import Served, State, Ticket
 
 from .driver import Driver
@@ -99,3 +101,52 @@ def test_a_tenant_that_is_held_for_other_workers_is_passed_until_the_hold_is_lif
     assert driver.started == [running, other]
     driver.gate.lines.lift_holds()
     assert driver.gate.decide(0) == [held]
+
+
+def test_classes_of_one_priority_take_turns_while_they_rotate():
+    driver = with_batch(priority=0)
+    driver.arrive()
+    jobs, chats = batch(driver, 2), [driver.arrive(), driver.arrive()]
+    driver.gate.lines.rotate_classes(True)
+    assert driver.serve_all() == [jobs[0], chats[0], jobs[1], chats[1]]
+
+
+def test_a_waiter_counts_as_starved_only_while_it_goes_before_another():
+    driver = with_batch()
+    driver.arrive()
+    (job,) = batch(driver)
+    driver.advance(130)
+    chat = driver.arrive()
+    assert job.is_starved
+    driver.leave(chat)
+    assert not job.is_starved
+
+
+def test_a_waiter_past_its_last_moment_is_refused_and_not_started():
+    driver = Driver()
+    running, late = driver.arrive(), driver.arrive(timeout=5)
+    driver.now = 6  # the loop was busy, so no tick has come
+    driver.leave(running)
+    assert late.refusal == "deadline"
+
+
+def with_memory(sharing=None):
+    driver = Driver(memory=Memory(0, lambda ticket: 1), sharing=sharing)
+    driver.note(driver.gate.read_memory(Reading(8, 8, 0), 0, 0))
+    return driver
+
+
+def test_no_memory_is_kept_for_a_waiter_that_lacks_a_permit():
+    driver = with_memory()
+    driver.arrive()
+    assert driver.arrive().state is WAITING
+    assert driver.gate.queue.next_lacks_memory is None
+
+
+def test_a_lease_that_fits_here_is_asked_of_the_store():
+    driver = with_memory(sharing := Sharing())
+    driver.note(driver.gate.read_memory(Reading(8, 1, 0), 0, 0))
+    lease = driver.arrive(lease="render", declared_memory=4, timeout=30)
+    driver.advance(1)
+    driver.note(driver.gate.read_memory(Reading(8, 8, 0), 1, 1))
+    assert sharing.asks() == [lease]
