@@ -2,8 +2,8 @@
 
     python -m benchmarks.real_classes vllm|sglang [--seconds N] [--case NAME]...
 
-One server takes every case in turn, by reloading its settings file. Each case gets the same
-requests at the same times.
+One server takes every case in turn, by reloading its settings file. Each case gets requests of
+the same sizes, and chats at the same times.
 """
 
 import argparse
@@ -41,8 +41,9 @@ CASES = {
 }
 
 
-def question(rng, tokens):
-    numbers = " ".join(str(rng.randrange(100)) for _ in range(4))
+def question(tokens):
+    # Not seeded, or a later case would find its prompts in the engine's cache.
+    numbers = " ".join(str(random.randrange(10, 100)) for _ in range(4))
     messages = [{"role": "user", "content": f"Go on: {numbers}"}]
     return {"model": MODEL, "messages": messages, "max_tokens": tokens, "ignore_eos": True}
 
@@ -64,7 +65,7 @@ async def chat(client, after, body):
 
 async def batch_client(client, rng, replies):
     while True:
-        body = {**question(rng, rng.randint(*BATCH_TOKENS)), "service_tier": "flex"}
+        body = {**question(rng.randint(*BATCH_TOKENS)), "service_tier": "flex"}
         response = (await client.post(CHAT, json=body)).raise_for_status()
         replies.append((time.monotonic(), response.json()["usage"]["completion_tokens"]))
 
@@ -83,7 +84,7 @@ async def play(url, batch_clients, seconds):
         await asyncio.sleep(HEAD_START if flood else 0)
         began, times = time.monotonic(), list(arrivals(CHATS_A_SECOND, seconds, rng))
         *chats, _ = await asyncio.gather(
-            *(chat(client, at, question(rng, CHAT_TOKENS)) for at in times), asyncio.sleep(seconds)
+            *(chat(client, at, question(CHAT_TOKENS)) for at in times), asyncio.sleep(seconds)
         )
         for task in flood:
             if not task.cancel():

@@ -123,6 +123,8 @@ def main():
     start = min(each.sent for each in sent)
     for name, skipped in {"whole run": 0, "second half": options.seconds / 2}.items():
         print(f"{name}: {summary(sent, readings, start + skipped, start + options.seconds)}")
+    if stays := [each.ended - each.sent for each in sent if not each.tokens]:
+        print(f"the others ended after {min(stays):.1f} to {max(stays):.1f} s")
 
 
 if __name__ == "__main__":
