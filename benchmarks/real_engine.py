@@ -1,8 +1,7 @@
-"""A real engine, bare and behind the middleware. `tests/engines/run` installs the engines.
+"""A real engine's throughput, bare and behind the middleware. `tests/engines/run` installs it.
 
     python -m benchmarks.real_engine throughput vllm|sglang [API_PROCESSES]
     python -m benchmarks.real_engine paired vllm
-    python -m benchmarks.real_engine overload vllm [bare] [fifo] [adaptive]
 
 The servers take turns. Those that wait are paused, since an idle engine can spin a core.
 """
@@ -15,12 +14,11 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 
 from tests.engines.launch import BATCH, MODEL, RealEngine
 from tests.processes import eventually
 
-from .load import Shot, arrivals, play
+from .load import Shot, play
 
 MEAN_TOKENS = 24
 # Four long prompts fit in the cache only because they share their prefix.
@@ -116,42 +114,7 @@ def paired(engine, rounds=14):
             )
 
 
-def overload(engine, *names, seconds=90, turns=4):
-    """At twice the capacity, with a timeout of some times what a request takes in a full batch.
-
-    A shared machine's speed drifts, so capacity is counted in the engine's own steps: each could
-    have made a token for every place in the batch. Time spent idle counts as lost.
-    """
-    variants = {"bare": {"gated": False}, "fifo": {}, "adaptive": {"policy": "adaptive"}}
-    with servers(engine, {name: variants[name] for name in names or variants}) as started:
-        for name, server in started.items():
-            with turn_of(server) as port:
-                before = server.metric("iteration_tokens_total_count")
-                play(port, requests([0] * 50, random.Random(1)), until=8, clients=8)
-                rate = BATCH * (server.metric("iteration_tokens_total_count") - before) / 8
-                eventually(lambda server=server: server.gauges() == (0, 0))
-
-                rng, timeout = random.Random(2), turns * MEAN_TOKENS * BATCH / rate
-                times = list(arrivals(2 * rate / MEAN_TOKENS, seconds, rng))
-                headers = {} if name == "adaptive" else {"x-stainless-read-timeout": timeout}
-                shots = requests(times, rng, headers=headers, patience=timeout)
-                before, busy = server.metric("iteration_tokens_total_count"), []
-                with ThreadPoolExecutor(1) as pool:
-                    playing = pool.submit(play, port, shots, seconds)
-                    while not wait([playing], timeout=0.5).done:
-                        busy.append(server.gauges()[0] > 0)
-                    playing.result()
-                steps = server.metric("iteration_tokens_total_count") - before
-            capacity = BATCH * steps / statistics.mean(busy)
-            print(
-                f"{name}: {sum(shot.tokens for shot in shots) / capacity:.1%} of capacity in time; "
-                f"load {MEAN_TOKENS * len(shots) / capacity:.1f}x, timeout {timeout:.1f} s, "
-                f"{rate:.0f} tokens/s before and {capacity / seconds:.0f} during, "
-                f"busy {statistics.mean(busy):.0%}"
-            )
-
-
 if __name__ == "__main__":
     began = time.monotonic()
-    {"throughput": throughput, "paired": paired, "overload": overload}[sys.argv[1]](*sys.argv[2:])
+    {"throughput": throughput, "paired": paired}[sys.argv[1]](*sys.argv[2:])
     print(f"({time.monotonic() - began:.0f} s)")
