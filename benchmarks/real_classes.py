@@ -120,7 +120,7 @@ def run_case(server, name, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("engine", choices=["vllm", "sglang"])
-    parser.add_argument("--seconds", type=float, default=40, help="of each case")
+    parser.add_argument("--seconds", type=float, default=35, help="of each case")
     parser.add_argument("--case", action="append", choices=CASES)
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the server's logs")
     options = parser.parse_args()

@@ -109,7 +109,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("server", choices=["bare", "defaults"])
     parser.add_argument("--aiperf", default="aiperf", help="best in an environment of its own")
-    parser.add_argument("--seconds", type=float, default=150)
+    parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the logs")
     options = parser.parse_args()
