@@ -7,12 +7,13 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, overload
 
 import anyio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .admin.status import Status
 from .config.settings import SettingsError, unknown_variables
 from .engines.link import EngineLink, find_engine
 from .gpu.device import MemoryReading
@@ -188,14 +189,24 @@ if hasattr(os, "register_at_fork"):  # a child has none of a gate's threads
 
 def first_started() -> Runtime | None:
     """Of this process's middlewares that have not shut down."""
-    return next((each._runtime for each in list(_started) if each._runtime), None)
+    return next(_runtimes(), None)
+
+
+def _runtimes() -> Iterator[Runtime]:
+    return (each._runtime for each in list(_started) if each._runtime)
+
+
+def _outermost_status() -> Status | None:
+    """It counts those within it too."""
+    statuses = [runtime.status for runtime in _runtimes()]
+    return next((s for s in statuses if not any(s in other.inner() for other in statuses)), None)
 
 
 def register_metrics(registry: Any) -> None:
     """Adds this process's metrics to a `prometheus_client` registry, before or after start-up."""
     from .admin.metrics import Deferred
 
-    registry.register(Deferred(lambda: runtime.status if (runtime := first_started()) else None))
+    registry.register(Deferred(_outermost_status))
 
 
 def _releasing_at_the_end(hold: Hold | None, send: Send) -> Send:

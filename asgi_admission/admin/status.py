@@ -186,11 +186,12 @@ class Status:
         services, now = self.services, self.services.now()
         if services.engine.is_dead:
             return "engine_dead"
-        if (count := services.engine.progress()) != self._engine_progress[0]:
+        count = services.engine.progress()
+        if count != self._engine_progress[0] or services.engine.is_resting:
             self._engine_progress = count, now
         requests, live = list(services.live.requests), services.live
         times = (live.progressed_at, self._engine_progress[1], *(r.progressed_at for r in requests))
-        if services.engine.is_asleep or now - max(times) < services.settings.stall_warning:
+        if now - max(times) < services.settings.stall_warning:
             return None
         return "stalled" if any(request.is_stuck(now) for request in requests) else None
 

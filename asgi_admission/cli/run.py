@@ -36,7 +36,8 @@ def launch(command: list[str]) -> int:
         command = command[1:]
     if not command or not command[0] or command[0].startswith("-"):
         raise CommandError("run needs a command first, as in: asgi-admission run uvicorn app:app")
-    Configuration({}, Hooks())  # a bad setting should not have to wait for a model to load
+    # A bad setting should not have to wait for a model to load, which importing CLASSIFY may do.
+    Configuration({}, Hooks(classify=lambda *_: None))
 
     path = os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, _NOTES_VARIABLE: _start_watcher()}

@@ -32,7 +32,7 @@ def has_middleware(app: object) -> bool:
         if issubclass(kind, AdmissionMiddleware):
             return True
         for inner in () if is_class else _inside(part):
-            may_lead_on = callable(inner) or type(inner) in (list, tuple, Middleware)
+            may_lead_on = callable(inner) or type(inner) in (list, tuple, dict, Middleware)
             if may_lead_on and id(inner) not in seen:
                 seen[id(inner)] = inner
                 left.append(inner)

@@ -24,12 +24,16 @@ _EXEMPT = f"which {PREFIX}EXEMPT_ROUTES keeps from being gated"
 _MOST_NAMED = 5
 
 
-def without_effect(settings: Settings, has_classify: bool) -> Iterator[str]:
+def without_effect(
+    settings: Settings, has_classify: bool, policy_from_engine: bool = False
+) -> Iterator[str]:
     """Each names the variable or the table. None repeats what may be a secret."""
     has_classify = has_classify or settings.classify is not None
     has_names = has_classify or settings.names_tenants
     yield from _misread(settings)
     yield from _needing_another(settings)
+    if settings.priority_header and not (policy_from_engine or _uses(settings, "priority")):
+        yield f"{PREFIX}PRIORITY_HEADER does not change the order, since no policy is priority."
     yield from _weights(settings, has_names)
     yield from _tenants(settings, has_names)
     if not has_classify:
@@ -82,8 +86,6 @@ def _needing_another(settings: Settings) -> Iterator[str]:
     if settings.shared is None:
         for name in changed("pool", "shared_fallback", "shared_lease"):
             yield f"{_variable(name)} has no effect without {PREFIX}SHARED."
-    if settings.priority_header and not _uses(settings, "priority"):
-        yield f"{PREFIX}PRIORITY_HEADER does not change the order, since no policy is priority."
     if settings.admin_token and settings.admin_prefix == "off":
         yield f"{PREFIX}ADMIN_TOKEN has no effect, since {PREFIX}ADMIN_PREFIX is off."
     if settings.overload == "off" and _uses(settings, "adaptive"):

@@ -123,6 +123,10 @@ class Engine:
     def is_dead(self) -> bool:
         return False
 
+    def is_paused(self) -> bool:
+        """By an operator. It then holds requests itself."""
+        return False
+
     def take_progress(self) -> int:
         """Above 0 if the engine has sent this process any output since the last call."""
         return 0

@@ -154,6 +154,11 @@ class EngineLink:
     def is_asleep(self) -> bool:
         return self.server.sleep is not Sleep.AWAKE
 
+    @property
+    def is_resting(self) -> bool:
+        """It makes no tokens, as it was told."""
+        return self.is_asleep or self.engine.is_paused()
+
     def progress(self) -> int | None:
         """A count that grows while the engine makes tokens, for any of its API processes."""
         if not (self.is_generic or "jobs" in self._broken):

@@ -141,9 +141,14 @@ class SGLang(Engine):
         if getattr(getattr(manager, "server_status", None), "name", None) != "UnHealthy":
             self._last_output_when_unhealthy = None
             return False
-        if self._last_output_when_unhealthy is None:
+        if self.is_paused():  # its check fails for that, and says nothing until it has passed again
+            self._last_output_when_unhealthy = -1
+        elif self._last_output_when_unhealthy is None:
             self._last_output_when_unhealthy = manager.last_receive_tstamp
         return bool(self._last_output_when_unhealthy == manager.last_receive_tstamp)
+
+    def is_paused(self) -> bool:
+        return bool(getattr(self._manager, "is_pause", False))
 
     def take_progress(self) -> int:
         before, self._last_output = self._last_output, self._manager.last_receive_tstamp

@@ -41,6 +41,8 @@ class Sleeper:
         self._client, self._server, self._read, self._log = client, server, read, log
         self._engines_sleep, self._engines_wake_up = client.sleep, client.wake_up
         client.sleep, client.wake_up = self._sleep, self._wake_up
+        if hasattr(client, "pause_generation"):
+            self._engines_pause, client.pause_generation = client.pause_generation, self._pause
 
     async def look(self, is_needed: bool) -> None:
         """While it is not awake."""
@@ -79,6 +81,14 @@ class Sleeper:
         finally:  # if it failed and is awake, the next look finds that
             if server.sleep is during:  # else an operator has overruled the eviction meanwhile
                 server.set_sleep(after, now())
+
+    async def _pause(self, *args: Any, **kwargs: Any) -> Any:
+        """vLLM itself counts a pause as a sleep."""
+        self._server.set_sleep(Sleep.FALLING_ASLEEP, now())
+        try:
+            return await self._engines_pause(*args, **kwargs)
+        finally:
+            self._server.set_sleep(Sleep.ASLEEP, now())
 
     async def _wake_up(self, *args: Any, **kwargs: Any) -> Any:
         result = await self._engines_wake_up(*args, **kwargs)

@@ -57,8 +57,10 @@ class EngineWatch:
             task.cancel()
 
     def own_waiters(self) -> list[Ticket]:
+        """Those that are paused do not wait for the engine."""
         with self._controller.lock:
-            return list(self._controller.gate.queue.requests)
+            waiters = list(self._controller.gate.queue.requests)
+        return [each for each in waiters if not each.line.is_paused]
 
     def all_waiting(self) -> Waiting:
         self._link.server.set_waiting(waiting_of(self.own_waiters()))
@@ -97,10 +99,9 @@ class EngineWatch:
             self._waking = asyncio.create_task(self._see_to_waking())
 
     async def _see_to_waking(self) -> None:
-        gate = self._controller.gate
         if self._sleeper is not None:
             try:
-                await self._sleeper.look(is_needed=bool(gate.queued or self._link.live_jobs))
+                await self._sleeper.look(is_needed=bool(self.own_waiters() or self._link.live_jobs))
             except Exception as error:
                 if not self._link.is_dead:
                     self._link.warn("The engine did not say whether it is asleep.", error)

@@ -427,6 +427,7 @@ class Handler:
         job, grace = self._account.job, self._services.settings.disconnect_grace
         self._told_at = min(self._told_at, self._services.now())
         if self._run is not None and job is not None and job.cancels_at_once:
+            self._run.may_clean_up = False  # SGLang's sleeps for 2 s, and aborts what we have
             self._run.cancel_after(0)
         elif self._run is not None and self._holds is not None:
             holds = self._holds

@@ -128,6 +128,7 @@ class AppRun(Struct, eq=False):
     task: Any = None
     is_overdue: bool = False  # it was told to stop, and its grace is over
     error: BaseException | None = None
+    may_clean_up: bool = True  # else every `await` is cancelled, also a background task's
     _is_spared: bool = False
     _endpoint_is_cut: bool = False
     _generator: Any = None
@@ -141,11 +142,12 @@ class AppRun(Struct, eq=False):
         self.is_overdue = True
         if self.task.done():
             return
-        self._set_timer(CLEAN_UP_SECONDS, self.cancel)
-        *callers, endpoint = chain_of_base_http(self.task)
-        if callers and not self._scope.cancel_called and self._cancel_alone(endpoint, callers):
-            return
-        self._before_the_next_cancel(self.task, lambda: setattr(self._shield, "shield", True))
+        if self.may_clean_up:
+            self._set_timer(CLEAN_UP_SECONDS, self.cancel)
+            *callers, endpoint = chain_of_base_http(self.task)
+            if callers and not self._scope.cancel_called and self._cancel_alone(endpoint, callers):
+                return
+            self._before_the_next_cancel(self.task, lambda: setattr(self._shield, "shield", True))
         self._shield.shield = False
         self._scope.cancel()
 

@@ -133,6 +133,10 @@ class Line:
     def backlog(self) -> float:
         return len(self.waiters) / self.weight
 
+    @property
+    def is_paused(self) -> bool:
+        return 0 in (self.request_class.rules.max_concurrent, self.tenant.rules.max_concurrent)
+
 
 class RequestClass:
     """A class's waiters. It is `full` or `held` as a tenant is."""

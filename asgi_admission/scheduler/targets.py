@@ -354,8 +354,8 @@ class Lateness:
         while now >= self.next_look():
             self._by_last_start.discard(ticket := self._by_last_start[0])
             request_class = ticket.line.request_class
-            if 0 in (request_class.rules.max_concurrent, ticket.line.tenant.rules.max_concurrent):
-                continue  # it is paused, which is no overload
+            if ticket.line.is_paused:  # which is no overload
+                continue
             late = self._late.setdefault(request_class, _LateLine({}))
             ticket.standing, late.waiters[ticket] = Standing.LATE, None
             if ticket in self._lines:

@@ -22,7 +22,7 @@ _NEED_A_READING = ("model", "kv_bytes_per_token", "request_memory", "consumers")
 _WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
 _SOUNDS_LIKE_INFERENCE = re.compile(
     "predict|infer|generat|complet|chat|embed|classif|rerank|transcri|translat|summar|detect"
-    "|segment|caption|speech|txt2|img2|upscal|diffus|invok|invocation"
+    "|image|video|audio|moderat|segment|caption|speech|txt2|img2|upscal|diffus|invok|invocation"
     "|(?<![a-z])(scor|tts|ocr|v?llm|(ask|run|runsync)(?![a-z]))",
     re.IGNORECASE,
 )
@@ -64,7 +64,8 @@ def announce(
     log.emit("started", {"message": message, **fields, "engine": engine.describe()})
     for code, message in _warnings(configuration, engine, rules, scopes):
         log.warn(code, message)
-    mistakes = without_effect(settings, configuration.hooks.classify is not None)
+    has_classify = configuration.hooks.classify is not None
+    mistakes = without_effect(settings, has_classify, sources.get("policy") == "engine")
     for message in (*mistakes, *_about_routes(configuration, engine, app)):
         log.warn("setting_without_effect", message, on_stderr=True)
     if engine.is_generic and settings.routes is None:
@@ -130,6 +131,13 @@ def _may_overlap(route: str, method: str, path: str) -> bool:
 def _gated_by_accident(configuration: Configuration, app: ASGIApp) -> Iterator[str]:
     exempt = Routes(configuration.settings.exempt_routes)
     served = routes_of(app)
+    queues = [path for method, path in served if method == "POST" and path.endswith("/queue/join")]
+    if any(not exempt.match({"method": "POST", "path": path}) for path in queues):
+        yield (
+            "Gradio's POST only puts a job in its own queue, so gating it limits nothing. "
+            "Use admit() in the function, and list Gradio's routes in ADMISSION_EXEMPT_ROUTES."
+        )
+        return
     scopes = [{"method": method, "path": path} for method, path in served]
     inference: list[str] = []
     others: list[str] = []

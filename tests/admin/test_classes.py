@@ -5,9 +5,11 @@ import json
 import subprocess
 
 import pytest
+from asgi_lifespan import LifespanManager
 from prometheus_client import CollectorRegistry, generate_latest
+from starlette.applications import Starlette
 
-from asgi_admission import middleware, register_metrics
+from asgi_admission import AdmissionMiddleware, middleware, register_metrics
 from asgi_admission.cli import main
 from tests.harness import QUESTION, turns
 from tests.programs import needs_program
@@ -147,3 +149,12 @@ async def test_a_stream_that_is_cancelled_ends_with_an_error_event(log):
         assert app.app.running == {"b"}
     assert json.loads(stream.body.rpartition(b"data: ")[2])["error"]["code"] == "cancelled"
     assert log.only(request_id="a/1", status=200)["reason"] == "cancelled"
+
+
+@pytest.mark.anyio
+async def test_a_registry_counts_both_of_two_middlewares(log):
+    middleware._started.clear()
+    register_metrics(registry := CollectorRegistry())
+    inner = AdmissionMiddleware(Starlette(), routes=["POST /a"], max_concurrent=1)
+    async with LifespanManager(AdmissionMiddleware(inner, routes=["POST /b"], max_concurrent=5)):
+        assert registry.get_sample_value("admission_max_concurrent") == 6

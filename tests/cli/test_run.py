@@ -163,6 +163,7 @@ class Subclass(AdmissionMiddleware):
         Slotted,
         in_a_closure,
         in_a_global,
+        lambda app: in_a_global({"http": app}),
         functools.partial,
         lambda app: Starlette(routes=[Mount("/v1", app)]),
     ],
@@ -185,3 +186,11 @@ def test_a_request_is_gated_once(log, make_app, proxy_headers):
     with TestClient(config.loaded_app) as client:
         client.post("/generate")
     assert (len(log.all("started")), len(log.all())) == (1, 1)
+
+
+def test_the_classify_hook_is_left_for_the_program_to_import():
+    environment = {**os.environ, "ADMISSION_CLASSIFY": "only_the_program_has_it:classify"}
+    command = [*RUN, sys.executable, "-c", "raise SystemExit(7)"]
+    assert (
+        subprocess.run(command, env=environment, capture_output=True, check=False).returncode == 7
+    )

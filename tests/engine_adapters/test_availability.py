@@ -171,3 +171,31 @@ async def test_a_sleep_that_was_ended_another_way_holds_nobody(log):
     await call.got_bytes.wait()
     await engine.finish(call)
     assert call.status == 200
+
+
+async def liveness(engine):
+    return (await Call(engine.app, path="/admission/live", method="GET", body=b"")).status
+
+
+async def test_a_paused_vllm_is_live_and_holds_newcomers_until_it_resumes(log):
+    engine = Double(stall_warning="1ms")
+    running = engine.call()
+    await until(lambda: log.all("stalled"))
+    await order(engine, "/pause_generation")
+    newcomer = engine.call()
+    assert (await liveness(engine), newcomer.sent) == (200, [])
+    engine.asleep = False
+    await engine.finish(running)
+    await newcomer.got_bytes.wait()
+    await engine.finish(newcomer)
+
+
+async def test_a_paused_sglang_is_not_dead_though_its_health_check_fails(log, monkeypatch):
+    engine = sglang_double.Double(monkeypatch, stall_warning="1ms")
+    running = Call(engine.app)
+    await until(lambda: log.all("stalled"))
+    engine.is_pause, engine.server_status = True, Fields(name="UnHealthy")
+    assert await liveness(engine) == 200
+    engine.is_pause = False
+    await engine.finish(running, late := Call(engine.app))
+    assert late.status == 200

@@ -139,3 +139,12 @@ sglang:num_queue_reqs{dp_rank="1",priority="",tp_rank="2"} %a
 """
     (gauge,) = SGLang.waiting_gauges
     assert add_to_gauge(page % (1.0, 1.0, 0.0), gauge, 5) == page % (4.0, 4.0, 2.0)
+
+
+async def test_waiters_of_a_paused_class_are_no_load_on_the_engine(log):
+    engine = vllm_process(classes={"batch": {"service_tiers": ["flex"], "max_concurrent": 0}})
+    call = engine.call(body={"prompt": "Hi", "service_tier": "flex"})
+    await turns()
+    assert (await engine.get("/metrics")).body.decode().startswith(PAGE.format(2.0, 0.0, 1.0, 0.0))
+    call.leave()
+    assert (await call).sent == []

@@ -102,3 +102,10 @@ async def test_on_one_node_of_a_pair_nobody_waits_but_all_are_logged_and_stopped
     assert {rid.split("~")[0] for rid in engine.aborts} == {"r5"}
     await engine.finish(*calls)
     assert (len(log.all(queue_ms=0)), log.only(outcome="disconnected")["request_id"]) == (20, "5")
+
+
+async def test_a_priority_header_has_an_effect_where_the_engine_gives_the_policy(log):
+    engine = vllm_double.Double(priority_header="x-urgency")
+    engine.config.scheduler_config.policy = "priority"
+    await started(engine)
+    assert log.all("warning") == []

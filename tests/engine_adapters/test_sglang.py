@@ -5,6 +5,8 @@ import sys
 from types import SimpleNamespace as Fields
 
 import pytest
+from starlette.background import BackgroundTask
+from starlette.responses import StreamingResponse
 
 from asgi_admission.cli.sglang import launch
 from asgi_admission.engines import sglang, sglang_warm_up, watch
@@ -150,3 +152,20 @@ def test_workers_that_would_run_ungated_are_not_started(
     monkeypatch.setenv(variable, "sglang.srt.entrypoints.http_server:app")
     assert (launch([]), bool(started)) == (0 if starts else 2, starts)
     assert ("--tokenizer-worker-num" in capfd.readouterr().err) != starts
+
+
+async def test_a_stream_that_was_left_does_not_wait_for_sglangs_own_late_abort(log, monkeypatch):
+    class Streaming(Double):
+        async def serve(self, scope, receive, send):
+            events = (b"data: {}\n\n" async for _ in self.generate_request(Fields(rid=None)))
+            late_abort = BackgroundTask(asyncio.Event().wait)
+            await StreamingResponse(events, background=late_abort)(scope, receive, send)
+
+    engine = Streaming(monkeypatch)
+    call = Call(engine.app)
+    await turns()
+    call.leave()
+    await until(lambda: engine.aborts)
+    engine.step()
+    await asyncio.wait_for(call.task, 10)
+    assert log.only()["outcome"] == "disconnected"

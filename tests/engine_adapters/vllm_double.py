@@ -96,12 +96,15 @@ class Double:
     async def sleep(self, level=1, mode="abort"):
         self.asleep = True
 
+    async def pause_generation(self):
+        self.asleep = True
+
     async def wake_up(self, tags=None):
         self.asleep = tags is not None
 
     async def serve(self, scope, receive, send):
         body = json.loads((await receive())["body"])
-        if scope["path"] in ("/sleep", "/wake_up"):
+        if scope["path"] in ("/sleep", "/wake_up", "/pause_generation"):
             await getattr(self, scope["path"][1:])(**body.get("arguments", {}))
             return await JSONResponse({})(scope, receive, send)
         if not body.get("background"):

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.replay import VirtualLoop
+from asgi_admission.cli.playback import VirtualLoop
 
 
 def virtual_loop():

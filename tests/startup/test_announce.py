@@ -84,3 +84,18 @@ async def test_a_late_hold_is_named_once(log, capfd):
     for _ in range(2):
         await Call(gated)
     assert capfd.readouterr().err.count("hold() was called after") == 1
+
+
+async def message_for(log, *paths):
+    app = AdmissionMiddleware(with_posts(FastAPI(), *paths))
+    await Call(app, path="/admission/status", method="GET", body=b"")
+    return log.only("warning", code="routes_gated")["message"]
+
+
+async def test_the_suggestion_keeps_routes_for_images_and_video_gated(log):
+    message = await message_for(log, "/login", "/v1/images/edits", "/v1/videos")
+    assert message.endswith("ADMISSION_ROUTES='/v1/images/edits,/v1/videos'.")
+
+
+async def test_gating_gradios_queue_is_said_to_limit_nothing(log):
+    assert "admit()" in await message_for(log, "/gradio_api/queue/join", "/gradio_api/upload")
