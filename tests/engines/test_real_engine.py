@@ -136,7 +136,7 @@ def test_a_request_in_the_engines_own_queue_is_taken_out(engine):
         client.read_until(b"data:", times=3)
     for stream in (True, False):
         waiter = start(engine, f"in-engine-queue-{stream}", stream=stream)
-        eventually(lambda: engine.gauges() == (BATCH, 1))
+        eventually(lambda: (engine.gauges()[0], engine.own_queue()) == (BATCH, 1))
         waiter.leave()
         assert assert_stopped(engine, f"in-engine-queue-{stream}")["completion_tokens"] == 0
         eventually(lambda: engine.gauges() == (BATCH, 0), timeout=10)
