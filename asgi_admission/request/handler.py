@@ -77,6 +77,8 @@ class Handler:
                 if life.state in (State.PREEMPTED, State.QUEUED):
                     await self._queue_again()
             if life.state is State.REFUSING:
+                if self._run is not None:  # it was cancelled just after a preemption
+                    self._start_over()
                 await self.answers.refuse(life.reason or "")
             elif life.outcome == "disconnected" and self._account.record.status is None:
                 await self.answers.answer_nobody(self._server_receive)
@@ -178,11 +180,14 @@ class Handler:
             self._stopped = self.loop.create_future()
             await self._stopped
         if self._life.state is State.QUEUED:
-            self._account.start_over()
-            self._run = self._holds = self._delivery = self._engine_stop = None
-            self._told_at = self._runs_until = math.inf
-            self._sender = self.answers.sender = self._new_sender(self._sender.server_send)
+            self._start_over()
             await self._queue()
+
+    def _start_over(self) -> None:
+        self._account.start_over()
+        self._run = self._holds = self._delivery = self._engine_stop = None
+        self._told_at = self._runs_until = math.inf
+        self._sender = self.answers.sender = self._new_sender(self._sender.server_send)
 
     async def _classify(self, body: bytes) -> None:
         services, account, scope = self._services, self._account, self._scope
@@ -244,7 +249,7 @@ class Handler:
         if not run.task.done():
             await asyncio.wait([run.task])
             run.note_end()
-        if self._life.state in (State.PREEMPTED, State.QUEUED):
+        if self._life.state in (State.PREEMPTED, State.QUEUED, State.REFUSING):
             return
         run.pass_on_context()
         if run.error is not None and self._answering is None:

@@ -8,9 +8,11 @@ import threading
 
 import pytest
 from fastapi import FastAPI, Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 
-from tests.harness import QUESTION, HeldApp, chunk, start, turns, until
+from asgi_admission import AdmissionMiddleware, current_request
+from asgi_admission.request.state import State
+from tests.harness import QUESTION, Call, HeldApp, chunk, start, turns, until
 from tests.test_classes import BATCH, IS_BATCH, ask, serving, status, virtual
 
 CLASSES = {"batch": {**IS_BATCH, "preemptible": True}}
@@ -206,3 +208,27 @@ asyncio.run(main())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.returncode) == ("['thread']\n", 0), done.stderr
+
+
+@pytest.mark.anyio
+async def test_a_cancel_between_a_preemption_and_queueing_again_is_answered(log):
+    holds = []
+
+    async def model(scope, receive, send):
+        if not holds:
+            holds.append(current_request().hold())
+            await current_request().wait_disconnected()
+        await PlainTextResponse("done")(scope, receive, send)
+
+    classes = {"batch": {"routes": ["POST /batch"], "priority": 9, "preemptible": True}}
+    app = AdmissionMiddleware(model, max_concurrent=1, classes=classes)
+    job = Call(app, "job", "/batch")
+    await until(lambda: holds)
+    (handler,) = (await app.started({})).services.live.requests
+    chat = Call(app, "chat")
+    await until(lambda: handler._life.state is State.PREEMPTED)
+    await turns()
+    holds[0].release()
+    assert handler.cancel_if("job", None)
+    assert ((await job).status, job.error_code, (await chat).status) == (503, "cancelled", 200)
+    assert log.only(request_id="job")["reason"] == "cancelled"
