@@ -79,6 +79,7 @@ class Gate:
         self._numbers = itertools.count(1)
         self._decided: list[Ticket] = []
         self._blocker: Blocker = "permit"
+        self._preempt_for: tuple[Ticket, Limit] | None = None
         self._starved_running: set[Ticket] = set()
         self._starved_went_last = False
         self.resize(rules)
@@ -108,7 +109,7 @@ class Gate:
         self._work_out_claim(ticket, now)
         if code := self._refusal_at_once(ticket, now):
             self._refuse(ticket, code, now)
-            return self._take_decided()
+            return self._conclude(now)
         self.overload.review(now)
         if self.rules.never_waits and ticket.lease is None:
             self.start(ticket, now)
@@ -120,7 +121,7 @@ class Gate:
             limit.ask_about(ticket)
         else:
             self.enqueue(ticket, now)
-        return self._take_decided()
+        return self._conclude(now)
 
     def leave(self, ticket: Ticket, served: Served, now: float) -> list[Ticket]:
         """Give up a place, a permit or a lease. Leaving twice is harmless."""
@@ -147,7 +148,7 @@ class Gate:
         self._starved_went_last = True  # or they would take the permit that was freed for another
         self._grant(now)
         ticket.waited_for = ticket.waited_for or self.waiting_for(ticket)
-        return self._take_decided()
+        return self._conclude(now)
 
     def first_token(self, ticket: Ticket, now: float) -> list[Ticket]:
         if ticket.state is State.RUNNING:
@@ -230,9 +231,14 @@ class Gate:
 
     def decide(self, now: float) -> list[Ticket]:
         self._grant(now)
-        return self._take_decided()
+        return self._conclude(now)
 
-    def _take_decided(self) -> list[Ticket]:
+    def _conclude(self, now: float) -> list[Ticket]:
+        """Preemption comes last, so that nothing is stopped for a newcomer that is then refused."""
+        if self._preempt_for is not None:
+            (waiter, limit), self._preempt_for = self._preempt_for, None
+            free = self.permits.size - self.permits.taken if limit is self.permits else 0
+            self.preemption.for_waiters(waiter, max(0, free), now)
         decided, self._decided = self._decided, []
         return decided
 
@@ -240,6 +246,7 @@ class Gate:
         if self.sharing is not None:
             self.sharing.wanted = None
         self.pace.look_at = self.preemption.look_at = math.inf
+        self._preempt_for = None
         if not self.has_waiters:
             return
         self.overload.review(now)
@@ -313,8 +320,7 @@ class Gate:
             if self.sharing is not None:
                 self.sharing.want(entitled, its_limit)
         if limit.is_eased_by_preemption(ticket):
-            free = self.permits.size - self.permits.taken if limit is self.permits else 0
-            self.preemption.for_waiters(most_urgent, max(0, free), now)
+            self._preempt_for = most_urgent, limit
         return False
 
     # Joining the queue

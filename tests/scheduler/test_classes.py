@@ -305,6 +305,14 @@ def test_who_is_not_preempted(why_not):
     assert told(driver) == []
 
 
+@pytest.mark.parametrize("refusal", ["queue_full", "deadline"])
+def test_nothing_is_preempted_for_one_that_is_refused_as_it_arrives(refusal):
+    driver = with_batch(rules={"max_queue": 0 if refusal == "queue_full" else 9}, preemptible=True)
+    driver.learn(10)
+    batch(driver)
+    assert (driver.arrive(timeout=1).refusal, told(driver)) == (refusal, [])
+
+
 def test_on_an_engine_an_urgent_request_gets_a_seat_and_not_just_a_permit():
     driver = with_batch(6, rules={"slack": 2}, preemptible=True)
     flood = batch(driver, 5)
