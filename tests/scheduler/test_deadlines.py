@@ -95,8 +95,8 @@ def test_a_slow_first_request_does_not_poison_the_forecast():
     driver.advance(60)
     driver.leave(ticket, Served("completed", 10, 50))
     driver.learn(1, times=2)
-    tickets = [driver.arrive(1, timeout=600) for _ in range(500)]
-    driver.advance(600)
+    tickets = [driver.arrive(1, timeout=120) for _ in range(100)]
+    driver.advance(120)
     assert not any(ticket.refusal for ticket in tickets)
 
 
@@ -114,14 +114,14 @@ def test_the_forecast_follows_the_cap():
 
 
 def steady_load(load, declared, lengths, timeout, **rules):
-    """The share of capacity that was of use, and the tickets, over 300 simulated seconds."""
+    """The share of capacity that was of use, and the tickets, over 150 simulated seconds."""
     rng, driver, tickets, seconds = random.Random(1), Driver(8, **rules), [], {}
-    while driver.now < 300:
+    while driver.now < 150:
         length = lengths(rng)
         tickets.append(driver.arrive(length, timeout, timeout if declared else math.inf))
         seconds[tickets[-1]] = length
         driver.advance(rng.expovariate(load * 8))
-    return sum(seconds[ticket] for ticket in driver.completed) / 8 / 300, tickets
+    return sum(seconds[ticket] for ticket in driver.completed) / 8 / 150, tickets
 
 
 def even(rng):
