@@ -39,7 +39,7 @@ class Forecast:
     def waiting(self, ticket: Ticket, now: float) -> None:
         """Count a waiter's service, or count it anew."""
         self.stopped_waiting(ticket)
-        if service := self._history.of(ticket).service(ticket, now):
+        if service := self._history.of(ticket).service(ticket, now, for_others=True):
             self._queued_seconds[ticket] = service.usual
             self._queued_total += service.usual
 
@@ -58,9 +58,10 @@ class Forecast:
     def start_by(self, ticket: Ticket, now: float) -> float:
         """The last moment at which starting it is worth a permit."""
         route, overloaded = self._history.of(ticket), self._is_overloaded(ticket, now)
+        whole, first_bytes = route.service(ticket, now), route.first_bytes(ticket, now)
         return min(
-            _start_by(ticket.arrived, ticket.finish_by, route.service(ticket, now), overloaded),
-            _start_by(ticket.arrived, ticket.answer_by, route.first_bytes(now), overloaded),
+            _start_by(ticket.arrived, ticket.finish_by, whole, overloaded),
+            _start_by(ticket.arrived, ticket.answer_by, first_bytes, overloaded),
         )
 
     def earliest_start(self, ticket: Ticket, now: float) -> float:
@@ -125,7 +126,7 @@ class Forecast:
     def _first_end_in(self, now: float) -> float:
         while self._unranked:
             ticket = self._unranked.pop()
-            service = self._history.of(ticket).service(ticket, now)
+            service = self._history.of(ticket).service(ticket, now, for_others=True)
             end = ticket.started + (service.quick if service else 0)
             self._earliest_ends.put(ticket, (end, ticket.number))
         return max(0, self._earliest_ends.first_key()[0] - now) if self._earliest_ends else 0

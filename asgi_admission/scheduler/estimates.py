@@ -162,7 +162,7 @@ _WINDOW = 96
 # Learning costs more than a short reply does, so a busy route learns from a sample.
 _WELL_KNOWN = 256  # completed requests
 _LESSON_PAUSE = 0.05
-_FORGOTTEN_AFTER = 300.0  # or ten times what the last run took
+_KEPT_AT_LEAST, _KEPT_AT_MOST = 300.0, 1800.0  # between them, ten times what the last run took
 _SURPRISE = 0.5  # of a quick run
 _UNFINISHED = 1.25  # a request cut off by its deadline needed more than it got; assume this much
 
@@ -176,7 +176,7 @@ class Span:
     slow: float
 
     @classmethod
-    def of(cls, values: list[float]) -> "Span":
+    def of(cls, values: Sequence[float]) -> "Span":
         values = sorted(values)
         last = max(len(values) // 2, len(values) - 2)  # one outlier does not make a tail
         return cls(*(values[min(int(len(values) * share), last)] for share in (0.1, 0.5, 0.97)))
@@ -195,20 +195,25 @@ class RouteHistory:
         # Seconds for each output token, for each prompt token, and for any request.
         self._seconds = LinearFit(prior=(0, 0, 0), stiffness=(1e-4, 1e-2, 3e-3))
         self._runs: deque[tuple[Ticket, float]] = deque(maxlen=_WINDOW)
-        self._first_bytes: deque[float] = deque(maxlen=_WINDOW)
+        self._first_bytes: deque[tuple[float, float]] = deque(maxlen=_WINDOW)  # with the prompt
         self._surprises: list[tuple[Ticket, Served, float]] = []
         self._completed = self._unsolved = 0
         self._longest_output = self._longest_prompt = 0.0
         self._first_bytes_span: Span | None = None
+        self._short_prompt = 1.0
         self._error: Span | None = None  # measured over forecast seconds
 
-    def service(self, ticket: Ticket, now: float) -> Span | None:
+    def service(self, ticket: Ticket, now: float, for_others: bool = False) -> Span | None:
+        """What a request says of its own length may refuse itself, but not those behind it."""
         if self._error is None or now > self._known_until:
             return None
-        return self._error.times(self._plain_forecast(ticket))
+        return self._error.times(self._plain_forecast(ticket, trusts_cap=not for_others))
 
-    def first_bytes(self, now: float) -> Span | None:
-        return None if now > self._known_until else self._first_bytes_span
+    def first_bytes(self, ticket: Ticket, now: float) -> Span | None:
+        if self._first_bytes_span is None or now > self._known_until:
+            return None
+        # A prompt that is far shorter than those measured may be that much quicker.
+        return self._first_bytes_span.times(min(1, 2 * ticket.cost.prompt / self._short_prompt))
 
     def observe(self, ticket: Ticket, served: Served, now: float) -> None:
         is_well_known = self._completed > _WELL_KNOWN and not self._surprises
@@ -218,7 +223,8 @@ class RouteHistory:
             self._forget_times()
         seconds = max(now - ticket.started, 1e-6)
         expected = self.service(ticket, now)
-        self._learnt_at, self._known_until = now, now + max(_FORGOTTEN_AFTER, 10 * seconds)
+        kept_for = min(max(_KEPT_AT_LEAST, 10 * seconds), _KEPT_AT_MOST)
+        self._learnt_at, self._known_until = now, now + kept_for
         self.costs.observe(ticket.size, served)
         if served.ending != "completed":
             self._observe_abandoned(ticket, served, seconds, expected, now)
@@ -235,7 +241,7 @@ class RouteHistory:
         self._runs.append((ticket, seconds))
         self._observe_time(ticket, served, seconds)
         if served.first_bytes_after is not None:
-            self._first_bytes.append(served.first_bytes_after)
+            self._first_bytes.append((served.first_bytes_after, ticket.cost.prompt))
 
     def _observe_surprise(self, ticket: Ticket, served: Served, seconds: float) -> None:
         """It was far quicker than any forecast. A few of those in a row mean that the past, such as
@@ -255,7 +261,7 @@ class RouteHistory:
     ) -> None:
         self._unsolved += 1
         if served.first_bytes_after is not None:
-            self._first_bytes.append(served.first_bytes_after)
+            self._first_bytes.append((served.first_bytes_after, ticket.cost.prompt))
         # A client's clock starts a little before ours.
         timed_out = now >= ticket.finish_by - 0.05 * (now - ticket.arrived)
         if timed_out and expected is not None and seconds > expected.usual:
@@ -277,16 +283,18 @@ class RouteHistory:
         self.costs.solve()
         self._seconds.solve()
         if len(self._first_bytes) >= MIN_EVIDENCE:
-            self._first_bytes_span = Span.of(list(self._first_bytes))
+            seconds, prompts = zip(*self._first_bytes, strict=True)
+            self._first_bytes_span = Span.of(seconds)
+            self._short_prompt = max(1, Span.of(prompts).quick)
         if self._completed >= MIN_EVIDENCE:
             # Against what could be known beforehand, so that uncertain lengths widen the span.
             self._error = Span.of([took / self._plain_forecast(run) for run, took in self._runs])
 
-    def _plain_forecast(self, ticket: Ticket) -> float:
+    def _plain_forecast(self, ticket: Ticket, trusts_cap: bool = True) -> float:
         cost = self.costs.estimate(ticket)
         length = cost.output / ticket.size.choices
         # Far past what was measured there is no evidence, and nobody is refused on a guess.
-        if not ticket.size.runs_to_cap:
+        if not (ticket.size.runs_to_cap and trusts_cap):
             length = min(length, 2 * self._longest_output)
         prompt = min(cost.prompt, 2 * self._longest_prompt)
         return max(self._seconds.predict((length, prompt, 1)), 1e-6)

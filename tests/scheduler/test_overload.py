@@ -158,11 +158,39 @@ def test_a_few_giants_in_the_queue_refuse_nobody(giants, place):
     assert set(tickets) <= set(driver.completed)
 
 
-@pytest.mark.parametrize(("quick", "pause"), [(0, 3600), (3, 0), (30, 0)])
-@pytest.mark.parametrize("slow", [4, 200])
-def test_a_slow_past_is_forgotten_in_time_or_by_three_quick_runs(slow, quick, pause):
+@pytest.mark.parametrize("permits", [1, 4])
+@pytest.mark.parametrize("others_first", [False, True])
+def test_nor_does_a_giant_for_each_permit(permits, others_first):
+    driver = Driver(permits)
+    driver.learn(1)
+    giant = Size(text=10, prompts=1, max_tokens=1_000_000, runs_to_cap=True)
+    for _ in range(permits * others_first):
+        driver.arrive(1)
+    for _ in range(permits):
+        driver.arrive(1, size=giant)
+    tickets = [driver.arrive(1, timeout=600) for _ in range(50)]
+    driver.advance(60)
+    assert set(tickets) <= set(driver.completed)
+
+
+@pytest.mark.parametrize(("prompt", "refusal"), [(10, None), (15_000, "deadline")])
+def test_slow_first_bytes_of_long_prompts_say_nothing_of_short_ones(prompt, refusal):
     driver = Driver()
-    driver.learn(40, times=slow)
+    for _ in range(5):
+        ticket = driver.arrive(size=Size(text=15_000, prompts=1))
+        driver.advance(7)
+        driver.leave(ticket, Served("completed", 15_000, 20, first_bytes_after=6))
+    driver.arrive()
+    driver.advance(7)
+    waiter = driver.arrive(size=Size(text=prompt, prompts=1), answer_by=driver.now + 5)
+    assert waiter.refusal == refusal
+
+
+@pytest.mark.parametrize(("quick", "pause"), [(0, 3600), (3, 0), (30, 0)])
+@pytest.mark.parametrize(("slow", "seconds"), [(4, 40), (200, 40), (4, 600)])
+def test_a_slow_past_is_forgotten_in_time_or_by_three_quick_runs(slow, seconds, quick, pause):
+    driver = Driver()
+    driver.learn(seconds, times=slow)
     for _ in range(quick):
         ticket = driver.arrive()
         driver.advance(0.2)
