@@ -1,9 +1,10 @@
 """Undoes a request's content encoding, a block at a time and only up to a limit."""
 
 import zlib
+from collections import deque
 from collections.abc import Iterator
 
-from .large_json import BLOCK
+from .large_json import BLOCK, END_BYTES
 
 ENCODINGS = ("gzip", "x-gzip", "deflate", "zstd")
 _STEP = 4 << 10
@@ -18,14 +19,21 @@ class Inflated:
         self._body, self._encoding, self._limit = body, encoding, limit
         self._taken = self._given = 0
         self._has_ended = False
+        self._end = b""
 
     def __iter__(self) -> Iterator[bytes]:
         for block in self._from_zstd() if self._encoding == "zstd" else self._from_zlib():
             self._given += len(block)
+            self._end = (self._end + block[-END_BYTES:])[-END_BYTES:]
             yield block
             if self._given > self._limit:
                 return
         self._has_ended = True
+
+    def end(self, rest: Iterator[bytes]) -> bytes:
+        """Takes the rest of its blocks. Empty if the limit comes first."""
+        deque(rest, maxlen=0)
+        return self._end if self._has_ended else b""
 
     @property
     def likely_length(self) -> int:

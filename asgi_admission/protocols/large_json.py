@@ -15,6 +15,7 @@ Buffer = bytes | bytearray | memoryview
 
 BLOCK = 64 << 10
 MAX_ABRIDGED = 4 << 20
+END_BYTES = 16 << 10  # at each end of a body that is not read whole, searched for options
 MEDIA = b"data:;base64,"  # stands for a string of base64
 NOTE = "\x7f"  # then the characters left out, and the bytes that UTF-8 adds to them
 

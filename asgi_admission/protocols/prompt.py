@@ -24,7 +24,8 @@ _MAX_STRINGS = 100_000
 _MAX_OPTION_BYTES = MEDIA_BYTES  # a longer string has been abridged
 _MAX_NEST_BYTES = 64 << 10
 _MAX_INFLATED = 128 << 20
-_MAX_INFLATION = 8
+_MAX_INFLATION = 32
+_INFLATED_JSON = 640 << 10  # beyond the compressed length, without its long strings
 
 # Each of these holds one prompt, or a list of them.
 _BATCH_FIELDS = (
@@ -62,6 +63,12 @@ _GENERATE_NOTHING = (
 _OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}\{")
 _NAMES_A_PROMPT = re.compile(rf'"(?:{"|".join(_PROMPT_FIELDS)})"\s{{0,8}}:'.encode())
 
+# Inside a string its quotes would be escaped, so a prompt's text cannot match.
+_OPTION = re.compile(
+    rf'"({"|".join(sorted(_OPTION_FIELDS))})"\s{{0,8}}:\s{{0,8}}'.encode()
+    + rb'(true|false|-?\d{1,18}|"[ !#-\[\]-~]{0,256}")(?=[\s,}])'
+)
+
 # Fields stay undecoded until they are known to be of a harmless size.
 _decode_fields = msgspec.json.Decoder(
     TypedDict("_Fields", dict.fromkeys(_FIELDS, Raw), total=False)  # type: ignore[operator]
@@ -90,9 +97,11 @@ def read_prompt(body: large_json.Buffer, path: str, content_encoding: str = "") 
     if not _OBJECT.match(view):
         return _read_upload(view, path)
     if len(view) < MEDIA_BYTES:
-        return _read_json(view.toreadonly(), len(view), len(view), path)
+        return _read_json(view.toreadonly(), len(view), len(view), b"", path)
     abridged = large_json.Abridged(large_json.blocks(view), _MAX_STRINGS)
-    return _read_json(abridged.json, abridged.bytes_read, len(view), path)
+    return _read_json(
+        abridged.json, abridged.bytes_read, len(view), view[-large_json.END_BYTES :], path
+    )
 
 
 def _read_compressed(body: memoryview, encoding: str, path: str) -> Prompt | None:
@@ -101,13 +110,14 @@ def _read_compressed(body: memoryview, encoding: str, path: str) -> Prompt | Non
     length = max(len(body), SMALL_BODY)
     inflated = compression.Inflated(body, encoding, min(_MAX_INFLATION * length, _MAX_INFLATED))
     abridged = large_json.Abridged(
-        inflated,
+        blocks := iter(inflated),
         max_strings=min(length // 6, _MAX_STRINGS),
-        max_bytes=min(length + 2 * SMALL_BODY, large_json.MAX_ABRIDGED),
+        max_bytes=min(length + _INFLATED_JSON, large_json.MAX_ABRIDGED),
     )
     if not abridged.bytes_read:
         return None
-    return _read_json(abridged.json, abridged.bytes_read, inflated.likely_length, path)
+    end = inflated.end(blocks)
+    return _read_json(abridged.json, abridged.bytes_read, inflated.likely_length, end, path)
 
 
 def _read_upload(body: memoryview, path: str) -> Prompt:
@@ -121,8 +131,10 @@ def _read_upload(body: memoryview, path: str) -> Prompt:
     return _prompt(Part(*rough_tokens(fields.get("prompt", "")), files), options, path)
 
 
-def _read_json(json: large_json.Buffer, bytes_read: int, length: int, path: str) -> Prompt:
-    """`json` is the first `bytes_read` of a body of that `length`, perhaps abridged."""
+def _read_json(
+    json: large_json.Buffer, bytes_read: int, length: int, end: large_json.Buffer, path: str
+) -> Prompt:
+    """`json` is the first `bytes_read` of a body of that `length` and `end`, perhaps abridged."""
     opening = _OBJECT.match(json)
     if opening is None:
         return _unknown(length / 4, path)
@@ -133,9 +145,17 @@ def _read_json(json: large_json.Buffer, bytes_read: int, length: int, path: str)
         with contextlib.suppress(*UNREADABLE):  # half an emoji, as JavaScript's `slice` leaves it
             return _read_fields(large_json.without_surrogates(json), length, path)
     tokens = _tokens_by_length(json, length) + max(0, length - bytes_read) / 4
-    if _NAMES_A_PROMPT.search(json, 0, large_json.BLOCK):
+    if not _NAMES_A_PROMPT.search(json, 0, large_json.BLOCK):
+        return _unknown(tokens, path)
+    if bytes_read >= length:
         return Prompt(Size(text=tokens, generates=_generates(path)))
-    return _unknown(tokens, path)
+    found = (*_OPTION.findall(json[: large_json.END_BYTES]), *_OPTION.findall(end))
+    options = {name.decode(): _scalar(value) for name, value in found}
+    return _prompt(Part(tokens, prompts=0), options, path, _generates(path))
+
+
+def _scalar(json: bytes) -> object:
+    return int(json) if json[-1:].isdigit() else msgspec.json.decode(json)
 
 
 def _tokens_by_length(json: large_json.Buffer, length: int) -> float:

@@ -7,7 +7,9 @@ from msgspec import Struct
 MAX_COUNT = 10**12
 MEDIA_BYTES = 8 << 10  # shorter base64 costs about as much whether it is text or media
 _LONGEST_LIKELY_TOKEN = 14  # bytes
-_BASE64 = re.compile(r"[\w+/=\\\r\n-]+", re.ASCII)  # of either alphabet, in lines or not
+_BASE64 = re.compile(r"[\w+/=\\-]+", re.ASCII)  # of either alphabet
+_LINE_END = re.compile(r"\r?\n|(?:\\r)?\\n")  # decoded or not
+_SHORTEST_LINE = 60  # of base64 that is wrapped
 
 _FINISH_REASONS = {
     **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
@@ -67,10 +69,15 @@ def rough_tokens(text: str) -> tuple[float, float]:
 
 def is_base64(text: str) -> bool:
     """Whether nearly all of a long text is."""
-    sample = text[len(text) // 2 :][:256]
-    if not _BASE64.fullmatch(sample) or sample == sample.lower():
+    lines = _LINE_END.split(text[len(text) // 2 :][:256])
+    sample = "".join(lines)
+    if not _BASE64.fullmatch(sample) or any(len(line) < _SHORTEST_LINE for line in lines[1:-1]):
         return False
-    return " " not in text or text.count(" ") < len(text) / 500
+    # Names and paths are mostly lower case, and hex or DNA is of one case.
+    upper, lower = sum(map(str.isupper, sample)), sum(map(str.islower, sample))
+    is_mixed = 0 < lower <= 3 * upper
+    is_blank = sample.count("A") + sample.count("/") > len(sample) / 2  # bytes of 0 or 255
+    return (is_mixed or is_blank) and text.count(" ") < len(text) / 500
 
 
 def delta_tokens(text: str) -> int:

@@ -222,6 +222,55 @@ def test_base64_in_any_shape_is_no_text(shape, length):
         assert 1000 <= read.text + read.media < 1100
 
 
+@pytest.mark.parametrize(
+    "piece",
+    [
+        lambda rng: f"src/Module{rng.randrange(999)}/some_file\n",
+        lambda rng: rng.choice(["Paris\n", "OSLO\n", "NewYork\n"]),
+        lambda rng: rng.choice(["getUserName", "setItemCount", "isReady"]),
+        lambda rng: "".join(rng.choices("ACGT", k=60)) + "\n",
+        lambda rng: rng.randbytes(20).hex().upper(),
+        lambda rng: base64.b64encode(rng.randbytes(9)).decode() + "\n",
+    ],
+)
+@pytest.mark.parametrize("pieces", [2000, 30_000])
+def test_text_with_no_spaces_is_no_image(piece, pieces):
+    rng = random.Random(1)
+    text = "".join(piece(rng) for _ in range(pieces))
+    assert size(prompt=text).text == pytest.approx(len(text) / 4, rel=0.05)
+
+
+@pytest.mark.parametrize("sample", [b"\0", b"\xff", b"\x80", b"\1\0\0\0\xff\xff", b"\x10\x80\xf0"])
+def test_silence_and_flat_colour_are_no_text(sample):
+    read = size(input=base64.b64encode(sample * 200_000).decode())
+    assert (read.text < 100, read.media) == (True, 1000)
+
+
+def token_ids(lists, each):
+    rng = random.Random(1)
+    return [rng.choices(range(10_000, 99_999), k=each) for _ in range(lists)]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [lambda: token_ids(128, 512), lambda: [f"{'Shared words. ' * 700}{n}" for n in range(128)]],
+)
+def test_an_ordinary_batch_is_read_the_same_when_compressed(prompts):
+    body = json.dumps({"prompt": prompts(), "model": "m", "max_tokens": 1000}).encode()
+    plain = read_prompt(body, "/")
+    assert (read_prompt(gzip.compress(body, 1), "/", "gzip"), plain.size.choices) == (plain, 128)
+
+
+@pytest.mark.parametrize("encoding", ["", "gzip"])
+def test_a_body_past_the_bounds_keeps_the_options_at_its_ends(encoding):
+    options = {"n": 2, "max_tokens": 9, "service_tier": "flex", "stream": True}
+    fields = {"model": "m", "system": '"n": 7', "prompt": token_ids(1, 5000) * 150, **options}
+    body = json.dumps(fields).encode()
+    read = read_prompt(gzip.compress(body, 1) if encoding else body, "/", encoding)
+    assert (read.model, read.service_tier, read.stream) == ("m", "flex", True)
+    assert (read.size.choices, read.size.max_tokens, read.size.text > 750_000) == (2, 9, True)
+
+
 def test_text_around_base64_is_still_text():
     data = base64.b64encode(random.Random(1).randbytes(3000)).decode()
     assert size(prompt="word " * 4000 + data + " word" * 4000).text == pytest.approx(11_000, abs=9)
