@@ -1,14 +1,18 @@
 """`admit()`: a permit for work that has no request of its own."""
 
 import asyncio
-import atexit
 import concurrent.futures
+import contextlib
 import functools
+import multiprocessing.util
 import os
 import threading
+from collections.abc import Iterator
 from contextvars import Context
 from typing import Any
 
+import anyio.from_thread
+import anyio.to_thread
 from starlette.routing import Router
 
 from .middleware import AdmissionMiddleware, first_started, starting_up
@@ -16,10 +20,11 @@ from .process.concurrency import COUNTS_CANCELS, call_on, in_background, running
 from .request.adapters import Call, Refused
 from .request.classify import BAD_DEMAND, Demand, checked
 from .request.context import AdmittedRequest, LiveRequest, current, holding
-from .request.work import Hold, current_holds
+from .request.work import Hold, Stop, current_holds
 from .runtime import Runtime
 
 _BLOCKED_LOOP_SECONDS = 1
+_BRIEF_WAIT = 0.02
 _lock = threading.Lock()
 
 
@@ -30,11 +35,15 @@ class _Admission:
         self._hold: Hold | None = None
         self._task: asyncio.Task[Any] | None = None
         self._was_interrupted = False
+        self._shared: LiveRequest | None = None
+        self.stopped_for: str | None = None
 
     async def __aenter__(self) -> AdmittedRequest:
-        if request := self._share_a_permit():
+        loop = asyncio.get_running_loop()
+        if request := self._share_a_permit(lambda why: call_on(loop, lambda: self._stop(why))):
+            self._task = asyncio.current_task()
             return request
-        call, loop = self._begin(), asyncio.get_running_loop()
+        call = self._begin()
         self._serving: Any = Context().run(loop.create_task, _serve(call))
         try:
             request = await asyncio.wrap_future(call.admitted)
@@ -51,14 +60,13 @@ class _Admission:
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         task, self._task = self._task, None
         is_ours = self._was_interrupted and not (COUNTS_CANCELS and task and task.uncancel())
-        if call := self._exit(error):
-            if not isinstance(error, GeneratorExit):
-                await asyncio.wait([self._serving])  # so that its permit is back
-            if is_ours and isinstance(error, asyncio.CancelledError):
-                raise Refused(call.stopped_for or "cancelled") from error
+        if (call := self._exit(error)) and not isinstance(error, GeneratorExit):
+            await asyncio.wait([self._serving])  # so that its permit is back
+        if is_ours and isinstance(error, asyncio.CancelledError):
+            raise Refused((call or self).stopped_for or "cancelled") from error
 
     def __enter__(self) -> AdmittedRequest:
-        if request := self._share_a_permit():
+        if request := self._share_a_permit(lambda _: None):
             return request
         if running_loop() is not None:
             raise RuntimeError("`with admit()` would block the event loop. Use `async with`.")
@@ -67,6 +75,9 @@ class _Admission:
             loop = _loop_for_threads(os.getpid())
         self._serving = Context().run(asyncio.run_coroutine_threadsafe, _serve(call), loop)
         try:
+            if not concurrent.futures.wait([call.admitted], _BRIEF_WAIT).done:
+                with _an_extra_thread_in_the_pool():
+                    concurrent.futures.wait([call.admitted])
             return self._enter(call.admitted.result())
         except BaseException as error:
             call.leave(error)
@@ -76,11 +87,11 @@ class _Admission:
         if self._exit(error):
             concurrent.futures.wait([self._serving])
 
-    def _share_a_permit(self) -> LiveRequest | None:
+    def _share_a_permit(self, stop: Stop) -> LiveRequest | None:
         if self._call is not None or self._hold is not None:
             raise RuntimeError("What admit() returns is for one block. Call it again.")
-        request, self._hold = holding(current.get()) or (None, None)
-        return request
+        self._shared, self._hold = holding(current.get(), stop=stop) or (None, None)
+        return self._shared
 
     def _begin(self) -> Call:
         self._call = Call(self._demand, self._name)
@@ -91,6 +102,12 @@ class _Admission:
         current.set(request)
         current_holds.set(request.holds)
         return request
+
+    def _stop(self, reason: str) -> None:
+        """It has outlived its request. Within the app's own call, it is cancelled with that."""
+        if self._shared and self._shared.holds.app_is_done and not self.stopped_for:
+            self.stopped_for = reason
+            self._interrupt()
 
     def _interrupt(self) -> None:
         self._was_interrupted = self._task is not None and self._task.cancel()
@@ -119,6 +136,20 @@ def admit(demand: Demand | None = None, *, name: str = "call") -> _Admission:
     return _Admission(usable, str(name))
 
 
+@contextlib.contextmanager
+def _an_extra_thread_in_the_pool() -> Iterator[None]:
+    """Waiters could take all of anyio's threads, which those that have the permits need."""
+
+    def add(threads: int) -> None:
+        anyio.to_thread.current_default_thread_limiter().total_tokens += threads
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # this thread is none of anyio's
+            anyio.from_thread.run_sync(add, 1)
+            stack.callback(anyio.from_thread.run_sync, add, -1)
+        yield
+
+
 async def _serve(call: Call) -> None:
     try:
         runtime = first_started() or await _start_a_gate()
@@ -126,6 +157,8 @@ async def _serve(call: Call) -> None:
         call.admitted.set_exception(error)
     else:
         await call.serve(runtime.services)
+        if first_started() is None:  # a worker process may end without its exit handlers
+            await runtime.flush_log()
 
 
 async def _start_a_gate() -> Runtime:
@@ -144,7 +177,7 @@ async def _start_a_gate() -> Runtime:
 @functools.cache
 def _leave_at_exit(runtime: Runtime, pid: int) -> None:
     """Or the store would count this process, and maybe its last permit, until they expire."""
-    atexit.register(lambda: runtime.leave_store() if pid == os.getpid() else None)
+    multiprocessing.util.Finalize(None, runtime.leave_store, exitpriority=0)  # children's atexit
 
 
 @functools.cache

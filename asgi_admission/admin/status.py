@@ -189,11 +189,12 @@ class Status:
         count = services.engine.progress()
         if count != self._engine_progress[0] or services.engine.is_resting:
             self._engine_progress = count, now
-        requests, live = list(services.live.requests), services.live
-        times = (live.progressed_at, self._engine_progress[1], *(r.progressed_at for r in requests))
-        if now - max(times) < services.settings.stall_warning:
+        requests, past = list(services.live.requests), services.live.progress
+        times = (past.last_at, self._engine_progress[1], *(r.progressed_at for r in requests))
+        if now - max(times) < (limit := services.settings.stall_warning):
             return None
-        return "stalled" if any(request.is_stuck(now) for request in requests) else None
+        is_stuck = past.has_been_silent(limit, now) or any(r.is_stuck(now) for r in requests)
+        return "stalled" if is_stuck else None
 
     def _limit(self, pool: Pool) -> dict[str, Any]:
         """Each worker finds its own. Where the ceiling is a total, it bounds their sum."""

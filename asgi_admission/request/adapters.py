@@ -71,13 +71,11 @@ class Call:
         request = current.get()
         assert isinstance(request, LiveRequest)
         # Nothing that is done to this task can stop the block, so only its end frees the permit.
-        hold = request.holds.pool_job()
-        request.holds.count_pool_jobs()
+        hold = request.holds.hold(stop=lambda _: None)  # the flag tells it
         self._left.add_done_callback(lambda _: hold.release())
         request.on_disconnect(self._note_stop)
         self.admitted.set_result(request)
         error = await asyncio.wrap_future(self._left)
-        request.holds.count_pool_jobs(False)
         if isinstance(error, Exception):
             raise error
         if error is not None:

@@ -13,7 +13,7 @@ from starlette.types import Scope
 from ..process.concurrency import call_on
 from ..protocols import tokens
 from ..telemetry.log import Log
-from .work import Hold, Holds
+from .work import Hold, Holds, Stop
 
 _LATE_HOLD = (
     "hold() was called after the request's permit had gone back, so it holds nothing. "
@@ -166,10 +166,12 @@ def put_in_state(scope: Scope, request: AdmittedRequest) -> None:
     state["admission"] = request
 
 
-def holding(request: object, pool: object = None) -> tuple[LiveRequest, Hold] | None:
+def holding(
+    request: object, pool: object = None, stop: Stop | None = None
+) -> tuple[LiveRequest, Hold] | None:
     """A hold on the permit that it, or a request around it, still has: of that pool, or of any."""
     while isinstance(request, LiveRequest):
-        if pool in (None, request.pool) and (hold := request.holds.hold()).is_live:
+        if pool in (None, request.pool) and (hold := request.holds.hold(stop)).is_live:
             return request, hold
         request = request.outer
     return None

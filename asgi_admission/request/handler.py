@@ -53,6 +53,7 @@ class Handler:
     _stopped: asyncio.Future[None] | None = None
     _linger: asyncio.TimerHandle | None = None
     _told_at = _runs_until = math.inf
+    _dismissed_for = ""
 
     def __init__(
         self, services: Services, route: Route, scope: Scope, receive: Receive, send: Send
@@ -332,9 +333,15 @@ class Handler:
 
     def _see_if_work_has_stopped(self) -> None:
         if self._holds is None or self._holds.try_to_stop():
-            self._account.stopped_at, self._account.silent_since = self._services.now(), None
-            if self._holds is not None:
-                self._services.live.progressed_at = self._account.stopped_at
+            account, now = self._account, self._services.now()
+            progress = self._services.live.progress
+            if self._told_at < math.inf:  # being cut short is no progress
+                progress.note(self.progressed_at)
+                if self._life.phase == "streaming" and account.silent_since is not None:
+                    progress.note_silence(account.silent_since, now)
+            elif self._holds is not None:
+                progress.note(now)
+            account.stopped_at, account.silent_since = now, None
             self._act(self._life.work_stopped())
 
     # For `Live`
@@ -357,7 +364,7 @@ class Handler:
                 self._sender.mute()
         if now >= self._runs_until:
             self._runs_until = math.inf
-            self._act(self._life.dismissed("run_timeout"))
+            self._dismiss("run_timeout")
         return min(reading_due, sending_due, self._runs_until, self._account.check_for_stall(now))
 
     def excuse(self, seconds: float, now: float) -> None:
@@ -372,13 +379,16 @@ class Handler:
             (record.tenant or "").lower(),
         )
         if is_meant:
-            call_on(self.loop, lambda: self._act(self._life.dismissed("cancelled")))
+            call_on(self.loop, lambda: self._dismiss("cancelled"))
         return is_meant
+
+    def _dismiss(self, reason: str) -> None:
+        self._dismissed_for = reason  # its line may have been written with another
+        self._act(self._life.dismissed(reason))
 
     @property
     def progressed_at(self) -> float:
-        has_output = self._account.response.first_token_at or self._life.phase == "streaming"
-        return (has_output and self._account.silent_since) or -math.inf
+        return (self._account.response.last_chunk_at and self._account.silent_since) or -math.inf
 
     def is_stuck(self, now: float) -> bool:
         account, limit = self._account, self._services.settings.stall_warning
@@ -452,7 +462,7 @@ class Handler:
 
     def _end_holds(self) -> None:
         def end() -> None:
-            if holds is not None and holds.end_holds():
+            if holds is not None and holds.end_holds(self._dismissed_for):
                 self._services.log.warn("hold_ended", "A hold() was ended, to free its permit.")
 
         holds, job = self._holds, self._account.job
@@ -468,7 +478,7 @@ class Handler:
 
     def _cancel_now(self) -> None:
         if self._run is not None:
-            self._run.cancel()
+            self._run.cancel_for_the_server()
 
     def _end_response(self) -> None:
         response, holds = self._account.response, self._holds

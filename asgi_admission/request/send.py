@@ -18,12 +18,13 @@ from starlette.types import Message, Send
 from ..process.concurrency import Interrupts, cancels_of
 from ..protocols.layers import generator_of, is_parked
 from ..protocols.refusal import quota_headers
+from .context import current
 from .headers import sane_id
 from .record import Account
 from .response import Response, is_last
 from .services import Services
 from .state import Actions, Lifecycle, State
-from .work import AppRun
+from .work import AppRun, current_holds
 
 _DROPS_BEFORE_A_CANCEL = 3  # a clean-up may send a last word or two
 _LONG_SILENCE = 0.02
@@ -131,19 +132,29 @@ class Sender(Struct, eq=False):
         if account.span is not None:
             account.annotate_span()
         if not self.is_muted:
-            if life.phase == "streaming":
-                # Servers report the end as a disconnect, and Starlette takes that for a real one.
-                with anyio.CancelScope(shield=True):
-                    was_sent = await self.forward(message, now)
-            else:
-                was_sent = await self.forward(message, now)
-            if was_sent:
+            if await self._forward_last(message, now):
                 account.record.bytes_sent += size
             else:
                 self._lost(had_all)
         if life.state is State.FINISHING:
             account.ended_at = self._services.now()
         self._act(life.last_chunk_sent())
+
+    async def _forward_last(self, message: Message, now: float) -> bool:
+        # From within this send, uvicorn starts the connection's next request, in this context.
+        request = self._account.request
+        request_token = current.set(request.outer if request else current.get())
+        holds_token = current_holds.set(None)
+        try:
+            if self._life.phase != "streaming":
+                return await self.forward(message, now)
+            # Servers report the end as a disconnect, and Starlette takes that for a real one.
+            with anyio.CancelScope(shield=True):
+                was_sent = await self.forward(message, now)
+            return was_sent
+        finally:
+            current.reset(request_token)
+            current_holds.reset(holds_token)
 
     def _lost(self, has_all: bool) -> None:
         self._act(self._life.client_lost(has_all))

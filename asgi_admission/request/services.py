@@ -56,12 +56,34 @@ class Watched(Protocol):
         """If only a thread that the server does not wait for keeps it from being written."""
 
 
+class PastProgress:
+    """What the requests that have ended say of whether the server is stuck."""
+
+    def __init__(self, now: float) -> None:
+        self.last_at = now
+        self._silence, self._silent_until = 0.0, now
+
+    def note(self, at: float) -> None:
+        if at > self.last_at:
+            self.last_at, self._silence = at, 0
+
+    def note_silence(self, start: float, end: float) -> None:
+        """Of a stream that was cut short. Where clients leave early, no single one is long."""
+        if start - self._silent_until > self._silence:
+            self._silence = 0
+        self._silence += max(0, end - max(start, self.last_at, self._silent_until))
+        self._silent_until = end
+
+    def has_been_silent(self, seconds: float, now: float) -> bool:
+        return self._silence >= seconds > now - self._silent_until
+
+
 class Live:
     """The requests under way. One timer looks after all their timeouts, so none needs its own."""
 
     def __init__(self, clock: Clock, shortest_timeout: float) -> None:
         self.requests: dict[Watched, None] = {}
-        self.progressed_at = clock()  # when the work of any last ended
+        self.progress = PastProgress(clock())
         self.shortest_timeout = shortest_timeout
         self._now = clock
         self._swept: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()

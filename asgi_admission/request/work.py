@@ -6,6 +6,7 @@ it. They are our only wrappers around other people's code.
 """
 
 import asyncio
+import concurrent.futures
 import contextvars
 import functools
 import threading
@@ -25,6 +26,7 @@ from ..protocols.layers import (
 )
 
 CLEAN_UP_SECONDS = 30.0
+Stop = Callable[[str], None]  # given the reason
 
 
 def _nothing() -> None:
@@ -60,26 +62,30 @@ class Holds(Struct, eq=False):
     has_wsgi_thread: bool = False
     _pool_jobs_count: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
-    _holds: set[Hold] = set()
-    _pool_jobs: set[Hold] = set()
+    _holds: dict[Hold, Stop | None] = {}
+    _pool_jobs: dict[Hold, Stop | None] = {}
 
-    def hold(self) -> Hold:
-        return self._add_to(self._holds)
+    def hold(self, stop: Stop | None = None) -> Hold:
+        """One with a `stop` is never ended for its owner, who is asked to stop instead."""
+        return self._add_to(self._holds, stop)
 
     def pool_job(self) -> Hold:
         """Counts only after `count_pool_jobs`. After a success it is background work, unless
         the app has given up waiting for it."""
         return self._add_to(self._pool_jobs)
 
-    def count_pool_jobs(self, count: bool = True) -> None:
-        self._pool_jobs_count = count
+    def count_pool_jobs(self) -> None:
+        self._pool_jobs_count = True
 
-    def end_holds(self) -> bool:
-        """Whether there were any. A pool job cannot be ended."""
-        holds = list(self._holds)
-        for hold in holds:
-            hold.release()
-        return bool(holds)
+    def end_holds(self, reason: str) -> bool:
+        """Whether any was ended. A pool job cannot be."""
+        holds = self._holds.copy()
+        for hold, stop in holds.items():
+            if stop is None:
+                hold.release()
+            else:
+                stop(reason)
+        return None in holds.values()
 
     def try_to_stop(self) -> bool:
         """True once, when the app is done and nothing is held.
@@ -92,19 +98,19 @@ class Holds(Struct, eq=False):
             self.stopped, self._on_release = True, _nothing  # no cycle is left for the collector
             return True
 
-    def _add_to(self, holds: set[Hold]) -> Hold:
+    def _add_to(self, holds: dict[Hold, Stop | None], stop: Stop | None = None) -> Hold:
         with self._lock:
             if self.stopped:
                 return Hold()
             hold = Hold(self._release)
-            holds.add(hold)
+            holds[hold] = stop
             return hold
 
     def _release(self, hold: Hold) -> None:
         with self._lock:
             mattered = self._pool_jobs_count or hold in self._holds
-            self._holds.discard(hold)
-            self._pool_jobs.discard(hold)
+            self._holds.pop(hold, None)
+            self._pool_jobs.pop(hold, None)
         if mattered:
             self._on_release()
 
@@ -130,6 +136,7 @@ class AppRun(Struct, eq=False):
     error: BaseException | None = None
     may_clean_up: bool = True  # else every `await` is cancelled, also a background task's
     _is_spared: bool = False
+    _is_cancelled_by_server: bool = False
     _endpoint_is_cut: bool = False
     _generator: Any = None
     _grace: asyncio.TimerHandle | None = None
@@ -137,6 +144,10 @@ class AppRun(Struct, eq=False):
 
     def start(self, loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[None]]) -> None:
         self.task = loop.create_task(self._run(call))
+
+    def cancel_for_the_server(self) -> None:
+        self._is_cancelled_by_server = True
+        self.cancel()
 
     def cancel(self) -> None:
         self.is_overdue = True
@@ -199,6 +210,8 @@ class AppRun(Struct, eq=False):
         self._is_spared = True
         if self._grace is not None:
             self._grace.cancel()
+        if self.is_overdue and self.may_clean_up and not self._is_cancelled_by_server:
+            self._shield.shield = True  # a thread may have kept our cancel from landing until now
 
     def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
         if self._grace is not None:
@@ -243,13 +256,14 @@ def watch_thread_pools() -> None:
 
     submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
     run_sync: Callable[..., Any] = anyio.to_thread.run_sync
+    pool_that_pickles = getattr(concurrent.futures, "InterpreterPoolExecutor", ())  # since 3.14
 
     @functools.wraps(submit)
     def noting_submit(pool: ThreadPoolExecutor, /, *args: Any, **kwargs: Any) -> Future[Any]:
         if (holds := current_holds.get()) is None:
             return submit(pool, *args, **kwargs)
         holds.has_wsgi_thread |= any(type(a) is dict and "wsgi.input" in a for a in args)
-        if type(pool) is ThreadPoolExecutor:  # a subclass may pickle its jobs
+        if not isinstance(pool, pool_that_pickles):
             args = (as_part_of, current.get(), *args)
         future, job = submit(pool, *args, **kwargs), holds.pool_job()
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 
+import anyio
 import pytest
 from starlette.applications import Starlette
 
@@ -113,6 +114,81 @@ async def test_within_a_request_or_a_block_it_shares_the_permit(log):
         await turns()
         assert (await status(app))["in_flight"] == 0
     assert [line["method"] for line in log.all()] == ["CALL", "POST"]
+
+
+@pytest.mark.parametrize("code", ["run_timeout", "cancelled"])
+@virtual
+async def test_a_block_on_a_requests_permit_is_stopped_too_and_keeps_it_until_it_ends(log, code):
+    jobs, cleaned_up = [], asyncio.Event()
+
+    async def job():
+        async with admit():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                await cleaned_up.wait()
+
+    class Spawning(HeldApp):
+        async def __call__(self, scope, receive, send):
+            if scope.get("method") == "POST":
+                jobs.append(asyncio.create_task(job()))
+                await turns(10)
+            await super().__call__(scope, receive, send)
+
+    async with serving(Spawning(), run_timeout=30 if code == "run_timeout" else 300) as app:
+        app.app.finish_all()
+        await (await ask(app, "a"))
+        if code == "cancelled":
+            await app.client.delete("/admission/requests/a")
+        await asyncio.sleep(40)
+        assert (await status(app))["in_flight"] == 1
+        cleaned_up.set()
+        with pytest.raises(Refused, match=code):
+            await jobs[0]
+        await turns()
+        assert (await status(app))["in_flight"] == 0
+
+
+@pytest.mark.anyio
+async def test_a_thread_that_a_block_gave_up_on_keeps_the_permit(log):
+    has_begun, may_end = threading.Event(), threading.Event()
+    async with serving() as app:
+        try:
+            async with admit():
+                thread = asyncio.create_task(
+                    asyncio.to_thread(lambda: (has_begun.set(), may_end.wait()))
+                )
+                await until(has_begun.is_set)
+                thread.cancel()
+                await asyncio.wait([thread])
+            assert (await status(app))["in_flight"] == 1
+        finally:
+            may_end.set()
+        async with admit(Demand(permits=8)):
+            assert (await status(app))["in_flight"] == 8
+
+
+@pytest.mark.anyio
+async def test_threads_that_wait_leave_the_frameworks_pool_to_those_with_a_permit(log):
+    def job():
+        with admit():
+            pass
+
+    async def queued():
+        return (await status(app))["queued"] == 3
+
+    pool = anyio.to_thread.current_default_thread_limiter()
+    pool.total_tokens = 2
+    async with serving(max_concurrent=1) as app:
+        await ask(app, "a")
+        jobs = asyncio.gather(*(anyio.to_thread.run_sync(job) for _ in range(3)))
+        try:
+            await until(queued)
+            await anyio.to_thread.run_sync(int)
+        finally:
+            app.app.finish("a")
+            await jobs
+    assert pool.total_tokens == 2
 
 
 @pytest.mark.parametrize("code", ["run_timeout", "cancelled"])
@@ -227,3 +303,17 @@ list(concurrent.futures.ThreadPoolExecutor(4).map(work, range(8)))
     events = [json.loads(line) for line in process.communicate()[1].splitlines()]
     assert [each["event"] for each in events] == ["started"] + ["request"] * 10
     assert {(each["outcome"], each["peak_in_flight"]) for each in events[1:]} == {("completed", 1)}
+
+
+def test_a_process_that_ends_without_its_exit_handlers_has_written_its_line():
+    script = """
+import os
+from asgi_admission import admit
+
+for _ in range(2):
+    with admit():
+        pass
+os._exit(0)  # as the children of multiprocessing do
+"""
+    lines = run_script(script).communicate()[1].splitlines()
+    assert [json.loads(line)["event"] for line in lines] == ["started", "request", "request"]

@@ -59,6 +59,22 @@ async def tokens():
         await asyncio.sleep(0.1)
 
 
+async def test_the_background_task_of_a_thread_that_outlasts_the_grace_is_left_to_finish(log):
+    aborted = []
+
+    async def abort():
+        await asyncio.sleep(2)
+        aborted.append(True)
+
+    async def endpoint(_):
+        with anyio.CancelScope(shield=True):  # as around a `def` endpoint's thread
+            await asyncio.sleep(3)
+        return Response(background=BackgroundTask(abort))
+
+    await seconds_after_leaving(gated(endpoint))
+    assert (aborted, log.only()["outcome"]) == ([True], "disconnected")
+
+
 @pytest.mark.parametrize("position", POSITIONS)
 async def test_a_streams_background_task_is_left_to_finish(log, position):
     aborted = []

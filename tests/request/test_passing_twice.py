@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -12,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from asgi_admission import AdmissionMiddleware
+from asgi_admission import AdmissionMiddleware, current_request
 from tests.harness import Call, HeldApp, client_of, turns
 
 pytestmark = pytest.mark.anyio
@@ -51,12 +52,21 @@ async def executor(request):
     return await asyncio.get_running_loop().run_in_executor(None, own_loop, request)
 
 
+class OwnPool(ThreadPoolExecutor):
+    pass
+
+
+async def own_pool(request):
+    with OwnPool() as pool:
+        return await asyncio.get_running_loop().run_in_executor(pool, own_loop, request)
+
+
 async def later(request):
     return Response(background=BackgroundTask(post, request.app, "/inner"))
 
 
 def calling_itself(*layers):
-    endpoints = (awaits, fans_out, streams, own_loop, blocking_client, executor, later)
+    endpoints = (awaits, fans_out, streams, own_loop, blocking_client, executor, own_pool, later)
     routes = [Route(f"/{each.__name__}", each, methods=["POST"]) for each in endpoints]
     routes.append(Route("/inner", Response(), methods=["POST"]))
     return Starlette(
@@ -66,13 +76,39 @@ def calling_itself(*layers):
 
 @pytest.mark.parametrize("gates", [1, 2])
 @pytest.mark.parametrize(
-    "how", ["awaits", "fans_out", "streams", "own_loop", "blocking_client", "executor"]
+    "how", ["awaits", "fans_out", "streams", "own_loop", "blocking_client", "executor", "own_pool"]
 )
 async def test_a_call_to_its_own_app_shares_its_permit_and_its_line(log, how, gates):
     app = calling_itself(*[ONE] * gates)
     for _ in range(2):
         assert (await Call(app, path=f"/{how}")).body == b"200"
     assert [line["path"] for line in log.all()] == [f"/{how}"] * 2 * gates
+
+
+@pytest.mark.parametrize("gates", [1, 2])
+async def test_a_connections_next_request_does_not_inherit_the_permit(log, gates):
+    """uvicorn starts a pipelined request from within the last `send` of the one before."""
+    holds, next_calls = [], []
+
+    async def app(scope, receive, send):
+        holds.append(current_request().hold())
+        await Response(status_code=202)(scope, receive, send)
+
+    for _ in range(gates):
+        app = AdmissionMiddleware(app, **ONE)
+
+    async def server(scope, receive, send):
+        async def starting_the_next(message):
+            if message["type"] == "http.response.body":
+                next_calls.append(Call(app, "b"))
+            await send(message)
+
+        await app(scope, receive, starting_the_next)
+
+    await Call(server)
+    assert (await next_calls[0]).error_code == "queue_full"
+    assert len(log.all(request_id="b", outcome="rejected")) == 1
+    holds[0].release()
 
 
 async def test_a_call_after_the_response_takes_a_permit_of_its_own(log):

@@ -92,6 +92,23 @@ async def cannot_be_stopped(_):
     await forever(_)
 
 
+@pytest.mark.parametrize("settings", [{}, {"run_timeout": 3}])
+@pytest.mark.parametrize(("first", "reason"), [((), "stalled"), ((chunk(token()),), None)])
+async def test_streams_that_all_end_without_a_word_fail_the_probe(log, first, reason, settings):
+    """None of them lasts for STALL_WARNING."""
+    app = Stage(sends(start(), *first, forever), stall_warning=10, **settings).app
+    reasons = []
+    for _ in range(6):
+        call = Call(app)
+        await asyncio.sleep(4)
+        call.leave()
+        await call
+        reasons.append(await liveness(app))
+    assert (reasons[0], reasons[-2:]) == (None, [reason, reason])
+    await asyncio.sleep(11)
+    assert await liveness(app) is None
+
+
 async def trickles(scope, receive, send):
     await send(start())
     while True:
