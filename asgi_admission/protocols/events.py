@@ -316,7 +316,7 @@ class ReplyFacts(Struct, eq=False):
         prompt = first_count(usage.get("prompt_tokens"), usage.get("input_tokens"))
         output = first_count(usage.get("completion_tokens"), usage.get("output_tokens"))
         if output is None and prompt is not None and usage.get("total_tokens") == prompt:
-            output = 0  # embeddings
+            prompt, output = (prompt, 0) if prompt else (None, None)  # embeddings; 0 is no count
         cache_read = first_count(usage.get("cache_read_input_tokens"))
         if usage.get("prompt_tokens") is None:
             cache_written = first_count(usage.get("cache_creation_input_tokens"))
@@ -336,12 +336,11 @@ class ReplyFacts(Struct, eq=False):
     def _whole_input(self, fresh: int | None, read: int | None, written: int | None) -> int | None:
         """Anthropic counts the cache apart from the rest, and may repeat only some of the three."""
         known_fresh, known_read, known_written = self._input_parts
-        if fresh is None and self.usage.prompt_tokens is None:
-            return None
+        is_unknown = fresh is None and self.usage.prompt_tokens is None
         if fresh is None or not (fresh or read or written):
             fresh = known_fresh
         self._input_parts = fresh, read or known_read, written or known_written
-        return sum(self._input_parts)
+        return None if is_unknown else sum(self._input_parts)
 
     def _report(self, usage: Usage) -> None:
         known, output = self.usage, usage.completion_tokens

@@ -97,7 +97,7 @@ def read_prompt(body: large_json.Buffer, path: str, content_encoding: str = "") 
     if not _OBJECT.match(view):
         return _read_upload(view, path)
     if len(view) < MEDIA_BYTES:
-        return _read_json(view.toreadonly(), len(view), len(view), b"", path)
+        return _read_json(view.toreadonly(), len(view), len(view), view, path)
     abridged = large_json.Abridged(large_json.blocks(view), _MAX_STRINGS)
     return _read_json(
         abridged.json, abridged.bytes_read, len(view), view[-large_json.END_BYTES :], path
@@ -147,8 +147,6 @@ def _read_json(
     tokens = _tokens_by_length(json, length) + max(0, length - bytes_read) / 4
     if not _NAMES_A_PROMPT.search(json, 0, large_json.BLOCK):
         return _unknown(tokens, path)
-    if bytes_read >= length:
-        return Prompt(Size(text=tokens, generates=_generates(path)))
     found = (*_OPTION.findall(json[: large_json.END_BYTES]), *_OPTION.findall(end))
     options = {name.decode(): _scalar(value) for name, value in found}
     return _prompt(Part(tokens, prompts=0), options, path, _generates(path))

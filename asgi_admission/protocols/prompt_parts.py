@@ -20,7 +20,7 @@ _MEDIA_TYPES = frozenset(
     )
 )
 _NOT_FOR_THE_MODEL = frozenset(("type", "signature", "encrypted_content", "cache_control"))
-_NUMBERS = re.compile(rb"((?:\[\s{0,64}){1,4})-?\d+([.e])?")
+_NUMBERS = re.compile(rb"((?:\[\s{0,64}){1,6})-?\d+([.e])?")
 _OPENING = re.compile(rb'\[\s{0,256}(["\[{])')
 _WHITESPACE = b" \t\r\n"
 
@@ -57,7 +57,7 @@ class Measurer:
     def measure(self, name: str, raw: Raw) -> Part:
         view = memoryview(raw)
         if (numbers := _NUMBERS.match(view)) and not large_json.count(raw, b'"'):
-            return _numbers(raw, depth=numbers[1].count(b"["), are_ids=not numbers[2])
+            return _numbers(raw, depth=numbers[1].count(b"["), are_whole=not numbers[2])
         if not self._is_small:
             values = large_json.count(raw, b",", b"[", b"{", b":")
             if values > self._values_left or len(raw) > _MAX_DECODED_BYTES:
@@ -76,10 +76,11 @@ class Measurer:
         return part
 
 
-def _numbers(raw: Raw, depth: int, are_ids: bool) -> Part:
-    """Token ids, or else tensors, whose rows are one level further down."""
-    levels = depth - (1 if are_ids else 2)
-    prompts = _separated(raw, b"],[" if are_ids else b"]],[[") if levels > 0 else 1
+def _numbers(raw: Raw, depth: int, are_whole: bool) -> Part:
+    """Token ids have one level, embeddings two and pixels three. One more makes a batch."""
+    are_ids = are_whole and depth <= 2
+    is_batch = depth > (1 if are_ids else 3 if are_whole else 2)
+    prompts = _separated(raw, b"]" * (depth - 1) + b"," + b"[" * (depth - 1)) if is_batch else 1
     ids, media = (large_json.count(raw, b",") + 1, 0) if are_ids else (0, prompts)
     return Part(token_ids=ids, media=media, prompts=prompts, items=prompts)
 

@@ -246,6 +246,19 @@ def test_silence_and_flat_colour_are_no_text(sample):
     assert (read.text < 100, read.media) == (True, 1000)
 
 
+@pytest.mark.parametrize("pixel", [200, 0.5])
+@pytest.mark.parametrize("images", [1, 3])
+def test_an_array_of_pixels_is_an_image(pixel, images):
+    read = size(instances=[[[[pixel] * 3] * 64] * 64] * images)
+    assert (read.media, read.token_ids, read.choices) == (1000 * images, 0, images)
+
+
+def test_a_body_with_infinity_in_it_keeps_its_options():
+    body = json.dumps({"prompt": "a", "top_p": float("inf"), "n": 2, "service_tier": "flex"})
+    read = read_prompt(body.encode(), "/")
+    assert (read.size.choices, read.service_tier) == (2, "flex")
+
+
 def token_ids(lists, each):
     rng = random.Random(1)
     return [rng.choices(range(10_000, 99_999), k=each) for _ in range(lists)]

@@ -269,3 +269,14 @@ def test_counts_far_from_both_ends(filler):
         facts = read(JSON, body)
         assert facts.reported() == Usage(7 * times, 9 * times, finish_reason="length")
         assert facts.response_id == "a"
+
+
+def test_embeddings_that_count_no_tokens_have_not_counted():
+    facts = read(JSON, {"data": [], "usage": {"prompt_tokens": 0, "total_tokens": 0}})
+    assert facts.reported() == Usage()
+
+
+def test_anthropics_cached_tokens_may_come_before_its_fresh_ones():
+    first = {"usage": {"input_tokens": None, "cache_read_input_tokens": 990}}
+    last = event(type="message_delta", usage={"input_tokens": 10, "output_tokens": 1})
+    assert read(SSE, event(type="message_start", message=first), last).usage.prompt_tokens == 1000
