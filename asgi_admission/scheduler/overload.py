@@ -23,6 +23,7 @@ _ALARM = 0.1  # two clients in close succession reach it; one stray cancel does 
 _CALM = 0.002
 _WINDOW = 512
 _OUTLASTED = 1.1  # times the longest patience seen, since clocks and networks differ
+_WITHOUT_STRAYS = 0.98  # of those who left, for the longest patience
 _STALE = 0.1  # of the usual patience
 _MARGIN = 0.92  # of a client's patience, for what the forecast does not know
 _BEYOND_THE_LONGEST = (1.3, 1.6, 2.0, 3.0)  # how long replies may be that were never seen to end
@@ -156,7 +157,7 @@ class Overload(Limit):
             patiences = sorted(self._gave_up_after)
             self._usual_patience, self._longest_patience = (
                 patiences[len(patiences) // 2],
-                patiences[-1],
+                patiences[int((len(patiences) - 1) * _WITHOUT_STRAYS)],
             )
             self._review_at = now + min(max(self._usual_patience / 16, 0.25), 2)
             if self._is_allowed:
@@ -205,7 +206,8 @@ class Overload(Limit):
         return alike >= 3
 
     def _note(self, gave_up_after: float | None, now: float) -> None:
-        if gave_up_after is not None and self._losses < _CALM and not self.is_losing:
+        is_calm = self._losses < _CALM or now >= self._over_at
+        if gave_up_after is not None and is_calm and not self.is_losing:
             self._gave_up_after.clear()  # those were strays
             self._longest_patience = 0
         self._losses += ((gave_up_after is not None) - self._losses) * _STEP

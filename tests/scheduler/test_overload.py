@@ -124,6 +124,18 @@ def test_patient_waiters_keep_their_turn_beside_clients_that_leave(policy):
     assert all(engine.work[ticket].ended_at for ticket in patient)
 
 
+@pytest.mark.parametrize("idle", [0, 86_400])
+def test_one_client_that_waited_for_long_does_not_raise_the_bar_for_the_patient(idle):
+    driver = Driver(4)
+    driver.arrive(patience=600)
+    driver.advance(600 + idle)
+    patient = [driver.arrive(1) for _ in range(200)]
+    for _ in range(200):
+        driver.arrive(1, patience=10)
+        driver.advance(0.35)
+    assert set(patient) <= set(driver.completed)
+
+
 def test_once_the_queue_has_emptied_the_next_one_is_in_arrival_order():
     driver = Driver()
     for _ in range(20):
