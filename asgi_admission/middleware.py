@@ -31,6 +31,11 @@ from .runtime import Runtime
 from .startup.checks import Configuration, Hooks
 from .telemetry.log import tell_operator
 
+_TWO_GATES = (
+    "admit() was called before the app had started, so it made a gate of its own. What runs or "
+    "waits there does not count here. Start such work in the app's lifespan."
+)
+
 
 class AdmissionMiddleware:
     """Admission control for an ASGI app. Every setting is a lower-case keyword."""
@@ -174,16 +179,22 @@ class AdmissionMiddleware:
         weakref.finalize(self, runtime.stop_threads)  # for an app with no lifespan
         inner = [each for each in layers_of(self.app) if isinstance(each, AdmissionMiddleware)]
         runtime.admin.include(lambda: [each._runtime.admin for each in inner if each._runtime])
-        if not self.is_stand_in:
-            _started[self] = None
+        if self.is_stand_in:
+            _stand_ins.add(self)
+            return runtime
+        _started[self] = None
+        if _stand_ins and configuration.settings.shared is None:
+            configuration.log.warn("limits_not_shared", _TWO_GATES, on_stderr=True)
         return runtime
 
 
 _started: weakref.WeakKeyDictionary[AdmissionMiddleware, None] = weakref.WeakKeyDictionary()
+_stand_ins: weakref.WeakSet[AdmissionMiddleware] = weakref.WeakSet()
 # Those whose app is in its own start-up, where it may already call `admit()`.
 starting_up: dict[AdmissionMiddleware, tuple[Scope, asyncio.AbstractEventLoop]] = {}
 if hasattr(os, "register_at_fork"):  # a child has none of a gate's threads
     os.register_at_fork(after_in_child=_started.clear)
+    os.register_at_fork(after_in_child=_stand_ins.clear)
     os.register_at_fork(after_in_child=starting_up.clear)
 
 

@@ -128,9 +128,16 @@ class Runtime:
         self._gpu.stop()
         self.stop_threads()
         with anyio.CancelScope(shield=True):
+            await self._give_up_calls()
             if self._link is not None:
                 await off_the_loop("leave", self.leave_store)
             await self.flush_log()
+
+    async def _give_up_calls(self) -> None:
+        left = (each for each in list(self.services.live.requests) if each.loop.is_running())
+        orders = [asyncio.run_coroutine_threadsafe(each.give_up(), each.loop) for each in left]
+        if orders:
+            await asyncio.wait(map(asyncio.wrap_future, orders), timeout=FLUSH_SECONDS)
 
     def leave_store(self) -> None:
         """It blocks."""
@@ -194,6 +201,8 @@ class Runtime:
     def find_destination(self, method: str, path: str, root_path: str) -> Route | ASGIApp:
         """A gated route, or whoever else serves the request. It is kept in `destinations`."""
         destination = self._destination(method, path, root_path)
+        if destination is self.admin:  # its paths have ids, which would push the others out
+            return destination
         if len(self.destinations) >= _REMEMBERED_PATHS:
             self.destinations.clear()
         if len(method) + len(path) + len(root_path) <= _LONGEST_REMEMBERED_PATH:

@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import functools
 import json
+import threading
 
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import Response
 
 from asgi_admission import AdmissionMiddleware, Demand
 from asgi_admission.cli.playback import in_virtual_time
@@ -13,7 +16,7 @@ from asgi_admission.config.keys import key_digest
 
 from .engine_adapters import vllm_double
 from .engine_adapters.conftest import one_quick_server  # noqa: F401
-from .harness import QUESTION, Call, HeldApp, client_of, turns
+from .harness import QUESTION, Call, HeldApp, client_of, turns, until
 
 TOKEN = {"authorization": "Bearer s3cret-token"}
 BATCH = {"x-kind": "batch"}
@@ -272,3 +275,64 @@ async def test_an_engines_own_priority_orders_the_waiters(log, settings, order):
         await turns()
     await engine.finish(*calls)
     assert [line["request_id"] for line in log.all()] == order
+
+
+@virtual
+async def test_waiting_batch_bodies_leave_room_for_chat(log):
+    classes = {"batch": IS_BATCH, "default": {"reserved": 1}}
+    body = {"prompt": "word " * 2000}
+    async with serving(max_concurrent=2, max_buffered="100KiB", classes=classes) as app:
+        flood = [await ask(app, f"b{n}", headers=BATCH, body=body) for n in range(12)]
+        await ask(app, "chat", body=body)
+        assert (app.app.started, flood[-1].error_code) == (["b0", "chat"], "queue_full")
+        assert (await status(app))["queued"] == 7
+
+
+@virtual
+async def test_a_request_that_the_app_turns_down_costs_no_quota(log):
+    async def too_long(scope, receive, send):
+        await (Starlette() if scope["type"] == "lifespan" else Response(status_code=400))(
+            scope, receive, send
+        )
+
+    tenants = {"t": {"tokens_per_minute": 2000}}
+    async with serving(too_long, tenants=tenants) as app:
+        calls = [await ask(app, name, body={"prompt": "word " * 10_000}) for name in "ab"]
+        assert [call.status for call in calls] == [400, 400]
+
+
+@pytest.mark.anyio
+async def test_a_class_with_its_own_queue_takes_no_room_from_those_that_wait_for_the_hook(log):
+    may_answer = threading.Event()
+
+    def classify(scope, body):
+        if (b"x-kind", b"batch") not in scope["headers"]:
+            may_answer.wait()
+
+    classes = {"batch": {**IS_BATCH, "max_queue": 50, "max_concurrent": 0}}
+    async with serving(classify=classify, max_queue=4, max_concurrent=30, classes=classes) as app:
+        try:
+            for number in range(6):
+                await ask(app, f"b{number}", headers=BATCH)
+            await until(lambda: app._runtime.controller.gate.queued == 6)
+            for number in range(18):
+                await ask(app, f"c{number}")
+        finally:
+            may_answer.set()
+        await until(lambda: len(app.app.started) + len(log.all()) == 18)
+        assert len(app.app.started) == 18
+
+
+@virtual
+async def test_a_blocked_loop_is_not_an_async_hooks_time(log):
+    async def classify(scope, body):
+        for _ in range(2):
+            await asyncio.sleep(0.1)
+        return Demand(tenant="known")
+
+    async with serving(classify=classify) as app:
+        app.app.finish_all()
+        call = await ask(app, "a")
+        asyncio.get_running_loop()._skipping.now += 6
+        await call
+    assert log.only()["tenant"] == "known"

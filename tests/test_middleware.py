@@ -214,3 +214,19 @@ def test_apps_that_get_no_lifespan_leave_no_threads(log, tmp_path, feature):
     del app
     gc.collect()
     eventually(lambda: not set(threading.enumerate()) - before, 10)
+
+
+def test_a_stores_threads_end_with_an_app_that_had_no_lifespan(log, tmp_path):
+    earlier = set(threading.enumerate())
+
+    def running():
+        gc.collect()
+        names = {thread.name for thread in set(threading.enumerate()) - earlier}
+        return names & {"admission-store", "admission-renewal", "admission-wake"}
+
+    app = FastAPI()
+    app.post("/generate")(lambda: 1)
+    app.add_middleware(AdmissionMiddleware, shared=f"file://{tmp_path}")
+    assert (TestClient(app).post("/generate").status_code, len(running())) == (200, 3)
+    del app
+    eventually(lambda: not running())

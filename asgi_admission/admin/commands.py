@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ..process.concurrency import off_the_loop
+from ..process.concurrency import off_the_loop, weakly
 from ..request.services import Services
 from ..stores.link import StoreLink
 from ..telemetry.record import LeaseRow
@@ -52,7 +52,7 @@ class Commands:
         self._elsewhere: dict[str, tuple[str, int]] = {}
         self._obeyed: set[tuple[str, float]] = set()
         if link is not None:
-            link.note, link.on_notes = self._write_note, self._read_notes
+            link.note, link.on_notes = weakly(self._write_note, b""), weakly(self._read_notes, None)
 
     def lease_names(self) -> set[str]:
         here = {row.name for row in self._leases.rows()} if self._leases else set()

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from ..config import units
 from ..controller import Controller
 from ..gpu.reclaim import Reclaimer
+from ..process.concurrency import weakly
 from ..protocols.prompt import UNREADABLE
 from ..scheduler.ticket import Served, State, Ticket
 from ..telemetry.log import Log
@@ -104,8 +105,8 @@ class Leases:
                 lease.timer.cancel()
             lease.ttl = ttl or lease.ttl
             lease.expires = time.monotonic() + lease.ttl
-            arguments = (weakref.WeakMethod(self._expire), lease_id, lease.expires)
-            lease.timer = threading.Timer(lease.ttl, _call_if_alive, arguments)
+            expire = weakly(self._expire, None)
+            lease.timer = threading.Timer(lease.ttl, expire, (lease_id, lease.expires))
             lease.timer.name, lease.timer.daemon = "admission-lease", True
             lease.timer.start()
             return _row(lease_id, lease)
@@ -137,11 +138,6 @@ class Leases:
         with self._controller.lock:
             if (lease := self._held.get(lease_id)) and lease.expires == expires:
                 self.release(lease_id, "expired")
-
-
-def _call_if_alive(method: "weakref.WeakMethod[Any]", *arguments: object) -> None:
-    if alive := method():
-        alive(*arguments)
 
 
 def _cancel_timers(held: dict[str, _Lease]) -> None:

@@ -16,7 +16,7 @@ import msgspec
 
 from ..gpu.reclaim import Evictor, describe_neighbours
 from ..gpu.watch import Watch
-from ..process.concurrency import in_background, off_the_loop
+from ..process.concurrency import in_background, off_the_loop, weakly
 from ..process.workers import Identity
 from ..request.services import Services
 from ..scheduler.rules import DEFAULT
@@ -56,7 +56,7 @@ class Status:
         self._last_shared = b""
         self._shared_at = 0.0
         if self.link is not None:
-            self.link.report = self._report_to_share
+            self.link.report = weakly(self._report_to_share, None)
 
     async def pool(self, with_details: bool) -> Pool:
         if with_details and self.evictor is not None:

@@ -8,11 +8,13 @@ from typing import Any
 from starlette.middleware import Middleware
 
 from ..middleware import AdmissionMiddleware
+from ..process import workers
 from ..telemetry.log import tell_operator
 
 
 def gate(config: Any) -> None:
     loaded = config.loaded_app
+    workers.declare(getattr(config, "workers", None) or 1)
     if has_middleware(loaded):
         tell_operator("the app has the middleware already, so `run` adds none.")
     elif type(loaded).__name__ == "ProxyHeadersMiddleware":

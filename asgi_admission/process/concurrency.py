@@ -5,6 +5,7 @@ import contextlib
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -63,6 +64,12 @@ def in_background(name: str, call: Callable[[], T]) -> Future[T]:
 
 async def off_the_loop(name: str, call: Callable[[], T]) -> T:
     return await asyncio.wrap_future(in_background(name, call))
+
+
+def weakly(method: Callable[..., T], otherwise: T) -> Callable[..., T]:
+    """For a thread to call, without keeping the method's object, and so the app, alive."""
+    weak = weakref.WeakMethod(method)
+    return lambda *arguments: alive(*arguments) if (alive := weak()) else otherwise
 
 
 def clock_of(loop: asyncio.AbstractEventLoop) -> Clock:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _WORKERS_FLAG = re.compile(r"(?:^| )(?:--workers[ =]|-w ?)(\d{1,5})(?: |$)")
 _SERVERS = re.compile("uvicorn|gunicorn|hypercorn|granian|fastapi")
+_declared = 1
 
 
 class Identity(NamedTuple):
@@ -29,8 +30,16 @@ def litserve_index() -> int | None:
     return int(index) if index.isdecimal() else None
 
 
+def declare(workers: int) -> None:
+    """By one who has seen the server's own configuration."""
+    global _declared
+    _declared = workers
+
+
 def declared_workers() -> int:
     """1 where it cannot be told. A worker inherits its server's arguments."""
+    if _declared > 1:
+        return _declared
     is_a_server = bool(sys.argv and _SERVERS.search(sys.argv[0]))
     if is_a_server and (flag := _WORKERS_FLAG.search(" ".join(sys.argv[1:]))):
         return max(1, int(flag[1]))

@@ -15,8 +15,8 @@ _LONGEST_KEY = 512
 
 
 class Cors:
-    """Starlette's middleware is asked. Of any other, what it last told the same origin about the
-    same path is repeated: a browser asks before it posts JSON."""
+    """The first of Starlette's on the way is asked. Of any other, what it last told the same origin
+    about the same path is repeated: a browser asks before it posts JSON."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -29,13 +29,16 @@ class Cors:
 
         async def keep(message: Message) -> None:
             if message["type"] == start["type"]:
-                start["headers"] = [*message["headers"], _EXPOSED]
+                given = {name for name, _ in message["headers"]}
+                known = (
+                    () if _GRANTS[0] in given else self._granted.get((origin, scope["path"]), ())
+                )
+                added = (each for each in known if each[0] not in given)
+                start["headers"] = [*message["headers"], *added, _EXPOSED]
 
         response = Response(status_code=status)
         response.raw_headers = headers
         layer = layer_on_the_way(self._app, scope, lambda kind: issubclass(kind, CORSMiddleware))
-        if layer is None:
-            headers += self._granted.get((origin, scope["path"]), ())
         await (layer(response) if layer else response)({**scope, "type": "http"}, _no_body, keep)
         return start
 

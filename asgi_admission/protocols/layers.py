@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from starlette.applications import Starlette
+from starlette.concurrency import iterate_in_threadpool
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.staticfiles import StaticFiles
@@ -92,6 +93,15 @@ def generator_behind_base_http(task: asyncio.Task[Any]) -> Any:
     """That of a streaming response, whose sends go to that middleware and not to us."""
     *callers, endpoint = chain_of_base_http(task)
     return next(filter(None, map(generator_of, _frames_of(endpoint))), None) if callers else None
+
+
+def plain_generator_of(task: asyncio.Task[Any]) -> Any:
+    """That of a streaming response, which Starlette steps in threads and never closes."""
+    for frame in _frames_of(chain_of_base_http(task)[-1]):
+        if (stepper := generator_of(frame)) and stepper.ag_code is iterate_in_threadpool.__code__:
+            inner = stepper.ag_frame and stepper.ag_frame.f_locals.get("iterator")
+            return inner if inspect.isgenerator(inner) else None
+    return None
 
 
 def generator_of(frame: FrameType) -> Any:

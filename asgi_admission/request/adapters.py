@@ -4,7 +4,6 @@ So it gets the same queue, limits, status and log line, from the same code.
 """
 
 import asyncio
-import contextlib
 import functools
 from concurrent.futures import Future
 
@@ -19,6 +18,7 @@ from .services import Services
 _NO_BODY = {"type": "http.request"}
 _DISCONNECT = {"type": "http.disconnect"}
 _TRY_AGAIN_LATER = 1013
+_BYTES_OF_ANY_MESSAGE = 300
 
 
 class Refused(Exception):
@@ -32,9 +32,9 @@ class Refused(Exception):
         return f"The work was refused: {self.code}"
 
 
-async def _end(send: Send) -> None:
+async def _end(send: Send, status: int = 200) -> None:
     await send(
-        {"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"0")]}
+        {"type": "http.response.start", "status": status, "headers": [(b"content-length", b"0")]}
     )
     await send({"type": "http.response.body"})
 
@@ -101,18 +101,20 @@ class Call:
 class Socket:
     """One WebSocket. It is read ahead of the app, or a disconnect would hide behind a message."""
 
-    _READ_AHEAD = 16
+    _READ_AHEAD_BYTES = 4 << 20
 
     def __init__(self, services: Services, scope: Scope, receive: Receive, send: Send) -> None:
         self._services, self._scope = services, scope
         self._server_receive, self._server_send = receive, send
-        self._inbox: asyncio.Queue[Message] = asyncio.Queue(self._READ_AHEAD)
+        self._inbox: asyncio.Queue[Message] = asyncio.Queue()
+        self._unread_bytes, self._was_read = 0, asyncio.Event()
+        self._denied_with: int | None = None  # by the app, in place of the handshake
         self._goodbye: Message | None = None
         self._has_asked = self._has_app = self._is_closed = self._is_accepted = False
 
     async def serve(self, route: Route) -> None:
         scope, route = {**self._scope, "method": "WS"}, Route(route.name, route.mode, self._run_app)
-        self._handler = Handler(self._services, route, scope, self._receive, self._refuse)
+        self._handler = Handler(self._services, route, scope, self._receive, self._send)
         await self._handler.serve()
 
     async def _receive(self) -> Message:
@@ -120,7 +122,11 @@ class Socket:
             self._has_asked = True
             return _NO_BODY
         while (message := await self._server_receive())["type"] != "websocket.disconnect":
-            await self._inbox.put(message)
+            self._inbox.put_nowait(message)
+            self._unread_bytes += _size_of(message)
+            while self._unread_bytes > self._READ_AHEAD_BYTES:
+                self._was_read.clear()
+                await self._was_read.wait()
         self._goodbye = message
         if self._is_closed:  # the app has said goodbye first
             self._wake_app()
@@ -130,10 +136,15 @@ class Socket:
             self._handler.take_leaving_for_success()
         return _DISCONNECT
 
+    async def _send(self, message: Message) -> None:
+        is_the_apps = message["type"].startswith("websocket.")
+        await (self._server_send if is_the_apps else self._refuse)(message)
+
     async def _refuse(self, message: Message) -> None:
         """Once the app has the socket, only being told to stop is worth a word."""
         is_start = message["type"] == "http.response.start"
-        if self._is_closed or (self._has_app and message.get("status", 200) == 200):
+        is_over = self._is_closed or self._denied_with
+        if is_over or (self._has_app and message.get("status", 200) == 200):
             return
         if not self._has_app and "websocket.http.response" in (self._scope.get("extensions") or ()):
             await self._server_send({**message, "type": f"websocket.{message['type']}"})
@@ -152,12 +163,11 @@ class Socket:
         await self._services.app(
             own_scope, functools.partial(self._app_receive, request), self._app_send
         )
-        await _end(send)
+        await _end(send, self._denied_with or 200)
 
     def _wake_app(self) -> None:
         self._goodbye = self._goodbye or {"type": "websocket.disconnect", "code": _TRY_AGAIN_LATER}
-        with contextlib.suppress(asyncio.QueueFull):
-            self._inbox.put_nowait(self._goodbye)
+        self._inbox.put_nowait(self._goodbye)
 
     async def _app_receive(self, request: LiveRequest) -> Message:
         message = (
@@ -165,6 +175,9 @@ class Socket:
         )
         if message["type"] == "websocket.disconnect":
             request.has_heard = True
+        else:
+            self._unread_bytes -= _size_of(message)
+            self._was_read.set()
         return message
 
     async def _app_send(self, message: Message) -> None:
@@ -172,4 +185,11 @@ class Socket:
         if self._is_closed and self._goodbye:
             return
         self._is_closed |= message["type"] == "websocket.close"
-        await self._server_send(message)
+        if not self._is_accepted:
+            self._denied_with = self._denied_with or message.get("status", 403)
+        if not await self._handler.forward(message):
+            raise ConnectionResetError  # an OSError, as servers raise
+
+
+def _size_of(message: Message) -> int:
+    return _BYTES_OF_ANY_MESSAGE + len(message.get("bytes") or message.get("text") or "")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _EVENT_STREAM = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
+_EVENT = re.compile(rb"(data|event|id|retry)?:")
 _MAX_KEPT_BYTES = 16 << 20
 
 
@@ -149,6 +151,8 @@ class _AsEvents:
             self._status = message["status"]
             self._kept = None if self._status == 200 and b"event-stream" in kind else bytearray()
             return
+        if self._status == 200 and not self._kept and _EVENT.match(message.get("body", b"")):
+            self._kept = None  # events that the app has not labelled as such
         if self._kept is not None:
             self._kept += message.get("body", b"")[: _MAX_KEPT_BYTES - len(self._kept)]
             if not is_last(message):

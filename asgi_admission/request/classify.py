@@ -1,5 +1,6 @@
 """What a request asks for: read from its body, and overridden by the `classify` hook."""
 
+import asyncio
 import contextvars
 import functools
 import inspect
@@ -18,6 +19,7 @@ from ..telemetry.log import Log
 
 _HOOK_THREADS = 16
 HOOK_TIMEOUT = 5
+_BEATS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +75,7 @@ class Assessor:
                 )
                 answer = await self._hooks.call(call, HOOK_TIMEOUT)
             if inspect.isawaitable(answer):
-                with anyio.fail_after(HOOK_TIMEOUT):
-                    answer = await answer
+                answer = await _in_time(answer)
         except Exception as error:
             self._log.warn("classify_failed", "classify failed; estimates are used.", error)
             return Demand()
@@ -86,6 +87,27 @@ class Assessor:
         if not is_whole:
             self._log.warn("classify_failed", BAD_DEMAND)
         return usable
+
+
+async def _in_time(answer: Awaitable[object]) -> object:
+    """The time is counted in beats, so that a blocked loop costs the hook at most one."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def beat(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(HOOK_TIMEOUT / _BEATS, beat, left - 1)
+        else:
+            waiting.cancel()
+
+    with anyio.CancelScope() as waiting:
+        timer = loop.call_later(HOOK_TIMEOUT / _BEATS, beat, _BEATS - 1)
+        try:
+            return await answer
+        finally:
+            timer.cancel()
+    raise TimeoutError
 
 
 BAD_DEMAND = (

@@ -146,10 +146,21 @@ class Handler:
             account.describe(self._scope, prompt, self._route.demand)
         else:
             await self._classify(body)
+        if services.budget.is_short and self._would_crowd_out_the_urgent():
+            self._act(life.refused("queue_full"))
+            services.controller.refund(account.ticket)
         self._act(life.classified())
         if life.state is State.QUEUED:
             await self._queue()
         return None
+
+    def _would_crowd_out_the_urgent(self) -> bool:
+        """A body has to be held before its class is known, so the last room is kept for them."""
+        classes = self._services.controller.gate.lines.classes
+        own = classes.get(self._account.ticket.request_class)
+        if own is None or not own.waiting or self._life.state is not State.CLASSIFYING:
+            return False
+        return any(each.rules.priority < own.rules.priority for each in list(classes.values()))
 
     async def _queue(self) -> None:
         services, ticket = self._services, self._account.ticket
@@ -214,7 +225,7 @@ class Handler:
     def _wait_as_in_the_queue(self, waiting: anyio.CancelScope) -> None:
         """For a thread to call the hook in."""
         services, settings = self._services, self._services.settings
-        if services.assessor.waiting + services.controller.gate.queued >= settings.max_queue:
+        if services.assessor.waiting >= services.controller.gate.queue.shared_room:
             self._act(self._life.refused("queue_full"))
         else:
             waiting.deadline = anyio.current_time() + settings.queue_timeout
@@ -314,6 +325,10 @@ class Handler:
         elif not self._sender.has_begun:
             self._act(self._life.preempted())
 
+    async def forward(self, message: Message) -> bool:
+        """A WebSocket's own message, under SEND_TIMEOUT. Whether the server took it."""
+        return await self._sender.forward(message, self._services.now())
+
     def take_leaving_for_success(self) -> None:
         self._account.leaving_is_success = True
 
@@ -403,6 +418,12 @@ class Handler:
     def is_stalled(self, now: float) -> bool:
         return self._account.is_stalled(now)
 
+    async def give_up(self) -> None:
+        if not self._account.is_http:
+            self._dismiss("cancelled")
+            self._act(self._life.linger_over())
+            self.write_owed_line()
+
     def write_owed_line(self) -> None:
         if self._engine_stop is None or self._engine_stop.done():  # the server does wait for that
             self._act(self._life.shutting_down())
@@ -487,7 +508,7 @@ class Handler:
             self._run.spare()
         if holds is not None:
             holds.app_is_done = True
-            if self._life.outcome == "failed" or response.status >= 500:
+            if self._life.outcome == "failed" or response.status >= 500 or response.status == 408:
                 holds.count_pool_jobs()  # such as one that the app gave up waiting for
         self._see_if_work_has_stopped()
 

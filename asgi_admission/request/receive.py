@@ -33,6 +33,10 @@ class BodyBudget:
         self._size, self._body_timeout = max_buffered, body_timeout
         self._lock = threading.RLock()
 
+    @property
+    def is_short(self) -> bool:
+        return self.taken > self._size * 3 / 4
+
     def take(self, receiver: "Receiver", size: int) -> bool:
         with self._lock:
             if self.taken + size > self._size and not self._make_room(receiver, size):

@@ -25,6 +25,8 @@ from .state import Lifecycle
 
 _NO_ROOM = ("queue_full", "queue_timeout", "deadline", "displaced", "insufficient_memory")
 _STALL_FIELDS = ("request_id", "method", "path", "model", "tenant")
+# Ollama's are lines of JSON, and speech is audio. Among those there can be no comment.
+_STREAMS_OF_NO_EVENTS = ("/api/chat", "/api/generate", "/audio/speech")
 
 
 class Account(Struct, eq=False):
@@ -111,10 +113,7 @@ class Account(Struct, eq=False):
             return self.is_http and (
                 self.record.stream is not False or not self.ticket.size.prompts
             )
-        # Ollama's streams are lines of JSON, among which there can be no comment.
-        return bool(self.record.stream) and not self.record.path.endswith(
-            ("/api/chat", "/api/generate")
-        )
+        return bool(self.record.stream) and not self.record.path.endswith(_STREAMS_OF_NO_EVENTS)
 
     @property
     def was_abandoned(self) -> bool:
@@ -134,9 +133,10 @@ class Account(Struct, eq=False):
         # A plain reply's first bytes come at its end, which says nothing about a stream's.
         first_bytes_at = self.response.started_at if self._may_stream else None
         output, first_token_at = _output_tokens(usage, facts), self.response.first_token_at
+        was_turned_down = 400 <= self.response.status < 500  # so its prompt was never read
         return Served(
             ending,
-            usage.prompt_tokens,
+            0 if was_turned_down and usage.prompt_tokens is None else usage.prompt_tokens,
             output,
             hit_cap=usage.finish_reason == "length",
             first_bytes_after=first_bytes_at and first_bytes_at - self.ticket.started,

@@ -146,12 +146,11 @@ class Sender(Struct, eq=False):
         request_token = current.set(request.outer if request else current.get())
         holds_token = current_holds.set(None)
         try:
-            if self._life.phase != "streaming":
-                return await self.forward(message, now)
-            # Servers report the end as a disconnect, and Starlette takes that for a real one.
-            with anyio.CancelScope(shield=True):
-                was_sent = await self.forward(message, now)
-            return was_sent
+            if self._life.phase == "streaming":
+                # Servers report the end as a disconnect, and Starlette takes that for a real one.
+                with anyio.CancelScope(shield=True):
+                    return await self.forward(message, now)
+            return await self.forward(message, now)
         finally:
             current.reset(request_token)
             current_holds.reset(holds_token)

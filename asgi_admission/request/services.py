@@ -52,6 +52,9 @@ class Watched(Protocol):
     def cancel_if(self, request_id: str | None, tenant: str | None) -> bool:
         """Any thread may ask."""
 
+    async def give_up(self) -> None:
+        """The server has shut down, and does not wait for what is no request of its own."""
+
     def write_owed_line(self) -> None:
         """If only a thread that the server does not wait for keeps it from being written."""
 

@@ -339,6 +339,7 @@ class Queue:
         self.next_lacks_memory: Ticket | None = None  # the next in the lines, if that is why
         self._lines = lines
         self._sharing_room: set[Ticket] = set()  # of classes with no `max_queue` of their own
+        self._paused: Ranking[Ticket] = Ranking()  # by the queue that they are in
         self._aside: Ranking[Ticket] = Ranking()
         self._aside_by_need: Ranking[Ticket] = Ranking()
 
@@ -359,6 +360,7 @@ class Queue:
         ticket.line.request_class.waiting -= 1
         self.requests.discard(ticket)
         self._sharing_room.discard(ticket)
+        self._paused.discard(ticket)
         self._lines.remove(ticket)
         self._leave_aside(ticket)
         if ticket is self.next_lacks_memory:
@@ -376,20 +378,36 @@ class Queue:
             self._sharing_room.add(ticket)
         else:
             self._sharing_room.discard(ticket)
+        if _is_paused(ticket):
+            self._paused.put(ticket, (*self._room_of(ticket), -ticket.number))
+        else:
+            self._paused.discard(ticket)
 
     # Room
+
+    @property
+    def shared_room(self) -> int:
+        return self._lines.rules.max_queue - len(self._sharing_room)
+
+    def _room_of(self, ticket: Ticket) -> Key:
+        own = ticket.line.request_class
+        return (0 if own.rules.max_queue is None else id(own),)
 
     def size_for(self, request_class: RequestClass) -> int:
         own = request_class.rules.max_queue
         return self._lines.rules.max_queue if own is None else own
 
     def room_for(self, request_class: RequestClass) -> int:
-        shares = request_class.rules.max_queue is None
-        taken = len(self._sharing_room) if shares else request_class.waiting
-        return self.size_for(request_class) - taken
+        own = request_class.rules.max_queue
+        return self.shared_room if own is None else own - request_class.waiting
 
     def displaced_by(self, arrival: Ticket) -> Ticket | None:
-        """At a full queue. Of classes that share one, the least urgent and longest gives way."""
+        """At a full queue, one that is paused gives way. Else, of classes that share one, the
+        least urgent and longest does."""
+        if self._paused and not _is_paused(arrival):
+            room = self._room_of(arrival)
+            if (paused := next(self._paused.after(room), None)) and self._room_of(paused) == room:
+                return paused
         own = arrival.line.request_class
         rivals = [own]
         if own.rules.max_queue is None:
@@ -457,6 +475,11 @@ class Queue:
         if self._aside:
             self._aside.discard(ticket)
             self._aside_by_need.discard(ticket)
+
+
+def _is_paused(ticket: Ticket) -> bool:
+    line = ticket.line
+    return 0 in (line.tenant.rules.max_concurrent, line.request_class.rules.max_concurrent)
 
 
 def _number(ticket: Ticket) -> int:

@@ -55,9 +55,11 @@ sys.exit(7)
 
 def test_each_worker_is_gated_and_sigterm_reaches_the_server(tmp_path):
     (tmp_path / "plain.py").write_text(APP)
-    serve = [sys.executable, "-m", "uvicorn", "plain:app", "--app-dir", tmp_path]
-    with ServerProcess([*RUN, *serve, "--port", "{port}", "--workers", "2"], tmp_path) as server:
+    start = "uvicorn.run('plain:app', app_dir=sys.argv[1], port=int(sys.argv[2]), workers=2)"
+    serve = [sys.executable, "-c", f"import sys, uvicorn; {start}", tmp_path, "{port}"]
+    with ServerProcess([*RUN, *serve], tmp_path) as server:
         eventually(lambda: len(server.lines("started")) == 2)
+        eventually(lambda: "limits_not_shared" in {w["code"] for w in server.lines("warning")})
         reply = httpx.post(server.url + "/generate", trust_env=False)
         assert server.line(reply.headers["x-request-id"])["outcome"] == "completed"
         server.process.send_signal(signal.SIGTERM)

@@ -317,3 +317,41 @@ os._exit(0)  # as the children of multiprocessing do
 """
     lines = run_script(script).communicate()[1].splitlines()
     assert [json.loads(line)["event"] for line in lines] == ["started", "request", "request"]
+
+
+@pytest.mark.anyio
+async def test_blocks_that_are_under_way_at_shutdown_have_their_lines_by_its_end(log):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def in_a_thread():
+        with admit(name="thread"):
+            has_begun.set()
+            may_end.wait()
+
+    thread = threading.Thread(target=in_a_thread)
+    try:
+        async with serving(max_concurrent=2):
+            thread.start()
+            await until(has_begun.is_set)
+            jobs = [Job(name="running").task, Job(name="waiting").task]
+            await turns()
+        lines = {(line["path"], line["reason"]) for line in log.all()}
+    finally:
+        may_end.set()
+    assert lines == {(name, "cancelled") for name in ("thread", "running", "waiting")}
+    assert {type(each) for each in await asyncio.gather(*jobs, return_exceptions=True)} == {Refused}
+    await asyncio.to_thread(thread.join)
+    assert len(log.all()) == 3
+
+
+def test_a_block_before_the_apps_start_is_warned_of():
+    script = """
+from starlette.applications import Starlette
+from starlette.testclient import TestClient
+from asgi_admission import AdmissionMiddleware, admit
+
+with admit(), TestClient(AdmissionMiddleware(Starlette())):
+    pass
+"""
+    events = [json.loads(line) for line in run_script(script).communicate()[1].splitlines()]
+    assert [each["code"] for each in events if "code" in each] == ["limits_not_shared"]

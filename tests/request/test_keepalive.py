@@ -110,3 +110,17 @@ async def test_a_browser_can_read_it_and_a_client_can_leave(log):
     stage.others.finish("holder")
     await holder
     await stage.assert_clean()
+
+
+async def test_events_that_are_not_labelled_stay_events(log):
+    call = await after_waiting(
+        15, sends(start(headers=[]), chunk(token()), chunk(DONE, more=False))
+    )
+    assert call.body == COMMENT + token() + DONE
+
+
+async def test_a_stream_of_speech_gets_no_comments(log):
+    script = sends(
+        start(headers=[(b"content-type", b"audio/mpeg")]), chunk(b"\xff\xfb", more=False)
+    )
+    assert (await after_waiting(15, script, path="/v1/audio/speech")).body == b"\xff\xfb"

@@ -131,6 +131,20 @@ async def test_held_bodies_are_bounded_and_their_room_comes_back(log, held):
     assert (await third).status == 200
 
 
+async def test_a_mounted_apps_cors_counts_behind_its_parents_for_another_origin(log, held):
+    def cors(origin):
+        return Middleware(CORSMiddleware, allow_origins=[origin])
+
+    inner = Starlette(routes=[Mount("", held)], middleware=[cors("http://a.example")])
+    ours = Middleware(AdmissionMiddleware, max_concurrent=1, max_queue=0)
+    app = Starlette(routes=[Mount("", inner)], middleware=[ours, cors("http://b.example")])
+    origin = {"origin": "http://a.example"}
+    await Call(app, "holder", headers=origin).got_bytes.wait()
+    call = await Call(app, headers=origin)
+    allowed = call.headers.get_list("access-control-allow-origin")
+    assert (call.status, allowed) == (503, ["http://a.example"])
+
+
 @pytest.mark.parametrize("position", ["inside", "outside", "wrapped"])
 @pytest.mark.parametrize("origin", ["http://allowed.example", "http://other.example"])
 async def test_a_browser_can_read_a_refusal(log, held, position, origin):

@@ -436,3 +436,25 @@ async def test_requests_that_share_a_state_each_see_their_own(log):
     async with client_of(AdmissionMiddleware(starlette(endpoint))) as client:
         await asyncio.gather(*(client.post("/", headers={"x-request-id": name}) for name in "ab"))
     assert seen == [True, True]
+
+
+@pytest.mark.parametrize("position", ["alone", "inside", "outside"])
+async def test_a_plain_generator_is_closed_before_its_permit_comes_back(log, position):
+    kept, closed = [], []
+
+    def tokens():
+        try:
+            while True:
+                yield token()
+        finally:
+            closed.append(True)
+
+    def endpoint(_):
+        kept.append(tokens())  # so that no collector can do it
+        return StreamingResponse(kept[0])
+
+    call = Call(gated(endpoint, position, disconnect_grace=0))
+    await call.got_bytes.wait()
+    call.leave()
+    await call
+    assert ((await log.wait())["outcome"], closed) == ("disconnected", [True])

@@ -133,3 +133,24 @@ def test_a_draining_server_refuses_it(server):
         assert Talker(server).next().status_code == 503
     finally:
         server.admin.delete("/drain")
+
+
+def test_a_disconnect_is_heard_behind_messages_that_the_app_has_not_read(server):
+    talker = Talker(server).accepted()
+    for text in ["work", *["unread"] * 200]:
+        talker.send(events.TextMessage(text))
+    talker.socket.close()
+    assert ending(server, talker) == ("completed", None)
+
+
+def test_a_client_that_stops_reading_loses_its_permit(server):
+    talker = Talker(server).accepted()
+    talker.send(events.TextMessage("flood"))
+    assert ending(server, talker) == ("disconnected", "slow_client")
+    talker.socket.close()
+
+
+def test_a_handshake_that_the_app_denies_is_a_failure(server):
+    talker = Talker(server, "/talk?deny")
+    assert talker.next().status_code == 403
+    assert ending(server, talker) == ("failed", "http_error")

@@ -247,6 +247,16 @@ def test_one_larger_than_the_quota_runs_when_it_is_full_and_leaves_a_debt():
     assert driver.arrive(tokens=900).retry_after == pytest.approx(90)
 
 
+@pytest.mark.parametrize("own_queue", [None, 3])
+def test_a_paused_tenants_waiters_give_way_at_a_full_queue(own_queue):
+    tenants = {"paused": TenantRules(max_concurrent=0)}
+    driver = with_batch(1, ClassRules(max_queue=own_queue), {"max_queue": 3, "tenants": tenants})
+    driver.arrive()
+    paused = [driver.arrive(tenant="paused") for _ in range(4)]
+    assert driver.arrive().state is WAITING
+    assert [ticket.refusal for ticket in paused] == [None, None, "displaced", "queue_full"]
+
+
 # Preemption
 
 
