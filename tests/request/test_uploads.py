@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 import tracemalloc
 
 import pytest
@@ -105,6 +106,9 @@ async def test_a_large_body_is_held_once(log):
             call.upload(piece, more=True)
         call.upload(b"")
         await call
+        for thread in threading.enumerate():
+            if thread.name == "admission-read":  # it has the body until it has ended
+                thread.join()
         left, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
