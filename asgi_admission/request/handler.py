@@ -5,7 +5,6 @@ It tells the request's `Lifecycle` what happens, and does what that returns.
 
 import asyncio
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 
@@ -14,23 +13,20 @@ from msgspec import Struct
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..process.concurrency import call_on, resolve, running_loop
-from ..process.workers import litserve_index
-from ..protocols.prompt import read_prompt
 from ..protocols.refusal import status_of
 from ..scheduler.preemption import MAX_PREEMPTIONS
 from ..telemetry.record import LiveRow
 from .answers import Answers
+from .attempt import Attempt
 from .classify import Demand
-from .context import LiveRequest, current, put_in_state
-from .receive import BodyRefused, Delivery, Receiver
+from .intake import Intake
+from .receive import Receiver
 from .record import Account
 from .send import Sender
 from .services import Services
 from .state import Action, Actions, Client, Lifecycle, Mode, State
-from .work import AppRun, Holds, current_holds
 
 _LINGER = 0.1
-_SPECS_WITHOUT_RAISING_SEND = ("2.0", "2.1", "2.2", "2.3")
 
 
 class Route(Struct, frozen=True):
@@ -43,16 +39,12 @@ class Route(Struct, frozen=True):
 
 class Handler:
     # Set only when there is one, so that a waiter stays small.
-    _run: AppRun | None = None
-    _delivery: Delivery | None = None
-    _holds: Holds | None = None
-    _classifying: anyio.CancelScope | None = None
+    _intake: Intake | None = None
+    _attempt: Attempt | None = None
     _answers: Answers | None = None
-    _engine_stop: asyncio.Task[None] | None = None
     _answering: asyncio.Task[None] | None = None
     _stopped: asyncio.Future[None] | None = None
     _linger: asyncio.TimerHandle | None = None
-    _told_at = _runs_until = math.inf
     _dismissed_for = ""
 
     def __init__(
@@ -78,7 +70,7 @@ class Handler:
                 if life.state in (State.PREEMPTED, State.QUEUED):
                     await self._queue_again()
             if life.state is State.REFUSING:
-                if self._run is not None:  # it was cancelled just after a preemption
+                if self._attempt is not None:  # it was cancelled just after a preemption
                     self._start_over()
                 await self.answers.refuse(life.reason or "")
             elif life.outcome == "disconnected" and self._account.record.status is None:
@@ -89,7 +81,7 @@ class Handler:
             self._act(life.cancelled())
             raise
         except Exception as error:
-            if self._run is None:
+            if self._attempt is None:
                 self._returned(error)
             await self._explain_silence()
             raise
@@ -132,35 +124,13 @@ class Handler:
         if checks_key and (answer := await services.engine.own_refusal(self._scope)):
             self._act(life.refused(None))
             return await self.answers.send(answer)
-        try:
-            if services.controller.gate.draining:
-                raise BodyRefused("draining")
-            body = await self._receiver.read_body(account.caller.body_length(), account.arrived)
-        except BodyRefused as refused:
-            return self._act(life.refused(refused.code))
-        if body is None:
-            return self._connection_closed()
-        self._act(life.body_read())
-        if services.memory is None and not services.charge and services.assessor.is_instant(body):
-            prompt = read_prompt(body, self._scope["path"], account.caller.body_encoding())
-            account.describe(self._scope, prompt, self._route.demand)
-        else:
-            await self._classify(body)
-        if services.budget.is_short and self._would_crowd_out_the_urgent():
-            self._act(life.refused("queue_full"))
-            services.controller.refund(account.ticket)
-        self._act(life.classified())
+        parts = (life, account, self._receiver, self._act, self._connection_closed)
+        self._intake = Intake(services, *parts)
+        await self._intake.take_in(self._scope, self._route.demand)
+        self._intake = None
         if life.state is State.QUEUED:
             await self._queue()
         return None
-
-    def _would_crowd_out_the_urgent(self) -> bool:
-        """A body has to be held before its class is known, so the last room is kept for them."""
-        classes = self._services.controller.gate.lines.classes
-        own = classes.get(self._account.ticket.request_class)
-        if own is None or not own.waiting or self._life.state is not State.CLASSIFYING:
-            return False
-        return any(each.rules.priority < own.rules.priority for each in list(classes.values()))
 
     async def _queue(self) -> None:
         services, ticket = self._services, self._account.ticket
@@ -197,38 +167,8 @@ class Handler:
 
     def _start_over(self) -> None:
         self._account.start_over()
-        self._run = self._holds = self._delivery = self._engine_stop = None
-        self._told_at = self._runs_until = math.inf
+        self._attempt = None
         self._sender = self.answers.sender = self._new_sender(self._sender.server_send)
-
-    async def _classify(self, body: bytes) -> None:
-        services, account, scope = self._services, self._account, self._scope
-        assessor = services.assessor
-        self._receiver.watch(self._connection_closed)
-        with anyio.CancelScope() as self._classifying:
-            prompt = await assessor.prompt(body, scope["path"], account.caller.body_encoding())
-            if assessor.would_wait and self._route.demand is None:
-                self._wait_as_in_the_queue(self._classifying)
-            if self._life.state is State.CLASSIFYING:
-                demand = self._route.demand or await assessor.demand(scope, body)
-                account.describe(scope, prompt, demand)
-                if services.memory is not None:
-                    await services.memory.fresh_reading()
-                if services.charge is not None:
-                    await services.charge(account.ticket)
-        if self._classifying.cancelled_caught:
-            self._act(self._life.refused("queue_timeout"))
-        self._classifying = None
-        if self._life.state is not State.CLASSIFYING:
-            services.controller.refund(account.ticket)
-
-    def _wait_as_in_the_queue(self, waiting: anyio.CancelScope) -> None:
-        """For a thread to call the hook in."""
-        services, settings = self._services, self._services.settings
-        if services.assessor.waiting >= services.controller.gate.queue.shared_room:
-            self._act(self._life.refused("queue_full"))
-        else:
-            waiting.deadline = anyio.current_time() + settings.queue_timeout
 
     # While the app runs
 
@@ -238,24 +178,11 @@ class Handler:
         scope = _copy_of(self._scope) if self._receiver.keeps_body else self._scope
         if scope is self._scope and account.caller.header(b"origin"):
             self.answers.keep_scope()
-        account.silent_since = services.now()
-        self._runs_until = account.silent_since + (services.settings.run_timeout or math.inf)
-        self._holds = Holds(self._hold_released)
-        request = LiveRequest(
-            account.record.request_id, self._holds, services.log, self.loop, services.pool
-        )
-        account.request, self._delivery = request, self._receiver.deliver()
-        put_in_state(scope, request)
-        if account.is_http and not services.engine.is_generic:
-            account.job = services.engine.begin(scope, request.hold, account.in_background)
-        if self._life.mode == "wait" and litserve_index() is not None:
-            # Its worker goes on whatever happens here, so the stream must too, to show its end.
-            scope["asgi"] = {**scope.get("asgi", {}), "spec_version": "2.4"}
-        elif scope.get("asgi", {}).get("spec_version", "2.0") not in _SPECS_WITHOUT_RAISING_SEND:
-            # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
-            scope["asgi"] = {**scope["asgi"], "spec_version": "2.3"}
-        run = self._run = self._sender.run = AppRun(self._returned)
-        run.start(self.loop, functools.partial(self._call_app, scope))
+        parts = (self._receiver.deliver(), self._returned, self._work_stopped)
+        attempt = Attempt(services, self._life, account, *parts)
+        attempt.prepare(scope)
+        self._attempt, run = attempt, attempt.run
+        attempt.start(self._route.app or services.app, scope, self._sender)
         if not run.task.done():  # with eager tasks, it may be
             await self._receiver.listen(self._connection_closed)
         if not run.task.done():
@@ -267,35 +194,16 @@ class Handler:
         if run.error is not None and self._answering is None:
             raise run.error
 
-    async def _call_app(self, scope: Scope) -> None:
-        request, job = self._account.request, self._account.job
-        assert request is not None
-        assert self._delivery is not None
-        request_token, holds_token = current.set(request), current_holds.set(self._holds)
-        if job is not None:
-            job.make_current()
-        try:
-            if not self._sender.is_muted:
-                app = self._route.app or self._services.app
-                await app(scope, self._delivery.receive, self._sender.send)
-        finally:
-            current.reset(request_token)
-            current_holds.reset(holds_token)
-            if job is not None:
-                job.end()
-
     def _clean_up(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that are yet to end."""
         self._receiver.release_body()
-        watcher, run = self._receiver.stop_watching(), self._run
-        if run is None:
+        tasks = [self._receiver.stop_watching()]
+        if (attempt := self._attempt) is None:
             self._act(self._life.returned())
-        elif run.task.done():
-            run.note_end()
         else:
-            run.task.add_done_callback(lambda _: run.note_end())
-        keepalive = self._answers and self._answers.stop_keeping_alive()
-        tasks = (watcher, run and run.task, self._engine_stop, self._answering, keepalive)
+            attempt.run.note_end_once_done()
+            tasks += [attempt.run.task, attempt.engine_stop]
+        tasks += [self._answering, self._answers.stop_keeping_alive() if self._answers else None]
         return [task for task in tasks if task and not task.done()]
 
     # Events that come by a callback
@@ -304,14 +212,14 @@ class Handler:
         life = self._life
         if life.has_response_to_give:
             self._act(life.connection_closed(self._account.response.has_ended()))
-        elif self._delivery is not None:
-            self._delivery.close()
+        elif self._attempt is not None:
+            self._attempt.delivery.close()
 
     def _response_began(self, start: Message) -> None:
         if self._receiver.keeps_body:
             self._services.controller.spare(self._account.ticket)
             self._receiver.release_body()
-        if self._run is not None and self._account.caller.header(b"origin"):
+        if self._attempt is not None and self._account.caller.header(b"origin"):
             self._services.cors.note(self._scope, start)
 
     def _preempt_soon(self) -> None:
@@ -343,21 +251,8 @@ class Handler:
             self._answers.stop_keeping_alive()
         self._act(self._life.returned(raised=error is not None))
 
-    def _hold_released(self) -> None:
-        call_on(self.loop, self._see_if_work_has_stopped)
-
-    def _see_if_work_has_stopped(self) -> None:
-        if self._holds is None or self._holds.try_to_stop():
-            account, now = self._account, self._services.now()
-            progress = self._services.live.progress
-            if self._told_at < math.inf:  # being cut short is no progress
-                progress.note(self.progressed_at)
-                if self._life.phase == "streaming" and account.silent_since is not None:
-                    progress.note_silence(account.silent_since, now)
-            elif self._holds is not None:
-                progress.note(now)
-            account.stopped_at, account.silent_since = now, None
-            self._act(self._life.work_stopped())
+    def _work_stopped(self) -> None:
+        self._act(self._life.work_stopped())
 
     # For `Live`
 
@@ -367,7 +262,7 @@ class Handler:
 
     def check_timeouts(self, now: float) -> float:
         settings, receiver = self._services.settings, self._receiver
-        reading_due = sending_due = math.inf
+        reading_due = sending_due = running_due = math.inf
         if receiver.is_reading and receiver.heard_at is not None:
             reading_due = receiver.heard_at + settings.body_timeout
             if now >= reading_due:
@@ -377,10 +272,12 @@ class Handler:
             if now >= sending_due:
                 self._act(self._life.client_lost(False, "slow_client"))
                 self._sender.mute()
-        if now >= self._runs_until:
-            self._runs_until = math.inf
-            self._dismiss("run_timeout")
-        return min(reading_due, sending_due, self._runs_until, self._account.check_for_stall(now))
+        if (attempt := self._attempt) is not None:
+            if now >= attempt.runs_until:
+                attempt.runs_until = math.inf
+                self._dismiss("run_timeout")
+            running_due = attempt.runs_until
+        return min(reading_due, sending_due, running_due, self._account.check_for_stall(now))
 
     def excuse(self, seconds: float, now: float) -> None:
         self._receiver.excuse(seconds, now)
@@ -403,12 +300,12 @@ class Handler:
 
     @property
     def progressed_at(self) -> float:
-        return (self._account.response.last_chunk_at and self._account.silent_since) or -math.inf
+        return self._account.progressed_at
 
     def is_stuck(self, now: float) -> bool:
         account, limit = self._account, self._services.settings.stall_warning
-        if self._told_at < math.inf:
-            return account.stopped_at is None and now - self._told_at >= limit
+        if self._attempt is not None and self._attempt.told_at < math.inf:
+            return account.stopped_at is None and now - self._attempt.told_at >= limit
         is_flowing = self._life.state is State.STREAMING and not self._sender.sending_since
         return account.is_stalled(now) and (is_flowing or account.job is not None)
 
@@ -425,7 +322,8 @@ class Handler:
             self.write_owed_line()
 
     def write_owed_line(self) -> None:
-        if self._engine_stop is None or self._engine_stop.done():  # the server does wait for that
+        engine_stop = self._attempt.engine_stop if self._attempt else None
+        if engine_stop is None or engine_stop.done():  # the server does wait for that
             self._act(self._life.shutting_down())
 
     # Actions
@@ -439,41 +337,24 @@ class Handler:
 
     def _hang_up(self) -> None:
         self._sender.mute()
-        if self._delivery is not None:
-            self._delivery.close()
+        if self._attempt is not None:
+            self._attempt.delivery.close()
 
     def _stop_classifying(self) -> None:
-        if self._classifying is not None:
-            self._classifying.cancel()
+        if self._intake is not None:
+            self._intake.stop_classifying()
 
     def _stop_engine(self) -> None:
-        if (job := self._account.job) and self._holds and self._run and not self._engine_stop:
-            hold = self._holds.pool_job()
-            self._engine_stop = self.loop.create_task(job.stop_with(self._run.task))
-            self._engine_stop.add_done_callback(lambda _: hold.release())
+        if self._attempt is not None:
+            self._attempt.stop_engine()
 
     def _tell_app(self) -> None:
-        if self._run is not None and self._run.task is not None:
-            self._run.note_generator()
-        if request := self._account.request:
-            request.holds.count_pool_jobs()
-            request.turn_flag()
+        if self._attempt is not None:
+            self._attempt.tell_app()
 
     def _cancel_after_grace(self) -> None:
-        job, grace = self._account.job, self._services.settings.disconnect_grace
-        self._told_at = min(self._told_at, self._services.now())
-        if self._run is not None and job is not None and job.cancels_at_once:
-            self._run.may_clean_up = False  # SGLang's sleeps for 2 s, and aborts what we have
-            self._run.cancel_after(0)
-        elif self._run is not None and self._holds is not None:
-            holds = self._holds
-            # A WSGI thread needs the app's task to take its output, or it blocks for ever.
-            self._run.cancel_after(grace, self._has_heard, lambda: holds.has_wsgi_thread)
-
-    def _has_heard(self) -> bool:
-        """An app that knows, and has fallen silent, is cleaning up."""
-        request, delivery = self._account.request, self._delivery
-        return bool((request and request.has_heard) or (delivery and delivery.was_heard))
+        if self._attempt is not None:
+            self._attempt.cancel_after_grace()
 
     def _answer_for_the_app(self) -> None:
         if not self._sender.has_begun:
@@ -482,35 +363,23 @@ class Handler:
         self._answering = self.loop.create_task(self.answers.break_in(self._life.reason or ""))
 
     def _end_holds(self) -> None:
-        def end() -> None:
-            if holds is not None and holds.end_holds(self._dismissed_for):
-                self._services.log.warn("hold_ended", "A hold() was ended, to free its permit.")
-
-        holds, job = self._holds, self._account.job
-        if job is not None:
-            job.cancel_background()
-        is_stopping = self._life.outcome is not None or job is not None
-        self._told_at = min(self._told_at, self._services.now())
-        self.loop.call_later(self._services.settings.disconnect_grace * is_stopping, end)
+        if self._attempt is not None:
+            self._attempt.end_holds(self._dismissed_for)
 
     def _wake(self) -> None:
         if self._stopped is not None:
             resolve(self._stopped)
 
     def _cancel_now(self) -> None:
-        if self._run is not None:
-            self._run.cancel_for_the_server()
+        if self._attempt is not None:
+            self._attempt.cancel_now()
 
     def _end_response(self) -> None:
-        response, holds = self._account.response, self._holds
-        response.close()
-        if self._run is not None:
-            self._run.spare()
-        if holds is not None:
-            holds.app_is_done = True
-            if self._life.outcome == "failed" or response.status >= 500 or response.status == 408:
-                holds.count_pool_jobs()  # such as one that the app gave up waiting for
-        self._see_if_work_has_stopped()
+        self._account.response.close()
+        if self._attempt is None:
+            self._work_stopped()
+        else:
+            self._attempt.end_response()
 
     def _start_linger(self) -> None:
         self._linger = self.loop.call_later(_LINGER, self._stop_lingering)

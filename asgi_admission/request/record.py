@@ -120,6 +120,10 @@ class Account(Struct, eq=False):
         """Its client left while the app had more to give."""
         return self._life.outcome == "disconnected" and bool(self.request and self.request.is_told)
 
+    @property
+    def progressed_at(self) -> float:
+        return (self.response.last_chunk_at and self.silent_since) or -math.inf
+
     def served(self) -> Served:
         facts = self.response.facts()
         usage = self._reported(facts)

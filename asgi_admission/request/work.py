@@ -226,6 +226,12 @@ class AppRun(Struct, eq=False):
         if self._on_return is not None and self.task.done():
             self._returned(asyncio.CancelledError())
 
+    def note_end_once_done(self) -> None:
+        if self.task.done():
+            self.note_end()
+        else:
+            self.task.add_done_callback(lambda _: self.note_end())
+
     def pass_on_context(self) -> None:
         """Middleware outside us sees the app's context variables, as it would without us."""
         for variable, value in (self._context or {}).items():

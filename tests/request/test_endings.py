@@ -331,3 +331,11 @@ async def test_nothing_keeps_a_finished_request_alive(log):
     await turns()
     gc.collect()
     assert requests[0]() is None
+
+
+async def test_a_fault_between_the_grant_and_the_app_gives_the_permit_back(log):
+    stage = Stage(sends(start(), LAST))
+    with pytest.raises(TypeError):
+        await Call(stage.app, state=None)
+    await stage.assert_clean()
+    assert ending(log.only(request_id="a")) == ("failed", "exception", None)
