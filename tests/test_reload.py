@@ -8,6 +8,7 @@ import pytest
 from asgi_admission import runtime
 
 from .harness import turns, until
+from .request.test_preemption import PlainApp
 from .test_classes import BATCH, ask, costing, serving, status
 
 pytestmark = pytest.mark.anyio
@@ -119,3 +120,16 @@ async def test_a_pause_outlasts_a_reload(log, file):
         await app.client.delete("/admission/pause?class=batch")
         await turns()
         assert app.app.started == ["a"]
+
+
+async def test_those_that_wait_become_preemptible_with_their_class(log, file):
+    later = f"max_concurrent = 1\n{WITH_BATCH}priority = 10\n"
+    async with serving(PlainApp(), config=file.write(later), disconnect_grace=0) as app:
+        await ask(app, "first")
+        batch = await ask(app, "batch", headers=BATCH)
+        await file.change(later + "preemptible = true\n")
+        app.app.finish("first")
+        await until(lambda: app.app.running == {"batch"})
+        await ask(app, "chat")
+        await until(lambda: app.app.running == {"chat"})
+    assert (app.app.started, batch.status) == (["first", "batch", "chat", "batch"], 200)

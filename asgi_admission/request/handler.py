@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..process.concurrency import call_on, resolve, running_loop
 from ..protocols.refusal import status_of
-from ..scheduler.preemption import MAX_PREEMPTIONS
 from ..telemetry.record import LiveRow
 from .answers import Answers
 from .attempt import Attempt
@@ -134,11 +133,9 @@ class Handler:
 
     async def _queue(self) -> None:
         services, ticket = self._services, self._account.ticket
-        rules = services.settings.classes.get(ticket.request_class)
-        may_yield = bool(rules and rules.preemptible and self._account.is_http)
-        preemptions = ticket.preemptions + ticket.is_running  # the gate has yet to count this one
-        self._receiver.keeps_body = may_yield and preemptions < MAX_PREEMPTIONS
-        on_preempt = self._preempt_soon if self._receiver.keeps_body else None
+        # A file can make its class preemptible while it waits.
+        may_yield = services.settings.classes or services.settings.config
+        on_preempt = self._preempt_soon if may_yield and self._account.is_http else None
         keepalive = services.settings.keepalive
         keepalive = keepalive if keepalive and self._account.wants_events else None
         if keepalive and services.now() + keepalive < ticket.answer_by:
@@ -151,6 +148,7 @@ class Handler:
             if self._answers is not None and not self._account.kept_alive:
                 self._answers.stop_keeping_alive()  # so its response can have its own status
         if ticket.refusal is None:
+            self._receiver.keeps_body = ticket.can_be_preempted
             self._act(self._life.granted())
         else:
             self._act(self._life.refused(ticket.refusal))

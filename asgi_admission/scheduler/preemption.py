@@ -30,7 +30,8 @@ class Preemption:
 
     def started(self, ticket: Ticket, now: float) -> None:
         rules = ticket.line.request_class.rules
-        if rules.preemptible and ticket.can_be_preempted and ticket.preemptions < MAX_PREEMPTIONS:
+        ticket.can_be_preempted &= rules.preemptible and ticket.preemptions < MAX_PREEMPTIONS
+        if ticket.can_be_preempted:
             self._candidates.put(ticket, (rules.priority, now, ticket.number))
 
     def spare(self, ticket: Ticket) -> None:
