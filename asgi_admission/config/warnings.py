@@ -169,6 +169,8 @@ def _never_matching(settings: Settings, has_names: bool) -> Iterator[str]:
         for route in each.routes or ():
             if _covers(settings.exempt_routes, route):
                 yield f"{table} routes has {route!r}, {_EXEMPT}."
+            elif settings.routes and "*" not in route and not _covers(settings.routes, route):
+                yield f"{table} routes has {route!r}, which {PREFIX}ROUTES does not gate."
         for number, tenant in enumerate(() if has_names else each.tenants or (), 1):
             if tenant not in settings.tenants and not is_digest_or_address(tenant):
                 yield f"Entry {number} of {table} tenants is not a listed tenant, and {_NO_NAMES}."

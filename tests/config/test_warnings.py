@@ -19,6 +19,10 @@ A = "[classes.a]\nmodels = ['m', 'n']\n"
         (A + "tpot_target = 50", "[classes.a] tpot_target is 50 seconds"),
         ("routes = '/a;/b'", "ADMISSION_ROUTES has a path"),
         ("routes = '/v1/tokenize'", "ADMISSION_ROUTES has 'POST /v1/tokenize'"),
+        (
+            "routes = '/chat'\n[classes.a]\nroutes = ['/chat', '/*/x', '/embed']",
+            "[classes.a] routes has 'POST /embed', which ADMISSION_ROUTES does not gate",
+        ),
         ("pool = 'p'", "ADMISSION_POOL has no effect without ADMISSION_SHARED"),
         ("shared_lease = 3", "ADMISSION_SHARED_LEASE has no effect"),
         ("priority_header = 'x-p'", "ADMISSION_PRIORITY_HEADER does not"),
