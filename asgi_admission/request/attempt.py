@@ -1,21 +1,25 @@
 """One call of the app: what it is given, and how it is stopped. Only preemption makes a second."""
 
 import asyncio
+import contextvars
 import functools
 import math
+import threading
 from collections.abc import Callable
+from typing import Any
 
 from starlette.types import ASGIApp, Scope
 
 from ..process.concurrency import call_on
 from ..process.workers import litserve_index
+from ..protocols.layers import plain_generator_of
 from .context import LiveRequest, current, put_in_state
 from .receive import Delivery
 from .record import Account
 from .send import Sender
 from .services import Services
 from .state import Lifecycle
-from .work import AppRun, Holds, current_holds
+from .work import AppRun, Hold, Holds, current_holds
 
 _SPECS_WITHOUT_RAISING_SEND = ("2.0", "2.1", "2.2", "2.3")
 
@@ -23,6 +27,7 @@ _SPECS_WITHOUT_RAISING_SEND = ("2.0", "2.1", "2.2", "2.3")
 class Attempt:
     engine_stop: asyncio.Task[None] | None = None
     told_at = math.inf  # to stop
+    _to_close: tuple[Any, Hold] | None = None
 
     def __init__(
         self,
@@ -68,6 +73,9 @@ class Attempt:
             if not sender.is_muted:
                 await app(scope, self.delivery.receive, sender.send)
         finally:
+            if self._to_close is not None:
+                _close_in_a_thread(*self._to_close)
+                self._to_close = None
             current.reset(request_token)
             current_holds.reset(holds_token)
             if job is not None:
@@ -84,6 +92,8 @@ class Attempt:
     def tell_app(self) -> None:
         if self.run.task is not None:
             self.run.note_generator()
+            if generator := plain_generator_of(self.run.task):
+                self._to_close = self._to_close or (generator, self._holds.pool_job())
         self._holds.count_pool_jobs()
         self._request.turn_flag()
 
@@ -140,3 +150,15 @@ class Attempt:
             progress.note(now)
         account.stopped_at, account.silent_since = now, None
         self._on_work_stopped()
+
+
+def _close_in_a_thread(generator: Any, hold: Hold) -> None:
+    """Not a pool's, which may be full. What it raises is only printed, as at a collection."""
+
+    def close() -> None:
+        with hold:
+            if not generator.gi_running:
+                generator.close()
+
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=(close,), name="admission-close", daemon=False).start()

@@ -23,7 +23,6 @@ from ..protocols.layers import (
     chain_of_base_http,
     generator_behind_base_http,
     is_parked,
-    plain_generator_of,
 )
 
 CLEAN_UP_SECONDS = 30.0
@@ -140,7 +139,6 @@ class AppRun(Struct, eq=False):
     _is_cancelled_by_server: bool = False
     _endpoint_is_cut: bool = False
     _generator: Any = None
-    _plain_generator: Any = None
     _grace: asyncio.TimerHandle | None = None
     _context: contextvars.Context | None = None
 
@@ -206,7 +204,6 @@ class AppRun(Struct, eq=False):
     def note_generator(self) -> None:
         """If the stream is cancelled at a `yield`, nobody else will run its `finally`."""
         self._generator = generator_behind_base_http(self.task)
-        self._plain_generator = plain_generator_of(self.task)
 
     def spare(self) -> None:
         """Its response has ended, and what it does now is background work."""
@@ -244,8 +241,6 @@ class AppRun(Struct, eq=False):
                 await call()
                 if is_parked(self._generator):
                     await self._generator.aclose()
-            if (plain := self._plain_generator) and plain.gi_frame and not plain.gi_running:
-                await anyio.to_thread.run_sync(plain.close)
         except BaseException as error:  # raised again in the server's task
             self._context = contextvars.copy_context()
             is_ours = self._endpoint_is_cut and str(error) == NO_RESPONSE

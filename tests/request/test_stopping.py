@@ -18,7 +18,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount, Route
 
 from asgi_admission import AdmissionMiddleware, current_request
-from tests.harness import CHAT, DONE, Call, chunk, client_of, event, start, token, turns
+from tests.harness import CHAT, DONE, Call, chunk, client_of, event, start, token, turns, until
 
 from .test_clean_up import gated
 from .test_endings import LAST, Stage, forever, sends, until_disconnect
@@ -440,14 +440,16 @@ async def test_requests_that_share_a_state_each_see_their_own(log):
 
 @pytest.mark.parametrize("position", ["alone", "inside", "outside"])
 async def test_a_plain_generator_is_closed_before_its_permit_comes_back(log, position):
-    kept, closed = [], []
+    kept, closed, closing, may_close = [], [], threading.Event(), threading.Event()
 
     def tokens():
         try:
             while True:
                 yield token()
         finally:
-            closed.append(True)
+            closing.set()
+            may_close.wait(10)
+            closed.append(current_request().id)
 
     def endpoint(_):
         kept.append(tokens())  # so that no collector can do it
@@ -456,5 +458,9 @@ async def test_a_plain_generator_is_closed_before_its_permit_comes_back(log, pos
     call = Call(gated(endpoint, position, disconnect_grace=0))
     await call.got_bytes.wait()
     call.leave()
+    await until(closing.is_set)
+    await turns()
+    assert log.all("request") == []
+    may_close.set()
     await call
-    assert ((await log.wait())["outcome"], closed) == ("disconnected", [True])
+    assert ((await log.wait())["outcome"], closed) == ("disconnected", ["a"])
