@@ -4,6 +4,7 @@ So it gets the same queue, limits, status and log line, from the same code.
 """
 
 import asyncio
+import contextlib
 import functools
 from concurrent.futures import Future
 
@@ -98,6 +99,10 @@ class Call:
         pass
 
 
+class _SendGivenUp(ConnectionResetError):
+    """Its client has gone, or has stopped reading."""
+
+
 class Socket:
     """One WebSocket. It is read ahead of the app, or a disconnect would hide behind a message."""
 
@@ -110,6 +115,7 @@ class Socket:
         self._unread_bytes, self._was_read = 0, asyncio.Event()
         self._denied_with: int | None = None  # by the app, in place of the handshake
         self._goodbye: Message | None = None
+        self._servers_error: OSError | None = None
         self._has_asked = self._has_app = self._is_closed = self._is_accepted = False
 
     async def serve(self, route: Route) -> None:
@@ -137,8 +143,13 @@ class Socket:
         return _DISCONNECT
 
     async def _send(self, message: Message) -> None:
-        is_the_apps = message["type"].startswith("websocket.")
-        await (self._server_send if is_the_apps else self._refuse)(message)
+        if not message["type"].startswith("websocket."):
+            return await self._refuse(message)
+        try:
+            return await self._server_send(message)
+        except OSError as error:
+            self._servers_error = error
+            raise
 
     async def _refuse(self, message: Message) -> None:
         """Once the app has the socket, only being told to stop is worth a word."""
@@ -160,9 +171,10 @@ class Socket:
         assert isinstance(request, LiveRequest)
         request.on_disconnect(self._wake_app)
         own_scope = {name: value for name, value in scope.items() if name != "method"}
-        await self._services.app(
-            own_scope, functools.partial(self._app_receive, request), self._app_send
-        )
+        with contextlib.suppress(_SendGivenUp):
+            await self._services.app(
+                own_scope, functools.partial(self._app_receive, request), self._app_send
+            )
         await _end(send, self._denied_with or 200)
 
     def _wake_app(self) -> None:
@@ -188,7 +200,7 @@ class Socket:
         if not self._is_accepted:
             self._denied_with = self._denied_with or message.get("status", 403)
         if not await self._handler.forward(message):
-            raise ConnectionResetError  # an OSError, as servers raise
+            raise self._servers_error or _SendGivenUp  # a server knows its own, and logs none
 
 
 def _size_of(message: Message) -> int:

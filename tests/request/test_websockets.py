@@ -8,6 +8,8 @@ import httpx
 import pytest
 from wsproto import ConnectionType, WSConnection, events
 
+from asgi_admission import AdmissionMiddleware
+from tests.harness import Call
 from tests.processes import ServerProcess, eventually
 
 COMMANDS = {
@@ -154,3 +156,17 @@ def test_a_handshake_that_the_app_denies_is_a_failure(server):
     talker = Talker(server, "/talk?deny")
     assert talker.next().status_code == 403
     assert ending(server, talker) == ("failed", "http_error")
+
+
+@pytest.mark.anyio
+async def test_the_server_gets_its_own_error_back_when_the_client_has_gone(log):
+    class Gone(OSError):
+        pass
+
+    async def accepts(scope, receive, send):
+        await send({"type": "websocket.accept"})
+
+    call = Call(AdmissionMiddleware(accepts, routes=["WS /*"]), type="websocket")
+    call.send_error = Gone()
+    with pytest.raises(Gone):
+        await call
