@@ -288,17 +288,18 @@ async def test_waiting_batch_bodies_leave_room_for_chat(log):
         assert (await status(app))["queued"] == 7
 
 
+@pytest.mark.parametrize(("first", "second"), [(400, 400), (408, 429)])
 @virtual
-async def test_a_request_that_the_app_turns_down_costs_no_quota(log):
+async def test_a_request_that_the_app_turns_down_costs_no_quota(log, first, second):
     async def too_long(scope, receive, send):
-        await (Starlette() if scope["type"] == "lifespan" else Response(status_code=400))(
+        await (Starlette() if scope["type"] == "lifespan" else Response(status_code=first))(
             scope, receive, send
         )
 
     tenants = {"t": {"tokens_per_minute": 2000}}
     async with serving(too_long, tenants=tenants) as app:
         calls = [await ask(app, name, body={"prompt": "word " * 10_000}) for name in "ab"]
-        assert [call.status for call in calls] == [400, 400]
+        assert [call.status for call in calls] == [first, second]
 
 
 @pytest.mark.anyio
