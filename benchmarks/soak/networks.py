@@ -79,6 +79,8 @@ class InVirtualTime:
             front = Front(folder, arrivals, faults, is_virtual=True)
             await front.start()
             yield cls(front)
+            for gate in front.gates.values():  # or it would miss its file, once that is removed
+                await gate.runtime.stop()
 
     def connect(self, plan):
         if not next(self._numbers) % _REQUESTS_BETWEEN_FLUSHES:
