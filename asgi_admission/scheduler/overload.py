@@ -29,7 +29,6 @@ _MARGIN = 0.92  # of a client's patience, for what the forecast does not know
 _BEYOND_THE_LONGEST = (1.3, 1.6, 2.0, 3.0)  # how long replies may be that were never seen to end
 _CANDIDATES = 1.08  # each limit that is tried is this much above the last
 _FASTEST_GROWTH = 1.5
-_GROWTH_A_REVIEW = 1.04
 
 
 class _Ending(NamedTuple):
@@ -229,8 +228,8 @@ class Overload(Limit):
             best = min(best, max(self.size, _FASTEST_GROWTH * slowdown.usual_running + 1))
             best = (best + self.size) / 2 + math.copysign(0.01, best - self.size)
             # While the number is still coming down no prompts are read, and all seems quick.
-            is_falling = self._permits.taken > self.size
-            best = min(best, self.size if is_falling else self.size * _GROWTH_A_REVIEW + 0.5)
+            if self._permits.taken > self.size:
+                best = min(best, self.size)
         return None if round(best) >= ceiling else max(1, round(best))
 
     def _best_size(self, now: float, ceiling: int) -> float:
