@@ -83,6 +83,11 @@ class RealEngine(ServerProcess):
             limits=httpx.Limits(max_keepalive_connections=0),
         )
 
+    def _is_healthy(self):
+        """Each of SGLang's processes sends a warm-up request, which must not queue behind ours."""
+        is_warm = self.name != "sglang" or self.output.count("is fired up") >= self.processes
+        return super()._is_healthy() and is_warm
+
     def gauges(self):
         """Running and waiting requests, as the engine reports them: with our waiters."""
         if self.name == "sglang":
