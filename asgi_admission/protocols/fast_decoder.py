@@ -28,6 +28,16 @@ class _Plain(Struct, kw_only=True, gc=False):
     message: None = None
     content_block: None = None
     meta_info: None = None
+    code: None = None
+    status: None = None
+    incomplete_details: None = None
+    index: None = None
+    text: None = None
+    done: None = None
+    done_reason: None = None
+    thinking: None = None
+    prompt_eval_count: None = None
+    eval_count: None = None
 
 
 class _Delta(Struct, gc=False):
@@ -41,9 +51,13 @@ class _Delta(Struct, gc=False):
     tool_calls: None = None
     function_call: None = None
     audio: None = None
+    stop_reason: None = None
+    id: None = None
+    usage: None = None
 
 
 class _Going(Struct, gc=False):
+    index: int | None = None
     delta: _Delta | None = None
     text: str | None = None
     finish_reason: None = None

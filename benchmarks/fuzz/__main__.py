@@ -1,6 +1,6 @@
 """Fuzzes a reader with atheris, which has to be installed.
 
-What it finds belongs in tests/protocols/test_found_by_fuzzing.py.
+What it finds belongs in the tests of tests/protocols.
 """
 
 import argparse

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from asgi_admission.protocols import fast_decoder, large_json
+from asgi_admission.protocols.events import Choice, Delta, Event
 from asgi_admission.protocols.prompt import read_prompt
 from asgi_admission.protocols.reply import ReplyReader
 from asgi_admission.protocols.tokens import rough_tokens
@@ -47,6 +48,17 @@ def test_a_batch_of_chunks(events):
         one_by_one.catch_up()
     batched.catch_up()
     assert facts(batched) == facts(one_by_one)
+
+
+@pytest.mark.parametrize(
+    ("general", "anchor"), [(Event, b'"choices"'), (Choice, b'"delta"'), (Delta, b'"content"')]
+)
+def test_no_field_that_the_general_reader_knows_passes_the_quick_one_unread(general, anchor):
+    usual = event(choices=[{"delta": {"content": "a"}}])
+    assert fast_decoder.tokens_of_chunks(usual) == 1
+    for name in general.__struct_fields__:
+        odd = usual.replace(anchor, b'"%b": ["\xff"], %b' % (name.encode(), anchor))
+        assert fast_decoder.tokens_of_chunks(odd) is None, name
 
 
 def test_usual_chunks_do_take_the_quick_way():
