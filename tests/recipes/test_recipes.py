@@ -85,15 +85,19 @@ write_model(pathlib.Path(sys.argv[1]), seed=0)
         yield server, {"logit_bias": {"100": 100}}  # the model is random; this makes it say "aaa"
 
 
-@pytest.mark.parametrize("name", ["transformers", "llama_cpp"])
-def test_a_packaged_server(request, name):
+@pytest.mark.parametrize(
+    ("name", "no_inference"),
+    [("transformers", "/load_model"), ("llama_cpp", "/extras/tokenize/count")],
+)
+def test_a_packaged_server(request, name, no_inference):
     server, body = request.getfixturevalue(name)
     assert_one_runs_at_a_time(server, **body)
     assert any(line["waited_for"] for line in server.lines())
     assert_a_leavers_permit_comes_back(server, 1500, **body)
     assert server.line("leaver")["completion_tokens"] < 1500
-    assert server.lines("warning") == []
-    assert "asgi-admission:" not in server.output
+    (warning,) = server.lines("warning")
+    assert (warning["code"], no_inference in warning["message"]) == ("routes_gated", True)
+    assert "asgi-admission:" not in server.output.replace("asgi-admission: Every POST", "")
 
 
 def test_a_flask_stream_that_ignores_the_flag_runs_to_its_end(frameworks, tmp_path):
