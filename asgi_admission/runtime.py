@@ -4,7 +4,6 @@ import asyncio
 import functools
 import threading
 import time
-import weakref
 from collections.abc import Callable
 
 import anyio
@@ -25,7 +24,7 @@ from .engines.link import EngineLink
 from .gpu.device import open_device
 from .gpu.wiring import Gpu
 from .process import sigterm, workers
-from .process.concurrency import clock_of, in_background, off_the_loop
+from .process.concurrency import clock_of, in_background, off_the_loop, weakly
 from .protocols.cors import Cors
 from .request.classify import Assessor
 from .request.handler import Route
@@ -114,7 +113,9 @@ class Runtime:
             await asyncio.wrap_future(self._link.start())
         if settings.config is not None:
             watcher = reload.Watcher(settings.config, configuration.keywords, settings)
-            follow = functools.partial(_follow_file, watcher, self._stopped, weakref.ref(self))
+            follow = functools.partial(
+                _follow_file, watcher, self._stopped, weakly(self.reload, None)
+            )
             in_background("config", follow)
         drains = settings.drain_on_sigterm and sigterm.listen(controller)
         rules, app = controller.gate.rules, self.services.app
@@ -256,12 +257,11 @@ def _shortest_timeout(settings: Settings) -> float:
 
 
 def _follow_file(
-    watcher: reload.Watcher, stopped: threading.Event, runtime: "weakref.ref[Runtime]"
+    watcher: reload.Watcher, stopped: threading.Event, apply: Callable[..., None]
 ) -> None:
     while not stopped.wait(_READ_FILE_EVERY):
-        if (read := watcher.poll()) is not None and (alive := runtime()):
-            alive.reload(read)
-            del alive
+        if (read := watcher.poll()) is not None:
+            apply(read)
 
 
 def _call_all(calls: tuple[Callable[[], None], ...]) -> None:

@@ -41,6 +41,10 @@ async def turns(count=200):
         await asyncio.sleep(0)
 
 
+def block_the_loop(seconds):
+    asyncio.get_running_loop()._skipping.now += seconds
+
+
 async def until(look):
     """Polls what a thread of the middleware does, which has no event to wait on."""
     give_up = time.monotonic() + 20

@@ -16,7 +16,7 @@ from asgi_admission.config.keys import key_digest
 
 from .engine_adapters import vllm_double
 from .engine_adapters.conftest import one_quick_server  # noqa: F401
-from .harness import QUESTION, Call, HeldApp, client_of, turns, until
+from .harness import QUESTION, Call, HeldApp, block_the_loop, client_of, turns, until
 
 TOKEN = {"authorization": "Bearer s3cret-token"}
 BATCH = {"x-kind": "batch"}
@@ -334,6 +334,6 @@ async def test_a_blocked_loop_is_not_an_async_hooks_time(log):
     async with serving(classify=classify) as app:
         app.app.finish_all()
         call = await ask(app, "a")
-        asyncio.get_running_loop()._skipping.now += 6
+        block_the_loop(6)
         await call
     assert log.only()["tenant"] == "known"

@@ -128,10 +128,9 @@ class Attempt:
     # Seeing it stop
 
     def end_response(self) -> None:
-        status = self._account.response.status
         self.run.spare()
         self._holds.app_is_done = True
-        if self._life.outcome == "failed" or status >= 500 or status == 408:
+        if self._life.outcome == "failed" or self._account.response.is_apps_failure:
             self._holds.count_pool_jobs()  # such as one that the app gave up waiting for
         self._see_if_work_has_stopped()
 

@@ -178,7 +178,7 @@ class Handler:
             self.answers.keep_scope()
         parts = (self._receiver.deliver(), self._returned, self._work_stopped)
         attempt = Attempt(services, self._life, account, *parts)
-        attempt.prepare(scope)
+        attempt.prepare(scope)  # if this raises, there is no task to clean up after
         self._attempt, run = attempt, attempt.run
         attempt.start(self._route.app or services.app, scope, self._sender)
         if not run.task.done():  # with eager tasks, it may be

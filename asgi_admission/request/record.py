@@ -137,8 +137,8 @@ class Account(Struct, eq=False):
         # A plain reply's first bytes come at its end, which says nothing about a stream's.
         first_bytes_at = self.response.started_at if self._may_stream else None
         output, first_token_at = _output_tokens(usage, facts), self.response.first_token_at
-        # Then its prompt was never read. A 408 is the app's own timeout.
-        was_turned_down = 400 <= self.response.status < 500 and self.response.status != 408
+        # Then its prompt was never read.
+        was_turned_down = self.response.status >= 400 and not self.response.is_apps_failure
         return Served(
             ending,
             0 if was_turned_down and usage.prompt_tokens is None else usage.prompt_tokens,

@@ -39,6 +39,11 @@ class Response(Struct, eq=False):
     _body_bytes: int = 0
     _is_closed: bool = False
 
+    @property
+    def is_apps_failure(self) -> bool:
+        """Rather than the request's fault. A 408 is the app's own timeout."""
+        return self.status >= 500 or self.status == 408
+
     def note_start(self, message: Message, choices: int, now: float) -> None:
         self.status, self.started_at = message["status"], now
         header = read_headers(message["headers"]).get

@@ -378,7 +378,7 @@ class Queue:
             self._sharing_room.add(ticket)
         else:
             self._sharing_room.discard(ticket)
-        if _is_paused(ticket):
+        if ticket.line.is_paused:
             self._paused.put(ticket, (*self._room_of(ticket), -ticket.number))
         else:
             self._paused.discard(ticket)
@@ -404,7 +404,7 @@ class Queue:
     def displaced_by(self, arrival: Ticket) -> Ticket | None:
         """At a full queue, one that is paused gives way. Else, of classes that share one, the
         least urgent and longest does."""
-        if self._paused and not _is_paused(arrival):
+        if self._paused and not arrival.line.is_paused:
             room = self._room_of(arrival)
             if (paused := next(self._paused.after(room), None)) and self._room_of(paused) == room:
                 return paused
@@ -475,11 +475,6 @@ class Queue:
         if self._aside:
             self._aside.discard(ticket)
             self._aside_by_need.discard(ticket)
-
-
-def _is_paused(ticket: Ticket) -> bool:
-    line = ticket.line
-    return 0 in (line.tenant.rules.max_concurrent, line.request_class.rules.max_concurrent)
 
 
 def _number(ticket: Ticket) -> int:

@@ -9,7 +9,7 @@ import pytest
 from starlette.responses import Response
 
 from asgi_admission import AdmissionMiddleware
-from tests.harness import Call, chunk, start, turns
+from tests.harness import Call, block_the_loop, chunk, start, turns
 
 from .test_clean_up import now
 from .test_endings import LAST, sends
@@ -17,10 +17,6 @@ from .test_endings import LAST, sends
 pytestmark = pytest.mark.anyio
 VIRTUAL_TIME = True
 MIB = 1 << 20
-
-
-def block_the_loop(seconds):
-    asyncio.get_running_loop()._skipping.now += seconds
 
 
 async def counts_bytes(scope, receive, send):
