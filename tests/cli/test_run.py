@@ -53,11 +53,16 @@ sys.exit(7)
     assert list(tmp_path.glob("asgi-admission-*")) == []
 
 
-def test_each_worker_is_gated_and_sigterm_reaches_the_server(tmp_path):
+@pytest.mark.parametrize("workers_by", ["flag", "call"])
+def test_each_worker_is_gated_and_sigterm_reaches_the_server(tmp_path, workers_by):
     (tmp_path / "plain.py").write_text(APP)
     start = "uvicorn.run('plain:app', app_dir=sys.argv[1], port=int(sys.argv[2]), workers=2)"
-    serve = [sys.executable, "-c", f"import sys, uvicorn; {start}", tmp_path, "{port}"]
-    with ServerProcess([*RUN, *serve], tmp_path) as server:
+    flags = ["--app-dir", tmp_path, "--port", "{port}", "--workers", "2"]
+    serve = {
+        "flag": ["-m", "uvicorn", "plain:app", *flags],
+        "call": ["-c", f"import sys, uvicorn; {start}", tmp_path, "{port}"],
+    }[workers_by]
+    with ServerProcess([*RUN, sys.executable, *serve], tmp_path) as server:
         eventually(lambda: len(server.lines("started")) == 2)
         eventually(lambda: "limits_not_shared" in {w["code"] for w in server.lines("warning")})
         reply = httpx.post(server.url + "/generate", trust_env=False)
