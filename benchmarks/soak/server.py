@@ -5,6 +5,7 @@ import gc
 import json
 import socket
 import sys
+import time
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,15 @@ from .plans import CALLS, Plan
 from .settings import IN_TURN, POLICIES, TENANTS
 
 ARRIVALS, LOG = "arrivals", "log.jsonl"  # in the folder
+
+
+def _lasting_descriptors():
+    """A watcher's thread has its file open now and then, which could hide a leak of one."""
+    counts = []
+    for _ in range(5):
+        counts.append(psutil.Process().num_fds())
+        time.sleep(0.01)
+    return min(counts)
 
 
 class Front:
@@ -123,7 +133,7 @@ class Front:
             "errors": sorted(self._errors),
             "seconds": asyncio.get_running_loop().time(),
             "tasks": len(asyncio.all_tasks()),
-            "descriptors": psutil.Process().num_fds(),
+            "descriptors": _lasting_descriptors(),
             "blocks": sys.getallocatedblocks(),
             "resident_bytes": psutil.Process().memory_info().rss,
         }
