@@ -15,8 +15,8 @@ import anyio.from_thread
 import anyio.to_thread
 from starlette.routing import Router
 
+from .host.concurrency import COUNTS_CANCELS, call_on, in_background, running_loop
 from .middleware import AdmissionMiddleware, first_started, starting_up
-from .process.concurrency import COUNTS_CANCELS, call_on, in_background, running_loop
 from .request.adapters import Call, Refused
 from .request.classify import BAD_DEMAND, Demand, checked
 from .request.context import AdmittedRequest, LiveRequest, current, holding

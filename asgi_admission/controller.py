@@ -8,10 +8,14 @@ import weakref
 from collections.abc import Callable
 from contextvars import Context
 
-from .process.concurrency import Clock, resolve, running_loop
-from .scheduler.core import Gate
-from .scheduler.targets import Progress
-from .scheduler.ticket import Served, State, Ticket
+from .control.progress import Progress
+from .gate.core import Gate
+from .gate.limits import EngineQueue
+from .gate.memory import Memory
+from .gate.rules import Rules
+from .gate.sharing import Sharing
+from .gate.ticket import Served, State, Ticket
+from .host.concurrency import Clock, resolve, running_loop
 
 _TIMER_GRAIN = 0.001  # uvloop rounds anything shorter down to no wait at all
 
@@ -19,8 +23,15 @@ _TIMER_GRAIN = 0.001  # uvloop rounds anything shorter down to no wait at all
 class Controller:
     """Safe across threads, and across event loops: Starlette's TestClient makes one a request."""
 
-    def __init__(self, gate: Gate, clock: Clock) -> None:
-        self.gate, self.now = gate, clock
+    def __init__(
+        self,
+        rules: Rules,
+        clock: Clock,
+        memory: Memory | None = None,
+        sharing: Sharing | None = None,
+    ) -> None:
+        self.gate = self.limits = Gate(rules, memory, sharing)
+        self.now = clock
         self.lock = threading.RLock()  # for whoever reads the gate
         self.observers: list[Callable[[], None]] = []  # called under the lock, after each step
         self.terminating = False
@@ -87,6 +98,14 @@ class Controller:
         """Makes any other change to the gate."""
         with self.lock:
             self._carry_out(change(self.now()))
+
+    def resize(self, rules: Rules) -> None:
+        with self.lock:
+            self.gate.resize(rules)
+            self.step(self.limits.sharing.ask_again if self.limits.sharing else self.gate.decide)
+
+    def read_engine(self, queue: EngineQueue) -> None:
+        self.step(functools.partial(self.gate.read_engine, queue))
 
     def set_draining(self, draining: bool) -> None:
         self.step(self.gate.drain if draining or self.terminating else self.gate.resume)

@@ -19,7 +19,7 @@ from .engines.link import EngineLink, find_engine
 from .gpu.device import MemoryReading
 from .gpu.reclaim import OnPressure
 from .gpu.watch import HUNG_SECONDS, STARTING_PATIENCE
-from .process.concurrency import running_future, running_loop
+from .host.concurrency import running_future, running_loop
 from .protocols.layers import inner_layer, layers_of
 from .request.adapters import Socket
 from .request.classify import Classify

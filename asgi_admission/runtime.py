@@ -21,20 +21,19 @@ from .config.settings import PREFIX, Settings, SettingsError
 from .config.warnings import without_effect
 from .controller import Controller
 from .engines.link import EngineLink
+from .gate.memory import Memory
+from .gate.rules import Rules
+from .gate.sharing import Sharing
 from .gpu.device import open_device
 from .gpu.wiring import Gpu
-from .process import sigterm, workers
-from .process.concurrency import clock_of, in_background, off_the_loop, weakly
+from .host import sigterm, workers
+from .host.concurrency import clock_of, in_background, off_the_loop, weakly
 from .protocols.cors import Cors
 from .request.classify import Assessor
 from .request.handler import Route
 from .request.receive import BodyBudget
 from .request.services import Charge, Live, Services
 from .request.work import watch_thread_pools
-from .scheduler.core import Gate
-from .scheduler.memory import Memory
-from .scheduler.rules import Rules
-from .scheduler.sharing import Sharing
 from .startup.announce import announce
 from .startup.checks import Configuration
 from .startup.rules import rules_of, with_pauses
@@ -103,9 +102,7 @@ class Runtime:
             self.controller,
         )
         self._watch_threads(settings)
-        self._engine.on_reading = lambda queue: controller.step(
-            functools.partial(controller.gate.read_engine, queue)
-        )
+        self._engine.on_reading = controller.read_engine
         device = functools.cache(lambda: configuration.device or open_device("nvml"))
         self._engine.start(controller, lambda: device().sample().reading)
         await self._gpu.start()
@@ -186,9 +183,8 @@ class Runtime:
 
     def _resize(self) -> None:
         with self.controller.lock:
-            gate = self.controller.gate
-            gate.resize(with_pauses(self._rules_of(self.services.settings), self._commands.paused))
-            self.controller.step(gate.sharing.ask_again if gate.sharing else gate.decide)
+            rules = self._rules_of(self.services.settings)
+            self.controller.resize(with_pauses(rules, self._commands.paused))
 
     def _rules_of(self, settings: Settings) -> Rules:
         return rules_of(settings, self._engine, self._configuration.device is not None)
@@ -234,8 +230,8 @@ class Runtime:
         configuration, settings = self._configuration, self._configuration.settings
         opened = None if self._engine.must_not_wait else configuration.open_store()
         sharing = Sharing(opened[0].shares_memory) if opened else None
-        gate = Gate(self._rules_of(settings), self._make_memory(), sharing)
-        controller = Controller(gate, clock_of(asyncio.get_running_loop()))
+        clock = clock_of(asyncio.get_running_loop())
+        controller = Controller(self._rules_of(settings), clock, self._make_memory(), sharing)
         if opened is None:
             return controller, None
         fallback, processes = settings.shared_fallback, workers.declared_workers()

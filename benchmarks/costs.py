@@ -5,10 +5,10 @@ import statistics
 import sys
 import time
 
-from asgi_admission.scheduler.core import Gate
-from asgi_admission.scheduler.policies import POLICIES
-from asgi_admission.scheduler.rules import ClassRules, Rules, TenantRules
-from asgi_admission.scheduler.ticket import Served, Size, State, Ticket
+from asgi_admission.gate.core import Gate
+from asgi_admission.gate.policies import POLICIES
+from asgi_admission.gate.rules import ClassRules, Rules, TenantRules
+from asgi_admission.gate.ticket import Served, Size, State, Ticket
 
 PERMITS = 8
 ROUNDS, CYCLES = 11, 60

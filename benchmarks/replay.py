@@ -11,10 +11,10 @@ from datetime import datetime
 from pathlib import Path
 
 from asgi_admission import AdmissionMiddleware
-from asgi_admission.cli import simulated_batch
-from asgi_admission.cli.playback import PERMITS, Request, ask
+from asgi_admission.simulation import batch
+from asgi_admission.simulation.playback import PERMITS, Request, ask
 
-CARDS = {"A100": simulated_batch.A100, "H100": simulated_batch.H100}
+CARDS = {"A100": batch.A100, "H100": batch.H100}
 
 
 @functools.cache
@@ -52,13 +52,13 @@ def arrivals(name, rate, seconds, start=0.0, after=0.0, **fields):
 
 def capacity(card, requests):
     """Requests and output tokens a second of a bare engine that is kept full of these."""
-    return simulated_batch.capacity(card, ((each.prompt, each.output) for each in requests))
+    return batch.capacity(card, ((each.prompt, each.output) for each in requests))
 
 
 @functools.cache
 def usual_capacity(card, name):
     """The same, for the whole trace."""
-    return simulated_batch.capacity(card, (row[1:] for row in _rows(name)))
+    return batch.capacity(card, (row[1:] for row in _rows(name)))
 
 
 def at_load(card, name, load, seconds, start=0.0, **fields):

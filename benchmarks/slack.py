@@ -3,8 +3,8 @@
 import asyncio
 import random
 
-from asgi_admission.cli.playback import in_virtual_time, tokens_a_second
-from asgi_admission.cli.simulator import SimulatedEngine
+from asgi_admission.simulation.engine import SimulatedEngine
+from asgi_admission.simulation.playback import in_virtual_time, tokens_a_second
 
 from .replay import flood, gated
 

@@ -11,10 +11,10 @@ from starlette.testclient import TestClient, WebSocketDenialResponse
 
 from asgi_admission import AdmissionMiddleware, Settings, admit
 from asgi_admission.config.warnings import without_effect
+from asgi_admission.gate.ticket import Size
 from asgi_admission.gpu.neighbours import load_consumers
-from asgi_admission.scheduler.ticket import Size
+from tests.gate.driver import Driver
 from tests.harness import Call, client_of, until
-from tests.scheduler.driver import Driver
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/*.md"))]

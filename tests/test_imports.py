@@ -13,6 +13,7 @@ PACKAGE = Path(asgi_admission.__file__).parent
 LAYERS = [
     ["__main__"],
     ["cli"],
+    ["simulation"],
     ["__init__"],
     ["calls"],
     ["middleware"],
@@ -23,7 +24,8 @@ LAYERS = [
     ["engines", "gpu", "stores"],
     ["controller", "telemetry", "config"],
     ["protocols"],
-    ["scheduler", "process"],
+    ["gate", "host"],
+    ["control"],
 ]
 HEIGHT = {part: -line for line, parts in enumerate(LAYERS) for part in parts}
 PURE = {
@@ -63,9 +65,7 @@ def test_imports_run_one_way():
 
 
 def test_the_gate_has_no_clock_no_loop_and_no_io():
-    used = {
-        name.split(".")[0] for path in PACKAGE.glob("scheduler/*.py") for name in imports_of(path)
-    }
+    used = {name.split(".")[0] for path in PACKAGE.glob("gate/*.py") for name in imports_of(path)}
     assert used - PURE == {"asgi_admission", "msgspec", "sortedcontainers", "typing"}
 
 

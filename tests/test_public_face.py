@@ -12,8 +12,8 @@ import asgi_admission
 from asgi_admission import AdmissionMiddleware, AdmittedRequest, Demand, MemoryReading, Settings
 from asgi_admission.cli import main
 from asgi_admission.config.routes import DEFAULT_EXEMPT
+from asgi_admission.gate.ticket import Blocker
 from asgi_admission.protocols import refusal
-from asgi_admission.scheduler.ticket import Blocker
 from asgi_admission.telemetry.record import Outcome, Phase
 from tests.harness import Call, HeldApp, client_of
 from tests.request.test_endings import forever, sends
@@ -77,8 +77,8 @@ SETTINGS = {
     "tenants": {},
     "classify": None,
     "max_concurrent": None,
-    "max_queue": 1024,
-    "queue_timeout": 600,
+    "max_queue": 16384,
+    "queue_timeout": None,
     "reject_status": 503,
     "routes": None,
     "exempt_routes": DEFAULT_EXEMPT,
@@ -95,7 +95,7 @@ SETTINGS = {
     "drain_on_sigterm": True,
     "log": "stderr",
     "log_format": "json",
-    "policy": "fifo",
+    "policy": "adaptive",
     "overload": "auto",
     "ttft_target": None,
     "tpot_target": None,
@@ -185,7 +185,7 @@ EVENTS = {
         phase finish_reason prompt_tokens completion_tokens reasoning_tokens cached_tokens
         tokens_exact queue_ms ttft_ms total_ms overrun_ms queue_depth peak_in_flight waited_for
         bytes_sent error_type tpot_ms within_target class preemptions response_id max_tokens
-        sequences client""",
+        sequences conversation expected_cached_tokens timeout_ms client""",
     "stalled": "request_id method path model tenant phase bytes_sent silent_ms disconnected",
     "lease": "id name memory_bytes outcome queue_ms held_ms",
     "warning": """code message error_type request_id lease card needed_bytes missing_bytes

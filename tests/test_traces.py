@@ -5,9 +5,9 @@ import itertools
 
 import pytest
 
-from asgi_admission.cli.playback import Request, in_virtual_time, play, tokens_a_second
-from asgi_admission.cli.simulated_batch import A100, H100, Batch, Sequence
-from asgi_admission.cli.simulator import SimulatedEngine
+from asgi_admission.simulation.batch import A100, H100, Batch, Sequence
+from asgi_admission.simulation.engine import SimulatedEngine
+from asgi_admission.simulation.playback import Request, in_virtual_time, play, tokens_a_second
 from benchmarks.overload.baselines import best_fixed, served
 from benchmarks.overload.classes import beside_a_job
 from benchmarks.overload.one_class import ours

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from asgi_admission import AdmissionMiddleware
-from asgi_admission.process.workers import declared_workers
+from asgi_admission.host.workers import declared_workers
 from tests.harness import HeldApp, client_of
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ..process.concurrency import off_the_loop, weakly
+from ..host.concurrency import off_the_loop, weakly
 from ..request.services import Services
 from ..stores.link import StoreLink
 from ..telemetry.record import LeaseRow

@@ -13,10 +13,10 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from ..config import units
 from ..controller import Controller
+from ..gate.ticket import Served, State, Ticket
 from ..gpu.reclaim import Reclaimer
-from ..process.concurrency import weakly
+from ..host.concurrency import weakly
 from ..protocols.prompt import UNREADABLE
-from ..scheduler.ticket import Served, State, Ticket
 from ..telemetry.log import Log
 from ..telemetry.record import LeaseRow, milliseconds
 

@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from ..scheduler.rules import DEFAULT
-from ..scheduler.ticket import GateRefusal
+from ..gate.rules import DEFAULT
+from ..gate.ticket import GateRefusal
 from ..telemetry.record import BUCKETS, GroupTotals, Histogram, Report
 from .status import Pool, Status
 

@@ -16,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 
 from ..config.routes import route_path
 from ..config.settings import Settings
-from ..process.concurrency import off_the_loop
+from ..gate.rules import DEFAULT
+from ..gate.ticket import Ticket
+from ..host.concurrency import off_the_loop
 from ..protocols.refusal import refusal
-from ..scheduler.rules import DEFAULT
-from ..scheduler.ticket import Ticket
 from ..telemetry.record import MAX_TEXT
 from .commands import Commands
 from .leases import MAX_LEASE_BODY, LeaseBody, NewLease, Renewal, read_body

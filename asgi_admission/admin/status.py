@@ -14,12 +14,12 @@ from typing import Any, get_args
 
 import msgspec
 
+from ..gate.rules import DEFAULT
 from ..gpu.reclaim import Evictor, describe_neighbours
 from ..gpu.watch import Watch
-from ..process.concurrency import in_background, off_the_loop, weakly
-from ..process.workers import Identity
+from ..host.concurrency import in_background, off_the_loop, weakly
+from ..host.workers import Identity
 from ..request.services import Services
-from ..scheduler.rules import DEFAULT
 from ..stores.base import Census
 from ..stores.link import StoreLink
 from ..telemetry.record import Outcome, Report, milliseconds
@@ -87,11 +87,11 @@ class Status:
 
     def report(self, rows: int) -> Report:
         services, gate, now = self.services, self.services.controller.gate, self.services.now()
-        live = list(services.live.requests)
+        live, limits = list(services.live.requests), services.controller.limits
         with services.controller.lock:
             oldest = gate.queue.oldest()
-            in_flight, queued, tokens = gate.permits.taken, gate.queued, gate.tokens.taken
-            limit, listed = gate.limit(now), gate.rules.tenants
+            in_flight, queued, tokens = gate.permits.taken, gate.queued, limits.tokens.taken
+            limit, listed = limits.limit(now), gate.rules.tenants
             classes = _in_use(gate.lines.classes.values())
             present = gate.lines.tenants.values()
             tenants = _in_use(each for each in present if each.name.lower() in listed)
@@ -99,7 +99,7 @@ class Status:
             name: int(level)
             for name, own in (listed.items() if rows else ())
             if (size := own.tokens_per_minute)
-            and (level := gate.quotas.level(name, size, now)) < size
+            and (level := limits.quotas.level(name, size, now)) < size
         }
         # Those that run come first, since a long queue must not hide a wedged request.
         running = [request for request in live if request.is_running]
@@ -115,8 +115,8 @@ class Status:
             tokens_in_flight=tokens,
             oldest_wait_ms=milliseconds(oldest.arrived if oldest else None, now),
             stalled=sum(request.is_stalled(now) for request in running),
-            promised_bytes=gate.memory.requests.promised if gate.memory else 0,
-            leased_bytes=gate.memory.leases.promised if gate.memory else 0,
+            promised_bytes=limits.memory.requests.promised if limits.memory else 0,
+            leased_bytes=limits.memory.leases.promised if limits.memory else 0,
             dropped_lines=services.log.dropped,
             totals=services.totals,
             live=len(live),
@@ -242,7 +242,7 @@ class Status:
         }
 
     def _store(self) -> dict[str, Any] | None:
-        sharing = self.services.controller.gate.sharing
+        sharing = self.services.controller.limits.sharing
         if self.link is None or sharing is None:
             return None
         pool = self.services.settings.pool

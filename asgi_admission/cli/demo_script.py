@@ -15,10 +15,10 @@ import uvicorn
 
 from ..config.settings import Settings
 from ..middleware import AdmissionMiddleware
+from ..simulation.batch import A100, capacity
+from ..simulation.engine import SimulatedEngine
+from ..simulation.playback import PERMITS, chat_traffic, in_virtual_time, play, tokens_a_second
 from ..telemetry.log import tell_operator
-from .playback import PERMITS, chat_traffic, in_virtual_time, play, tokens_a_second
-from .simulated_batch import A100, capacity
-from .simulator import SimulatedEngine
 
 _PATH = "/v1/chat/completions"
 _SECONDS, _INTERVAL, _PATIENCE = 180, 30, 30

@@ -10,7 +10,7 @@ from ..config.settings import Settings
 from ..gpu.device import DeviceError, Sample, format_size, open_device
 from ..gpu.model_config import ModelError
 from ..gpu.need import KvCache, Need
-from ..process.concurrency import in_background
+from ..host.concurrency import in_background
 from .errors import CommandError
 from .wording import UNKNOWN, number, printable
 

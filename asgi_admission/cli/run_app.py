@@ -7,8 +7,8 @@ from typing import Any
 
 from starlette.middleware import Middleware
 
+from ..host import workers
 from ..middleware import AdmissionMiddleware
-from ..process import workers
 from ..telemetry.log import tell_operator
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from starlette.types import Scope
 
-from ..scheduler.rules import DEFAULT
+from ..gate.rules import DEFAULT
 from .keys import is_credential_header, key_digest
 from .routes import Routes
 from .settings import Settings

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ..scheduler.rules import PolicyName
+from ..gate.rules import PolicyName
 from . import units
 from .keys import HOW_TO_DIGEST
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from ..scheduler.rules import DEFAULT, PolicyName
+from ..gate.rules import DEFAULT, PolicyName
 from . import units
 from .fields import (
     DURATION,
@@ -24,6 +24,7 @@ from .fields import (
     Header,
     Limit,
     OptionalBytes,
+    OptionalDuration,
     OptionalRoutes,
     OptionalTimeout,
     Switch,
@@ -58,8 +59,8 @@ class Settings(BaseSettings):
 
     config: Annotated[str | None, Field(description="the path of a TOML file")] = None
     max_concurrent: Limit = None
-    max_queue: Count = 1024
-    queue_timeout: Duration = 600.0
+    max_queue: Count = 16384
+    queue_timeout: OptionalDuration = None
     reject_status: Annotated[Literal[503, 429], whole, Field(description="503 or 429")] = 503
     routes: OptionalRoutes = None
     exempt_routes: Annotated[
@@ -88,7 +89,7 @@ class Settings(BaseSettings):
         "json"
     )
     log_client: Switch = False
-    policy: Annotated[PolicyName, choice, Field(description=POLICIES)] = "fifo"
+    policy: Annotated[PolicyName, choice, Field(description=POLICIES)] = "adaptive"
     overload: Annotated[Literal["auto", "off"], choice, Field(description="auto or off")] = "auto"
     ttft_target: OptionalTimeout = None
     tpot_target: OptionalTimeout = None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..scheduler.rules import DEFAULT
+from ..gate.rules import DEFAULT
 from .classes import Classifier
 from .fields import ClassSettings
 from .keys import HOW_TO_DIGEST, is_digest_or_address, looks_like_key

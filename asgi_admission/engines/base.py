@@ -11,9 +11,9 @@ from typing import Any
 from starlette.types import Message, Scope
 
 from ..config.routes import EVERY_POST
-from ..process.concurrency import clock_of
+from ..gate.limits import EngineQueue
+from ..host.concurrency import clock_of
 from ..protocols.tokens import Usage
-from ..scheduler.limits import EngineQueue
 from .load import Gauge
 from .server_state import Waiting
 
@@ -30,6 +30,7 @@ class Capacity:
     data_parallel_size: int = 1
     api_processes: int = 1
     kv_cache_tokens: int | None = None  # of one data-parallel engine
+    prefix_cache_tokens: int | None = None  # with a host tier; None if off or unknown
 
     @property
     def share(self) -> int:

@@ -12,9 +12,9 @@ import anyio
 from starlette.types import ASGIApp, Message, Scope
 
 from ..controller import Controller
-from ..process.concurrency import resolve
+from ..gate.limits import EngineQueue
+from ..host.concurrency import resolve
 from ..protocols.tokens import Usage
-from ..scheduler.limits import EngineQueue
 from ..telemetry.log import Log
 from .background import note_background_tasks
 from .base import Cancel, Capacity, Engine, Job, Options, current_job, now

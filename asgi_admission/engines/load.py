@@ -11,7 +11,7 @@ from typing import NamedTuple
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..scheduler.ticket import Ticket
+from ..gate.ticket import Ticket
 from .server_state import Waiting
 
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')

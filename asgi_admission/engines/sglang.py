@@ -17,8 +17,8 @@ from typing import Any
 
 from starlette.types import Scope
 
+from ..gate.limits import EngineQueue
 from ..protocols.tokens import Usage, first_count, total
-from ..scheduler.limits import EngineQueue
 from .base import (
     STANDING_SECONDS,
     SUBMITTING_SECONDS,

@@ -14,9 +14,9 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..gate.limits import EngineQueue
 from ..protocols.layers import inner_layer
 from ..protocols.tokens import Usage, first_count, total
-from ..scheduler.limits import EngineQueue
 from .base import (
     STANDING_SECONDS,
     SUBMITTING_SECONDS,

@@ -10,8 +10,8 @@ from typing import Any
 import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..process.concurrency import off_the_loop
-from ..scheduler.memory import Reading
+from ..gate.memory import Reading
+from ..host.concurrency import off_the_loop
 from ..telemetry.log import Log
 from .base import now
 from .server_state import ServerState, Sleep

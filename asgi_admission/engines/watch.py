@@ -5,8 +5,8 @@ from contextvars import Context
 from typing import TYPE_CHECKING
 
 from ..controller import Controller
-from ..scheduler.limits import EngineQueue, Limit
-from ..scheduler.ticket import GateRefusal, Served, Ticket
+from ..gate.limits import EngineQueue, Limit
+from ..gate.ticket import GateRefusal, Served, Ticket
 from .load import waiting_of
 from .server_state import Waiting
 
@@ -112,5 +112,5 @@ class EngineWatch:
         if link.reads_queue:
             if link.reading_since and controller.now() - link.reading_since > LONGEST_READING:
                 link.on_reading(EngineQueue(0, standing=False))
-        elif controller.gate.backlog is not None:
-            controller.gate.backlog.switch_off()
+        elif controller.limits.backlog is not None:
+            controller.limits.backlog.switch_off()

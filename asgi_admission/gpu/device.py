@@ -9,8 +9,8 @@ from typing import Literal, Protocol
 
 import anyio
 
-from ..process.concurrency import in_background
-from ..scheduler.memory import Reading
+from ..gate.memory import Reading
+from ..host.concurrency import in_background
 
 IMPOSSIBLE_SIZE = 1 << 60  # and above: a driver says "not available" with all bits set
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import psutil
 
-from ..scheduler.memory import Reading
+from ..gate.memory import Reading
 from .device import Card, DeviceError, Sample
 
 # Metal's default limit is above the working set that it can keep resident.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from ..config.settings import Settings
-from ..scheduler.ticket import Ticket
+from ..gate.ticket import Ticket
 from .model_config import (
     ALL_MAMBA,
     ALL_SLIDING,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 import pynvml
 
-from ..scheduler.memory import Reading
+from ..gate.memory import Reading
 from .device import IMPOSSIBLE_SIZE, Card, DeviceError, Sample
 from .driver import (
     DRIVER_ERRORS,

@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ..controller import Controller
-from ..process.concurrency import in_background, running_future
-from ..scheduler.memory import Memory
-from ..scheduler.ticket import State, Ticket
+from ..gate.memory import Memory
+from ..gate.ticket import State, Ticket
+from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
 from .device import format_size
 from .watch import Threads, Watch

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable
 
 from ..controller import Controller
-from ..process.concurrency import in_background, resolve, running_future
-from ..scheduler.memory import Memory
+from ..gate.memory import Memory
+from ..host.concurrency import in_background, resolve, running_future
 from ..telemetry.log import Log
 from .device import Device, DeviceError, Sample
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, TypedDict
 
 import msgspec
 from msgspec import Raw, Struct
 
-from ..scheduler.ticket import Size
+from ..gate.ticket import Size
 from . import compression, large_json, multipart
 from .prompt_parts import MEDIA_FIELDS, Measurer, Part, as_text, has_media
 from .tokens import MEDIA_BYTES, rough_tokens
@@ -82,6 +82,8 @@ class Prompt(Struct, frozen=True, gc=False):
     in_background: bool = False
     service_tier: str | None = None
     priority: int | None = None  # the body's own, in the engine's direction
+    pieces: Sequence[int] = ()  # see `Ticket`
+    previous_response_id: str | None = None
 
 
 def read_prompt(body: large_json.Buffer, path: str, content_encoding: str = "") -> Prompt:

@@ -6,7 +6,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from ..scheduler.ticket import Quota
+from ..gate.ticket import Quota
 
 _MESSAGES = {
     "queue_full": "The server is at capacity and its queue is full.",

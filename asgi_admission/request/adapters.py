@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 from starlette.types import Message, Receive, Scope, Send
 
-from ..process.concurrency import running_future
+from ..host.concurrency import running_future
 from .classify import Demand
 from .context import LiveRequest, current
 from .handler import Handler, Route

@@ -10,8 +10,8 @@ from typing import Any
 
 from starlette.types import ASGIApp, Scope
 
-from ..process.concurrency import call_on
-from ..process.workers import litserve_index
+from ..host.concurrency import call_on
+from ..host.workers import litserve_index
 from ..protocols.layers import plain_generator_of
 from .context import LiveRequest, current, put_in_state
 from .receive import Delivery

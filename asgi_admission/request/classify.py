@@ -13,7 +13,7 @@ from typing import Any
 import anyio
 from starlette.types import Scope
 
-from ..process.concurrency import Workers
+from ..host.concurrency import Workers
 from ..protocols.prompt import SMALL_BODY, Prompt, read_prompt
 from ..telemetry.log import Log
 

@@ -10,7 +10,7 @@ from contextvars import ContextVar, copy_context
 
 from starlette.types import Scope
 
-from ..process.concurrency import call_on
+from ..host.concurrency import call_on
 from ..protocols import tokens
 from ..telemetry.log import Log
 from .work import Hold, Holds, Stop

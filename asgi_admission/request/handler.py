@@ -12,7 +12,7 @@ import anyio
 from msgspec import Struct
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..process.concurrency import call_on, resolve, running_loop
+from ..host.concurrency import call_on, resolve, running_loop
 from ..protocols.refusal import status_of
 from ..telemetry.record import LiveRow
 from .answers import Answers

@@ -71,8 +71,8 @@ class Intake(Struct, eq=False):
         services = self._services
         if services.assessor.waiting >= services.controller.gate.queue.shared_room:
             self._act(self._life.refused("queue_full"))
-        else:
-            waiting.deadline = anyio.current_time() + services.settings.queue_timeout
+        elif (timeout := services.settings.queue_timeout) is not None:
+            waiting.deadline = anyio.current_time() + timeout
 
     def _would_crowd_out_the_urgent(self) -> bool:
         """A body has to be held before its class is known, so the last room is kept for them."""

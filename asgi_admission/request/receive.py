@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct, field
 from starlette.types import Message, Receive
 
-from ..process.concurrency import COUNTS_CANCELS, Clock, Interrupts, call_on, cancels_of
+from ..host.concurrency import COUNTS_CANCELS, Clock, Interrupts, call_on, cancels_of
 
 _PIECE_BYTES = 1 << 20
 _MAX_SURPLUS_MESSAGES = 8

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from starlette.types import Scope
 
 from ..engines.link import LinkedJob
+from ..gate.rules import DEFAULT
+from ..gate.ticket import Served, State, Ticket
 from ..protocols.events import ReplyFacts
 from ..protocols.prompt import Prompt
 from ..protocols.tokens import Usage
-from ..scheduler.rules import DEFAULT
-from ..scheduler.ticket import Served, State, Ticket
 from ..telemetry import spans
 from ..telemetry.record import MAX_TEXT, LiveRow, Record, milliseconds
 from .classify import Demand
@@ -84,6 +84,7 @@ class Account(Struct, eq=False):
         ticket.route = f"{ticket.route} {record.request_class} {record.model}"
         ticket.tenant, ticket.priority = record.tenant or "", record.priority
         ticket.size, ticket.streams = prompt.size, bool(prompt.stream)
+        ticket.pieces, ticket.continues = prompt.pieces, prompt.previous_response_id
         self._may_stream = prompt.stream is not False or not prompt.size.prompts
         if services.settings.deadlines:
             first, last = self.caller.patience(self._may_stream)
@@ -149,6 +150,8 @@ class Account(Struct, eq=False):
             seconds_a_token=self._seconds_a_token(output),
             chunks=self.response.chunks,
             overrun=0 if self.left_at is None else self._services.now() - self.left_at,
+            cached_tokens=usage.cached_tokens,
+            response_id=facts.response_id,
         )
 
     def annotate_span(self) -> None:
@@ -172,7 +175,7 @@ class Account(Struct, eq=False):
 
     def _warn_of_targets_out_of_reach(self) -> None:
         with self._services.controller.lock:
-            missed = self._services.controller.gate.pace.missed_when_idle()
+            missed = self._services.controller.limits.pace.missed_when_idle()
         for request_class, target in missed:
             message = (
                 f"Even a nearly idle engine misses the {target} of the class {request_class}, so "
@@ -253,6 +256,8 @@ class Account(Struct, eq=False):
         if ticket.state is not State.NEW:
             record.queue_ms = ticket.waited and milliseconds(0, ticket.waited)
             record.queue_depth, record.waited_for = ticket.queue_depth, ticket.waited_for
+            record.conversation = ticket.conversation
+            record.expected_cached_tokens = ticket.expected_cached
         if self.request is not None:
             self._fill_in_tokens(record, self._reported(facts), facts)
             if response.is_stream:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from msgspec import Struct
 from starlette.types import Message
 
+from ..control.progress import Progress
 from ..protocols.events import ReplyFacts
 from ..protocols.reply import ReplyReader
-from ..scheduler.targets import Progress
 from ..telemetry.log import Log
 from .headers import read_headers, whole_number
 

@@ -15,7 +15,7 @@ import anyio
 from msgspec import Struct, field
 from starlette.types import Message, Send
 
-from ..process.concurrency import Interrupts, cancels_of
+from ..host.concurrency import Interrupts, cancels_of
 from ..protocols.layers import generator_of, is_parked
 from ..protocols.refusal import quota_headers
 from .context import current

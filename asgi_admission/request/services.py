@@ -13,10 +13,10 @@ from ..config.classes import Classifier
 from ..config.settings import Settings
 from ..controller import Controller
 from ..engines.link import EngineLink
+from ..gate.ticket import Ticket
 from ..gpu.reclaim import Reclaimer
-from ..process.concurrency import Clock, Turns
+from ..host.concurrency import Clock, Turns
 from ..protocols.cors import Cors
-from ..scheduler.ticket import Ticket
 from ..telemetry.log import Log
 from ..telemetry.record import LiveRow, Totals
 from .classify import Assessor

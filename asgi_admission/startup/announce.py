@@ -11,9 +11,9 @@ from ..config.routes import WELL_KNOWN_INFERENCE, Routes
 from ..config.shown import shown
 from ..config.warnings import without_effect
 from ..engines.link import EngineLink
-from ..process.workers import declared_workers, litserve_index
+from ..gate.rules import Rules
+from ..host.workers import declared_workers, litserve_index
 from ..protocols.layers import routes_of
-from ..scheduler.rules import Rules
 from ..stores.opening import without_password
 from .checks import Configuration
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..config.settings import PREFIX, Settings, SettingsError, load_classify, origins
 from ..gpu.device import Device, DeviceError, MemoryReading, Monitor, NvmlInBackground, open_device
 from ..gpu.reclaim import OnPressure
-from ..process.concurrency import running_loop
+from ..host.concurrency import running_loop
 from ..request.classify import Classify
 from ..stores.base import Membership, Store
 from ..stores.opening import open_store

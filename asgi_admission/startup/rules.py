@@ -6,8 +6,8 @@ from dataclasses import fields, replace
 
 from ..config.settings import Settings
 from ..engines.link import EngineLink
-from ..process.workers import declared_workers
-from ..scheduler.rules import ClassRules, PolicyName, Rules, TenantRules
+from ..gate.rules import ClassRules, PolicyName, Rules, TenantRules
+from ..host.workers import declared_workers
 
 _DEFAULT_PERMITS = 8
 _CLASS_FIELDS = {field.name for field in fields(ClassRules)}
@@ -25,7 +25,7 @@ def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Ru
             "max_concurrent", settings.max_concurrent or _DEFAULT_PERMITS
         ),
         max_queue=settings.max_queue,
-        queue_timeout=settings.queue_timeout,
+        queue_timeout=600 if settings.queue_timeout is None else settings.queue_timeout,
         starvation_timeout=settings.starvation_timeout,
         policy=_policy(settings, engine),
         token_budget=from_engine.get("token_budget", settings.token_budget),
@@ -52,9 +52,8 @@ def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Ru
 
 
 def _policy(settings: Settings, engine: EngineLink) -> PolicyName:
-    if "policy" in settings.model_fields_set:
-        return settings.policy
-    return "priority" if engine.orders_by_priority else "adaptive"
+    follows_engine = settings.policy == "adaptive" and engine.orders_by_priority
+    return "priority" if follows_engine else settings.policy
 
 
 def with_pauses(rules: Rules, paused: Collection[tuple[str, str]]) -> Rules:

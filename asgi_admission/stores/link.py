@@ -18,9 +18,9 @@ from typing import Literal
 import anyio
 
 from ..controller import Controller
-from ..process.concurrency import Workers, in_background, running_future
-from ..scheduler.sharing import Mode
-from ..scheduler.ticket import Blocker, Quota, State, Ticket
+from ..gate.sharing import Mode
+from ..gate.ticket import Blocker, Quota, State, Ticket
+from ..host.concurrency import Workers, in_background, running_future
 from ..telemetry.log import Log
 from .base import (
     PLACE_SECONDS,

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
-from ..scheduler.rules import DEFAULT
+from ..gate.rules import DEFAULT
 
 Outcome = Literal["completed", "failed", "disconnected", "rejected"]
 Phase = Literal["receiving", "queued", "running", "streaming"]
@@ -48,6 +48,9 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     response_id: str | None = None
     max_tokens: int | None = None
     sequences: int | None = None
+    conversation: str | None = None
+    expected_cached_tokens: int | None = None
+    timeout_ms: float | None = None
     client: str | None = None
 
 

@@ -8,8 +8,8 @@ import heapq
 import math
 from collections import deque
 
-from asgi_admission.cli.playback import PERMITS, Request
-from asgi_admission.cli.simulated_batch import Batch, Sequence
+from asgi_admission.simulation.batch import Batch, Sequence
+from asgi_admission.simulation.playback import PERMITS, Request
 
 _LIMITS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, PERMITS)
 

@@ -5,14 +5,14 @@ import functools
 import math
 from dataclasses import replace
 
-from asgi_admission.cli.playback import (
+from asgi_admission.simulation.engine import SimulatedEngine
+from asgi_admission.simulation.playback import (
     PERMITS,
     ended_between,
     in_virtual_time,
     play,
     tokens_a_second,
 )
-from asgi_admission.cli.simulator import SimulatedEngine
 
 from ..replay import CARDS, arrivals, flood, gated, shuffled, spread, usual_capacity
 from .baselines import highest_cap, served

@@ -4,8 +4,8 @@ import asyncio
 import statistics
 from dataclasses import replace
 
-from asgi_admission.cli.playback import ended_between, in_virtual_time, play, tokens_a_second
-from asgi_admission.cli.simulator import SimulatedEngine
+from asgi_admission.simulation.engine import SimulatedEngine
+from asgi_admission.simulation.playback import ended_between, in_virtual_time, play, tokens_a_second
 
 from ..replay import CARDS, at_load, capacity, gated, shuffled, spread, usual_capacity
 from .baselines import best_fixed, served

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from asgi_admission.cli.playback import in_virtual_time
+from asgi_admission.simulation.playback import in_virtual_time
 
 from .clients import Clients
 from .networks import InVirtualTime, OverSockets

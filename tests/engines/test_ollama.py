@@ -11,9 +11,9 @@ import httpx
 import psutil
 import pytest
 
+from asgi_admission.gate.memory import Reading
 from asgi_admission.gpu.device import Sample
 from asgi_admission.gpu.neighbours import Consumer, Neighbours, Plan, eviction, kinds
-from asgi_admission.scheduler.memory import Reading
 from asgi_admission.telemetry.log import Log
 from asgi_admission.telemetry.sinks import Logger
 from tests.gpu.neighbours.stand_ins import resident

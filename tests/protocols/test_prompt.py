@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from asgi_admission.gate.estimates import CostModel
+from asgi_admission.gate.ticket import Ticket
 from asgi_admission.protocols.prompt import read_prompt
-from asgi_admission.scheduler.estimates import CostModel
-from asgi_admission.scheduler.ticket import Ticket
 
 IMAGE = "A" * 2_000_000
 

@@ -1,6 +1,6 @@
 import pytest
 
-from asgi_admission.cli.playback import VirtualLoop
+from asgi_admission.simulation.playback import VirtualLoop
 
 
 def virtual_loop():

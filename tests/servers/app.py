@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 
 from asgi_admission import AdmissionMiddleware, current_request
-from asgi_admission.cli.simulator import H100, SimulatedEngine
+from asgi_admission.simulation.engine import H100, SimulatedEngine
 
 STEP_SECONDS = 0.01
 MAX_STEPS = 2000

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from ...process.concurrency import in_background
+from ...host.concurrency import in_background
 
 _T = TypeVar("_T")
 

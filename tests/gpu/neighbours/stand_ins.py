@@ -15,8 +15,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from asgi_admission.gate.memory import Reading
 from asgi_admission.gpu.device import Card, Sample
-from asgi_admission.scheduler.memory import Reading
 
 MIB = 2**20
 

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from ..control.progress import Progress
 from .estimates import LinearFit
 from .limits import Limit, Permits
 from .queue import Lines, Ranking, RequestClass
@@ -30,37 +31,6 @@ _DEEPEST_DEBT = 20
 _ABSENT_AFTER = 10.0
 _MISSES_TO_BE_SURE = 3
 _WINDOWS_TO_LAST = 3
-
-
-class Progress:
-    """Counts the engine's steps, as the chunks of all streams show them."""
-
-    def __init__(self) -> None:
-        self.chunks = 0  # each stream adds its own, with no lock: a lost one does no harm
-        self.streams = 0
-        self._counted = 0
-        self._steps = self._seconds = self._at = self.moved_at = 0.0
-        self._tokens_seen = self._chunks_seen = 1.0
-
-    def read(self, now: float) -> tuple[float, float]:
-        """Steps so far, and the seconds in which they could be seen."""
-        chunks = self.chunks
-        if self.streams:
-            tokens = (chunks - self._counted) * self._tokens_seen / self._chunks_seen
-            self._steps += tokens / self.streams
-            self._seconds += now - self._at
-        if chunks != self._counted or not self.streams:
-            self.moved_at = now
-        self._counted, self._at = chunks, now
-        return self._steps, self._seconds
-
-    def count_streams(self, more: int, now: float) -> None:
-        self.read(now)
-        self.streams += more
-
-    def calibrate(self, tokens: float, chunks: int) -> None:
-        self._tokens_seen = self._tokens_seen * 0.95 + tokens
-        self._chunks_seen = self._chunks_seen * 0.95 + chunks
 
 
 @dataclass

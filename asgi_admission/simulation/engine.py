@@ -14,7 +14,7 @@ from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from ..config.routes import route_path
-from .simulated_batch import A100, H100, Batch, Card, Sequence
+from .batch import A100, H100, Batch, Card, Sequence
 
 __all__ = ["A100", "CHARACTERS_A_TOKEN", "CHAT", "H100", "SimulatedEngine"]
 

@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from asgi_admission.scheduler import queue
-from asgi_admission.scheduler.limits import EngineQueue
-from asgi_admission.scheduler.policies import POLICIES
-from asgi_admission.scheduler.ticket import Served, State
+from asgi_admission.gate import queue
+from asgi_admission.gate.limits import EngineQueue
+from asgi_admission.gate.policies import POLICIES
+from asgi_admission.gate.ticket import Served, State
 
 from .driver import Driver
 

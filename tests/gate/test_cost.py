@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from asgi_admission.scheduler.estimates import CostModel
-from asgi_admission.scheduler.ticket import Served, Size, Ticket
+from asgi_admission.gate.estimates import CostModel
+from asgi_admission.gate.ticket import Served, Size, Ticket
 
 
 def taught(examples):

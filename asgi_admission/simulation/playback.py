@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from starlette.types import ASGIApp, Message
 
-from .simulator import CHARACTERS_A_TOKEN, CHAT
+from .engine import CHARACTERS_A_TOKEN, CHAT
 
 PERMITS = 320  # what the middleware takes for an engine with 256 seats
 _LONGEST_TEXT = 60_000  # a larger body is parsed in a thread, which virtual time does not wait for

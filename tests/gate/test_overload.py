@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from asgi_admission.scheduler.policies import POLICIES
-from asgi_admission.scheduler.rules import ClassRules
-from asgi_admission.scheduler.ticket import Served, Size, State
+from asgi_admission.gate.policies import POLICIES
+from asgi_admission.gate.rules import ClassRules
+from asgi_admission.gate.ticket import Served, Size, State
 
 from .driver import Driver
 from .engine import Engine

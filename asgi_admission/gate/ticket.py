@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, cast
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ from .rules import DEFAULT
 if TYPE_CHECKING:
     from .queue import Line
 
-Blocker = Literal["permit", "tokens", "memory", "tenant", "engine", "pace", "class"]
+Blocker = Literal["permit", "tokens", "memory", "tenant", "engine", "pace", "class", "cache"]
 GateRefusal = Literal[
     "queue_full",
     "queue_timeout",
@@ -25,6 +26,9 @@ GateRefusal = Literal[
     "quota",
     "engine_unavailable",
 ]
+
+
+PIECE_BYTES = 512  # of a prompt's text, for each hash in `Ticket.pieces`
 
 
 class Size(Struct, frozen=True):
@@ -73,6 +77,8 @@ class Served(Struct, frozen=True):
     seconds_a_token: float | None = None
     chunks: int = 0  # after the first token
     overrun: float = 0  # seconds for which its work went on after its client had left
+    cached_tokens: int | None = None
+    response_id: str | None = None
 
     def ran_to_its_end(self, seconds: float) -> bool:
         """Work that can be stopped ends soon after its client has left."""
@@ -129,6 +135,9 @@ class Ticket(Struct, eq=False):
     streams: bool = False
     can_be_preempted: bool = False
     quota: Quota | None = None
+    # For each whole piece of its prompt, a hash of all the text up to that piece's end.
+    pieces: Sequence[int] = ()
+    continues: str | None = None  # the id of a stored response, whose context is not in its body
 
     # The rest is written by the gate.
     state: State = State.NEW
@@ -148,6 +157,8 @@ class Ticket(Struct, eq=False):
     waited_for: Blocker | None = None
     refusal: GateRefusal | None = None
     retry_after: float = 0
+    conversation: str | None = None
+    expected_cached: int | None = None  # tokens, as of its start
 
     def tokens_used(self, served: Served) -> tuple[float, float]:
         """Prompt and output: as reported, else as expected."""

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asgi_admission.scheduler.memory import Memory, Reading
-from asgi_admission.scheduler.ticket import Served, Size, State
+from asgi_admission.gate.memory import Memory, Reading
+from asgi_admission.gate.ticket import Served, Size, State
 
 from .driver import Driver
 

@@ -1,9 +1,9 @@
 """What the gate tells its caller, and what it keeps count of."""
 
-from asgi_admission.scheduler.memory import Memory, Reading
-from asgi_admission.scheduler.rules import ClassRules, TenantRules
-from asgi_admission.scheduler.sharing import Sharing
-from asgi_admission.scheduler.ticket import Served, State, Ticket
+from asgi_admission.gate.memory import Memory, Reading
+from asgi_admission.gate.rules import ClassRules, TenantRules
+from asgi_admission.gate.sharing import Sharing
+from asgi_admission.gate.ticket import Served, State, Ticket
 
 from .driver import Driver
 from .test_classes import RUNNING, WAITING, batch, resize, states, with_batch

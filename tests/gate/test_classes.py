@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from asgi_admission.scheduler.limits import EngineQueue
-from asgi_admission.scheduler.memory import Memory, Reading
-from asgi_admission.scheduler.rules import ClassRules, TenantRules
-from asgi_admission.scheduler.sharing import Sharing
-from asgi_admission.scheduler.ticket import Served, Size, State
+from asgi_admission.gate.limits import EngineQueue
+from asgi_admission.gate.memory import Memory, Reading
+from asgi_admission.gate.rules import ClassRules, TenantRules
+from asgi_admission.gate.sharing import Sharing
+from asgi_admission.gate.ticket import Served, Size, State
 
 from .driver import Driver
 

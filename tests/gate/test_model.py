@@ -8,13 +8,13 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from asgi_admission.scheduler.core import Gate
-from asgi_admission.scheduler.limits import EngineQueue
-from asgi_admission.scheduler.memory import Memory, Reading
-from asgi_admission.scheduler.policies import POLICIES
-from asgi_admission.scheduler.rules import ClassRules, Rules, TenantRules
-from asgi_admission.scheduler.sharing import Sharing
-from asgi_admission.scheduler.ticket import Served, Size, State, Ticket
+from asgi_admission.gate.core import Gate
+from asgi_admission.gate.limits import EngineQueue
+from asgi_admission.gate.memory import Memory, Reading
+from asgi_admission.gate.policies import POLICIES
+from asgi_admission.gate.rules import ClassRules, Rules, TenantRules
+from asgi_admission.gate.sharing import Sharing
+from asgi_admission.gate.ticket import Served, Size, State, Ticket
 
 CARD = 10  # beside the model and the headroom
 CLASSES = st.dictionaries(

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from asgi_admission.scheduler.policies import POLICIES
-from asgi_admission.scheduler.ticket import Served, Size, State
+from asgi_admission.gate.policies import POLICIES
+from asgi_admission.gate.ticket import Served, Size, State
 
 from .driver import Driver
 

@@ -2,7 +2,7 @@ import statistics
 
 import pytest
 
-from asgi_admission.scheduler.rules import ClassRules
+from asgi_admission.gate.rules import ClassRules
 
 from .driver import Driver
 from .engine import Engine

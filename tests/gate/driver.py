@@ -4,9 +4,9 @@ import heapq
 import itertools
 import math
 
-from asgi_admission.scheduler.core import Gate
-from asgi_admission.scheduler.rules import Rules
-from asgi_admission.scheduler.ticket import Served, Size, State, Ticket
+from asgi_admission.gate.core import Gate
+from asgi_admission.gate.rules import Rules
+from asgi_admission.gate.ticket import Served, Size, State, Ticket
 
 
 class Driver:

@@ -1,0 +1,1 @@
+"""A modelled engine, a virtual clock and clients for them: for the demo, `plan` and benchmarks."""
