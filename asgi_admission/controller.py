@@ -107,6 +107,15 @@ class Controller:
     def read_engine(self, queue: EngineQueue) -> None:
         self.step(functools.partial(self.gate.read_engine, queue))
 
+    @property
+    def wants_pieces(self) -> bool:
+        """Whether prompts are to be hashed."""
+        return self.gate.rules.cache_tokens is not None
+
+    def empty_cache(self) -> None:
+        """The engine has."""
+        self.step(self.gate.decide)
+
     def set_draining(self, draining: bool) -> None:
         self.step(self.gate.drain if draining or self.terminating else self.gate.resume)
 

@@ -56,7 +56,7 @@ class Gate:
         self._reservations = reservations = Reservations(permits, lines)
         self.backlog = None
         if rules.engine_reserve is not None:
-            self.backlog = EngineBacklog(permits, rules.engine_reserve, rules.cache_tokens)
+            self.backlog = EngineBacklog(permits, rules.engine_reserve, rules.engine_tokens)
         self.memory, self.sharing = memory, sharing
         # In the order in which they are asked. The store is last, since asking it takes time.
         limits = (

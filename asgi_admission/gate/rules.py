@@ -51,8 +51,12 @@ class Rules:
     slack: int | None = None
     # With an engine whose queue is read: see `EngineBacklog`.
     engine_reserve: int | None = None
-    cache_tokens: int | None = None
+    engine_tokens: int | None = None
     never_waits: bool = False  # every request starts at once, whatever the limits say
+    observes: bool = False  # and none is refused
+    finds_limit: bool = False  # `max_concurrent` is only where the search for it starts
+    cache_tokens: int | None = None  # of the prefix cache that is mirrored
+    why_cache_holds_nothing: str | None = None
 
     def of_class(self, name: str) -> ClassRules:
         """With all that it omits filled in."""

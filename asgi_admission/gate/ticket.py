@@ -43,6 +43,7 @@ class Size(Struct, frozen=True):
     max_tokens: int | None = None  # for each choice
     runs_to_cap: bool = False
     generates: bool = True  # False for embeddings and scores, which count as one sequence
+    min_tokens: int = 0  # for each choice
 
 
 class Cost(Struct, frozen=True):

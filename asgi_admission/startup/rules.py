@@ -46,7 +46,7 @@ def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Ru
         from_engine=frozenset(from_engine),
         slack=capacity.slack if capacity and "max_concurrent" in from_engine else None,
         engine_reserve=max(2, math.ceil(queue.share / 16)) if queue else None,
-        cache_tokens=queue.cache_share if queue else None,
+        engine_tokens=queue.cache_share if queue else None,
         never_waits=engine.must_not_wait,
     )
 
