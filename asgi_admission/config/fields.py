@@ -72,6 +72,7 @@ class ClassSettings(BaseModel):
     max_concurrent: OptionalCount = None
     max_queue: OptionalCount = None
     queue_timeout: OptionalDuration = None
+    cache_wait: OptionalDuration = None
     policy: Annotated[PolicyName | None, choice, Field(description=POLICIES)] = None
     ttft_target: OptionalTimeout = None
     tpot_target: OptionalTimeout = None

@@ -17,6 +17,7 @@ LIVE = frozenset(
         *("tenant_header", "tenant_max_concurrent", "tenant_weights", "priority_header"),
         *("policy", "overload", "ttft_target", "tpot_target", "deadlines", "reject_status"),
         *("classes", "tenants", "run_timeout", "keepalive", "log_client"),
+        *("cache_tokens", "cache_wait", "cached_weight", "observe"),
     }
 )
 

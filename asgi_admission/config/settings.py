@@ -58,6 +58,7 @@ class Settings(BaseSettings):
     )
 
     config: Annotated[str | None, Field(description="the path of a TOML file")] = None
+    observe: Switch = False
     max_concurrent: Limit = None
     max_queue: Count = 16384
     queue_timeout: OptionalDuration = None
@@ -110,6 +111,15 @@ class Settings(BaseSettings):
         BeforeValidator(units.function_name),
         Field(description="module:function, such as my_app.hooks:classify"),
     ] = None
+    cache_tokens: Annotated[
+        int | Literal["off"] | None,
+        BeforeValidator(units.tokens_or_off),
+        Field(description="a number of tokens, such as 500000, 500k or 1.5M, or off"),
+    ] = None
+    cache_wait: OptionalDuration = None
+    cached_weight: Annotated[
+        float, BeforeValidator(units.number), Field(le=1, description="a number from 0 to 1")
+    ] = 0.1
     token_budget: Limit = None
     memory: Annotated[
         Literal["off", "nvml", "mlx"], choice, Field(description="off, nvml or mlx")

@@ -20,6 +20,8 @@ _BYTES = {"": 1, "b": 1, "bytes": 1} | {
     for power, letter in enumerate("kmgt")
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
+_TOKENS = {"": 1, "tokens": 1, "k": 1000, "m": 1000_000}
+_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _QUANTITY = re.compile(r"\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
 _END_OF_A_WEIGHT = re.compile(r"""(=\s*["']?[\d.]+["']*)[;|&\s]+""")
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
@@ -69,6 +71,15 @@ def duration(value: object) -> float:
 
 def size(value: object) -> int:
     return round(_quantity(value, _BYTES))
+
+
+def tokens_or_off(value: object) -> int | str:
+    if _means_off(value) and str(value) != "0":
+        return "off"
+    tokens = round(_quantity(_THOUSANDS_COMMA.sub("", str(value)), _TOKENS), 3)
+    if tokens < 1:
+        raise ValueError(value)
+    return whole_number(tokens)
 
 
 def routes(value: object) -> tuple[str, ...]:
@@ -145,7 +156,7 @@ def store_url(value: object) -> str:
 
 
 def path_prefix(value: object) -> str:
-    if value is False or choice(value) in ("off", "false", "no", "none", "0"):
+    if _means_off(value):
         return "off"
     if not isinstance(value, str) or not re.fullmatch(r"/?([\w.~-]+/)*[\w.~-]*", value, re.ASCII):
         raise ValueError(value)
@@ -156,6 +167,10 @@ def bearer_token(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
         raise ValueError
     return value
+
+
+def _means_off(value: object) -> bool:
+    return value is False or choice(value) in ("off", "false", "no", "none", "0")
 
 
 def _quantity(value: object, units: Mapping[str, float]) -> float:

@@ -28,7 +28,7 @@ def test_it_shows_values_sources_and_warnings(file, monkeypatch, capsys):
     monkeypatch.setenv("ADMISSION_MAX_QUEU", "1")
     assert main(["check", str(file)]) == 0
     text = " ".join(capsys.readouterr().out.split())
-    assert "max_queue = 1024 # default" in text
+    assert "max_queue = 16384 # default" in text
     assert 'shared = "redis://:***@localhost/0" # file' in text
     assert "[classes.batch] priority = 10 # environment queue_timeout = 3600s # file" in text
     for subject in ("ADMISSION_MAX_QUEU is", "[tenants.search] weight", "ADMISSION_CLASSIFY"):
