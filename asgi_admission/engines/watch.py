@@ -5,8 +5,9 @@ from contextvars import Context
 from typing import TYPE_CHECKING
 
 from ..controller import Controller
-from ..gate.limits import EngineQueue, Limit
-from ..gate.ticket import GateRefusal, Served, Ticket
+from ..gate.limits import EngineQueue
+from ..gate.ticket import Ticket
+from .availability import Availability
 from .load import waiting_of
 from .server_state import Waiting
 
@@ -16,30 +17,6 @@ if TYPE_CHECKING:
 
 LOOK_EVERY = 0.1
 LONGEST_READING = 1.0
-
-
-class Availability(Limit):
-    """Keeps requests out of an engine that is asleep or dead. A lease needs no engine."""
-
-    name = "engine"
-
-    def __init__(self, link: "EngineLink") -> None:
-        self._link = link
-
-    def fits(self, ticket: Ticket, now: float) -> bool:
-        return not (ticket.claim.permits and (self._link.is_asleep or self._link.is_dead))
-
-    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
-        return False
-
-    def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
-        return "engine_unavailable" if ticket.claim.permits and self._link.is_dead else None
-
-    def take(self, ticket: Ticket, now: float) -> None:
-        pass
-
-    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
-        pass
 
 
 class EngineWatch:
