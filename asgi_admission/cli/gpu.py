@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..config import units
 from ..config.settings import Settings
-from ..gpu.device import DeviceError, Sample, format_size, open_device
+from ..gpu.device import open_device
 from ..gpu.model_config import ModelError
 from ..gpu.need import KvCache, Need
+from ..gpu.sample import DeviceError, Sample, format_size
 from ..host.concurrency import in_background
 from .errors import CommandError
 from .wording import UNKNOWN, number, printable

@@ -1,8 +1,8 @@
-"""What a source of memory readings gives, how one is opened, and the one that a user writes."""
+"""The sources of memory readings: how one is opened, and the one that a user writes."""
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -11,29 +11,7 @@ import anyio
 
 from ..gate.memory import Reading
 from ..host.concurrency import in_background
-
-IMPOSSIBLE_SIZE = 1 << 60  # and above: a driver says "not available" with all bits set
-
-
-class DeviceError(Exception):
-    """Its message names the cause, and is fit for a log."""
-
-
-@dataclass(frozen=True, slots=True)
-class Card:
-    id: str
-    name: str
-    total: int
-    free: int
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    reading: Reading
-    cards: tuple[Card, ...]  # those that the reading stands for, the tightest first
-    # Bytes on the tightest card by PID, as the driver names them. None is unknown.
-    processes: Mapping[int, int | None] | None = None
-    why_no_processes: str | None = None
+from .sample import IMPOSSIBLE_SIZE, Card, DeviceError, Sample
 
 
 class Device(Protocol):
@@ -105,11 +83,3 @@ class NvmlInBackground:
         with self._lock:
             self._opening = self._opening or in_background("driver", lambda: open_device("nvml"))
             return self._opening
-
-
-def format_size(size: int) -> str:
-    """In MiB, as `nvidia-smi` shows it."""
-    if 0 < size < 2**20:
-        return f"{size:,} bytes"
-    decimals = 1 if size % 2**20 and size < 100 * 2**20 else 0
-    return f"{size / 2**20:,.{decimals}f} MiB"

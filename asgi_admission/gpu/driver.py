@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 import pynvml
 
-from .device import IMPOSSIBLE_SIZE, DeviceError
+from .sample import IMPOSSIBLE_SIZE, DeviceError
 
 # The second is no NVMLError.
 DRIVER_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)

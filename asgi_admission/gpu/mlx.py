@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 
 from ..gate.memory import Reading
-from .device import Card, DeviceError, Sample
+from .sample import Card, DeviceError, Sample
 
 # Metal's default limit is above the working set that it can keep resident.
 _CEILINGS = ("max_recommended_working_set_size", "memory_size", "total_memory")

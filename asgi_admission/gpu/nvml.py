@@ -11,7 +11,6 @@ import psutil
 import pynvml
 
 from ..gate.memory import Reading
-from .device import IMPOSSIBLE_SIZE, Card, DeviceError, Sample
 from .driver import (
     DRIVER_ERRORS,
     CardMemory,
@@ -22,6 +21,7 @@ from .driver import (
     system_memory,
     visible_gpus,
 )
+from .sample import IMPOSSIBLE_SIZE, Card, DeviceError, Sample
 
 _DEEPEST_FAMILY = 64  # a PID that is reused during the walk could make it a circle
 

@@ -16,7 +16,7 @@ from ..gate.memory import Memory
 from ..gate.ticket import State, Ticket
 from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
-from .device import format_size
+from .sample import format_size
 from .watch import Threads, Watch
 
 OnPressure = Callable[[int], Awaitable[None] | None]
@@ -109,6 +109,7 @@ class Evictor:
         log: Log,
     ) -> None:
         self.neighbours = neighbours
+        neighbours.is_observing = lambda: controller.gate.rules.observes
         self.turn: Callable[[], AbstractContextManager[bool]] = lambda: contextlib.nullcontext(True)
         self._measure, self._controller, self._log = measure, controller, log
         self._wake = threading.Event()
@@ -129,8 +130,8 @@ class Evictor:
         self._wake.set()
 
     def _gate_changed(self) -> None:
-        gate = self._controller.gate
-        if gate.memory is not None and (gate.memory.promised or gate.has_waiters):
+        memory = self._controller.limits.memory
+        if memory is not None and (memory.promised or self._controller.gate.has_waiters):
             self.neighbours.memory_was_needed()
 
     def _step(self) -> float:
@@ -169,11 +170,11 @@ class Evictor:
         return still_missing
 
     def _missing(self, ticket: Ticket, alone: bool) -> int:
-        gate = self._controller.gate
+        memory = self._controller.limits.memory
         with self._controller.lock:
-            if gate.memory is None or not (ticket.state is State.WAITING or ticket.could_not_wait):
+            if memory is None or not (ticket.state is State.WAITING or ticket.could_not_wait):
                 return 0
-            return gate.memory.missing_alone(ticket) if alone else gate.memory.missing(ticket)
+            return memory.missing_alone(ticket) if alone else memory.missing(ticket)
 
 
 _SHORTEST_PAUSE = 0.02
@@ -270,6 +271,8 @@ class Reclaimer:
             self._is_busy = bool(short)
         turned_away, self._turned_away = self._turned_away, None
         short += [turned_away] if turned_away else []
+        if self._controller.gate.rules.observes:
+            return
         if self._pressure is not None and short:
             ticket, loop = short[0]
             if not self._pressure.is_due(short[-1][0]):

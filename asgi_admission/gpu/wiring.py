@@ -22,7 +22,7 @@ class Gpu:
         controller: Controller,
         log: Log,
     ) -> None:
-        memory, self.threads = controller.gate.memory, Threads()
+        memory, self.threads = controller.limits.memory, Threads()
         if device is None and consumers is not None:
             device = NvmlInBackground()  # only to show what the neighbours hold
         watch = self.watch = (

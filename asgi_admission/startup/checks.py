@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ..config.settings import PREFIX, Settings, SettingsError, load_classify, origins
-from ..gpu.device import Device, DeviceError, MemoryReading, Monitor, NvmlInBackground, open_device
+from ..gpu.device import Device, MemoryReading, Monitor, NvmlInBackground, open_device
 from ..gpu.reclaim import OnPressure
+from ..gpu.sample import DeviceError
 from ..host.concurrency import running_loop
 from ..request.classify import Classify
 from ..stores.base import Membership, Store

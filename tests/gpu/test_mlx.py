@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from asgi_admission.gpu.device import DeviceError, open_device
+from asgi_admission.gpu.device import open_device
+from asgi_admission.gpu.sample import DeviceError
 
 from .fake_card import GIB, MIB
 

@@ -12,8 +12,9 @@ import pytest
 
 from asgi_admission.gate.memory import Reading
 from asgi_admission.gpu import nvml
-from asgi_admission.gpu.device import Card, DeviceError, open_device
+from asgi_admission.gpu.device import open_device
 from asgi_admission.gpu.nvml import Nvml
+from asgi_admission.gpu.sample import Card, DeviceError
 from tests.processes import ROOT, eventually
 
 from .fake_card import GIB, NO_SUCH_PID, FakeGpu, gpu_id, mig_id

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...config.units import folded
 from ...telemetry.log import Log
-from ..device import Sample, format_size
+from ..sample import Sample, format_size
 from .calls import CallFailed, Deadline, TimedOut, ask_in_background
 from .consumers import Consumer
 from .kinds import Kind, Systemd, kind_of
@@ -153,39 +153,6 @@ class _Stopped:
     not_before: float = 0
 
 
-class Restorer:
-    def __init__(self, bound: float, retry_after: float, log: Log | None) -> None:
-        self._bound = bound
-        self._retry_after = retry_after
-        self._log = log
-        self._stopped: dict[str, _Stopped] = {}
-        self.last_need = time.monotonic()
-
-    def note_eviction(self, kind: Kind, pids: frozenset[int]) -> None:
-        if isinstance(kind, Systemd) and kind.consumer.restore_after is not None:
-            stopped = _Stopped(kind.unit, kind.consumer.restore_after, pids)
-            self._stopped[kind.consumer.name] = stopped
-
-    def restore_due(self, snapshot: Snapshot) -> None:
-        for name, stopped in list(self._stopped.items()):
-            running = snapshot.consumers[name].look.processes.pids
-            due = max(self.last_need + stopped.restore_after, stopped.not_before)
-            if running and running.isdisjoint(stopped.pids):
-                del self._stopped[name]  # someone else started it, so its next stop is not ours
-            elif time.monotonic() >= due:
-                self._start(name, stopped)
-
-    def _start(self, name: str, stopped: _Stopped) -> None:
-        try:
-            stopped.unit.start(Deadline(self._bound))
-        except CallFailed as error:
-            stopped.not_before = time.monotonic() + self._retry_after
-            if self._log:
-                self._log.warn("restore_failed", f"{name} was not started again: {error}.", error)
-        else:
-            del self._stopped[name]
-
-
 PROBE_SECONDS = 1.0
 EVICTION_SECONDS = 10.0
 COOL_DOWN_SECONDS = 60.0
@@ -203,10 +170,12 @@ class Neighbours:
     ) -> None:
         """`closed` ends the wait for an eviction. Nothing is evicted or started after it."""
         self.protected: Callable[[], Collection[str]] = tuple  # the names of live leases
+        self.is_observing: Callable[[], bool] = lambda: False
         self._kinds = {consumer.name: kind_of(consumer) for consumer in consumers}
         self._log = log
         self._survey = Survey(self._kinds, sample, PROBE_SECONDS)
-        self._restorer = Restorer(EVICTION_SECONDS, COOL_DOWN_SECONDS, log)
+        self._stopped: dict[str, _Stopped] = {}
+        self._last_need = time.monotonic()
         self._cool_at = dict.fromkeys(self._kinds, 0.0)
         self._closed = closed or threading.Event()
 
@@ -226,34 +195,49 @@ class Neighbours:
         seen = self._survey.snapshot.consumers.get(name)
         return seen.look.processes.pids if seen else ()
 
-    def plan(self, missing: int, holder: str = "self") -> Plan:
-        return self._plan(missing, holder, tried=())
+    def plan(self, missing: int, holder: str = "self", tried: Collection[str] = ()) -> Plan:
+        now = time.monotonic()
+        cooling = {name for name, at in self._cool_at.items() if now < at or name in tried}
+        return choose(self._survey.snapshot, missing, holder, self.protected(), cooling)
 
     def evict_for(self, missing: Callable[[], int], holder: str = "self") -> None:
         """Blocks. It plans anew before each eviction, since any consumer may have become busy."""
         tried: list[str] = []
-        while not self._closed.is_set() and missing() > 0:
+        while self._may_act() and missing() > 0:
             self.memory_was_needed()
             self.refresh()
             lacking = missing()
-            chosen = self._plan(lacking, holder, tried).evict
-            if not chosen or self._closed.is_set():
+            chosen = self.plan(lacking, holder, tried).evict
+            if not chosen or not self._may_act():
                 return
             tried.append(chosen[0])
             self._evict(chosen[0], missing, lacking, holder)
 
     def memory_was_needed(self) -> None:
-        self._restorer.last_need = time.monotonic()
+        self._last_need = time.monotonic()
 
     def restore_due(self) -> None:
         """Blocks."""
-        if not self._closed.is_set():
-            self._restorer.restore_due(self._survey.snapshot)
+        for name, stopped in list(self._stopped.items()):
+            running = self.processes_of(name)
+            due = max(self._last_need + stopped.restore_after, stopped.not_before)
+            if running and stopped.pids.isdisjoint(running):
+                del self._stopped[name]  # someone else started it, so its next stop is not ours
+            elif time.monotonic() >= due and self._may_act():
+                self._restore(name, stopped)
 
-    def _plan(self, missing: int, holder: str, tried: Collection[str]) -> Plan:
-        now = time.monotonic()
-        cooling = {name for name, at in self._cool_at.items() if now < at or name in tried}
-        return choose(self._survey.snapshot, missing, holder, self.protected(), cooling)
+    def _may_act(self) -> bool:
+        return not (self._closed.is_set() or self.is_observing())
+
+    def _restore(self, name: str, stopped: _Stopped) -> None:
+        try:
+            stopped.unit.start(Deadline(EVICTION_SECONDS))
+        except CallFailed as error:
+            stopped.not_before = time.monotonic() + COOL_DOWN_SECONDS
+            if self._log:
+                self._log.warn("restore_failed", f"{name} was not started again: {error}.", error)
+        else:
+            del self._stopped[name]
 
     def _evict(self, name: str, missing: Callable[[], int], lacking: int, holder: str) -> None:
         kind, before, started = self._kinds[name], self._survey.snapshot, time.monotonic()
@@ -261,8 +245,10 @@ class Neighbours:
         # After a success too: one that loads again at once would be evicted in a loop.
         self._cool_at[name] = time.monotonic() + COOL_DOWN_SECONDS
         self.memory_was_needed()
-        if outcome.result != "failed":  # systemd goes on stopping a unit after our wait has ended
-            self._restorer.note_eviction(kind, before.consumers[name].look.processes.pids)
+        pids, delay = before.consumers[name].look.processes.pids, kind.consumer.restore_after
+        # After a timeout too: systemd goes on stopping a unit when our wait has ended.
+        if isinstance(kind, Systemd) and delay is not None and outcome.result != "failed":
+            self._stopped[name] = _Stopped(kind.unit, delay, pids)
         if self._log:
             fields = {
                 "consumer": name,

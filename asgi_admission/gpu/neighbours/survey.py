@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 
-from ..device import Sample
+from ..sample import Sample
 from .calls import Deadline, TimedOut, ask_in_background
 from .consumers import Consumer
 from .kinds import Kind, Look

@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 from asgi_admission.gate.memory import Reading
-from asgi_admission.gpu.device import Card, Sample
+from asgi_admission.gpu.sample import Card, Sample
 
 MIB = 2**20
 

@@ -194,6 +194,15 @@ def test_nobody_more_is_evicted_once_the_waiter_has_left(street, watch, events):
     assert events.results() == [("first", "freed")]
 
 
+def test_nobody_more_is_evicted_once_the_server_only_observes(street, watch, events):
+    street.add("first", holds=MIB)
+    second = street.add("second", holds=MIB)
+    neighbours = watch()
+    neighbours.is_observing = lambda: bool(events.all())
+    neighbours.evict_for(lambda: MIB if events.all() else 2 * MIB)
+    assert (events.results(), second.requests()) == ([("first", "freed")], [])
+
+
 def test_a_lease_spares_its_consumer(street, watch, events):
     for name in ("asking", "leased", "other"):
         street.add(name, holds=MIB)

@@ -67,3 +67,11 @@ def test_a_start_that_fails_warns_and_is_tried_again_later(street, stopped, even
     (warning,) = events.all("warning")
     assert warning["code"] == "restore_failed"
     assert "whisper was not started again" in warning["message"]
+
+
+def test_nothing_is_started_while_the_server_only_observes(stopped):
+    neighbours, starts_after = stopped()
+    neighbours.is_observing = lambda: True
+    assert starts_after(10_000) == []
+    neighbours.is_observing = lambda: False
+    assert starts_after(1) == [START]
