@@ -28,9 +28,6 @@ and the verdicts below it, a class's place moves and keeps its age. A grant give
 and its class's place, and the pool's unless it came from a reservation and that place is another
 class's. `tenant` gives up a class's place that this tenant took, or two processes could each hold
 the place that the other needs.
-
-Workers of the first release share this format. They count every permit of an entry, but their own
-are of no class, and they do not see the places of classes.
 """
 
 import hashlib
@@ -53,7 +50,7 @@ class Forgotten(Exception):
 class Membership:
     process: str  # unique, and safe as a file's name
     pool: str
-    ttl: float  # how long its entries outlive it
+    ttl: float  # how long its claims outlive it
     timeout: float
 
 
@@ -73,7 +70,7 @@ class PoolLimits:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class SharedClaim:
     """What one request or lease takes of the shared limits."""
 
     id: str  # unique in the store, and without a "+"
@@ -83,6 +80,9 @@ class Entry:
     permits: int = 1  # with 0, only memory is checked, and it takes no place
     request_class: str = "default"
     tenant_cap: int | None = None
+
+
+Entry = SharedClaim
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,15 +104,15 @@ class Change:
 
     # (tenant, tokens, per_minute): given back to a quota, or taken from it if negative.
     refunds: Sequence[tuple[str, int, int]] = ()
-    release: Sequence[Entry] = ()  # harmless for one that is not held
-    register: Sequence[Entry] = ()  # already running: held whatever the limits say
+    release: Sequence[SharedClaim] = ()  # harmless for one that is not held
+    register: Sequence[SharedClaim] = ()  # already running: held whatever the limits say
     keep_pool_place: bool = False
     keep_tenant_places: frozenset[str] = frozenset()
     keep_class_places: frozenset[str] = frozenset()
     # It replaces the last one. A grant adds its memory to `promised` and `untaken`, and takes it
     # from `available`.
     memory: MemoryShare | None = None
-    ask: Sequence[Entry] = ()
+    ask: Sequence[SharedClaim] = ()
     limits: PoolLimits = PoolLimits()  # for these asks
 
 
@@ -138,13 +138,15 @@ class Store(Protocol):
     name: str
     shares_memory: bool
 
-    def join(self, held: Sequence[Entry]) -> None:
+    def join(self, held: Sequence[SharedClaim]) -> None:
         """Makes this process known, with exactly these permits and no places."""
 
     def settle(self, change: Change) -> Answer:
         """One round trip. If it frees a permit, memory or a place, waiting processes are woken."""
 
-    def beat(self, held: Sequence[Entry], note: bytes, report: bytes | None) -> Sequence[bytes]:
+    def beat(
+        self, held: Sequence[SharedClaim], note: bytes, report: bytes | None
+    ) -> Sequence[bytes]:
         """Renews this process and those of `held` that the store still has; it never brings back
         a released one. Returns the notes of the pool's other live processes, one for each
         (empty if it has left none). With no `report`, the last one stands."""

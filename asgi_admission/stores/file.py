@@ -16,8 +16,8 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from .base import FORMAT, Answer, Census, Change, Entry, Forgotten, Membership, digest
-from .records import Record, Settlement, decode, encode
+from .base import FORMAT, Answer, Census, Change, Forgotten, Membership, SharedClaim, digest
+from .records import ProcessRecord, Settlement, decode, encode
 
 MUTEX = "admission.mutex"
 EVICTION_TURN = "admission.eviction"
@@ -66,10 +66,7 @@ class Descriptor:
             return False
 
     def read_all(self) -> bytes:
-        size = 1 << 14
-        while len(content := os.pread(self.number, size, 0)) == size:
-            size *= 4
-        return content
+        return os.pread(self.number, os.fstat(self.number).st_size, 0)
 
     def overwrite(self, content: bytes) -> None:
         written = 0
@@ -212,9 +209,9 @@ class FileStore:
         self._directory = directory
         self._membership = membership
         self._process = membership.process
-        self._record = Record(FORMAT, digest(membership.pool))
+        self._record = ProcessRecord(FORMAT, digest(membership.pool))
         self._quotas = Quotas(directory / QUOTAS)
-        self._held: dict[str, Entry] = {}
+        self._held: dict[str, SharedClaim] = {}
         self._file: Descriptor | None = None
         self._wakeup: Wakeup | None = None
         self._wake: Callable[[], None] | None = None
@@ -222,12 +219,12 @@ class FileStore:
         self._wakeup_lock = threading.Lock()
         self._draft_lock = threading.Lock()
 
-    def join(self, held: Sequence[Entry]) -> None:
+    def join(self, held: Sequence[SharedClaim]) -> None:
         self._directory.mkdir(0o700, parents=True, exist_ok=True)
         with self._mutex():
             others = self._sweep_and_read()
             # What is promised stays promised, until the next change says otherwise.
-            blank = Record(FORMAT, self._record.pool, memory=self._record.memory)
+            blank = ProcessRecord(FORMAT, self._record.pool, memory=self._record.memory)
             fresh = Settlement(blank, {}, [*others.values()], time.monotonic())
             fresh.apply(Change(register=held))
             try:
@@ -253,7 +250,9 @@ class FileStore:
             self._wake_waiting(others)
         return answer
 
-    def beat(self, held: Sequence[Entry], note: bytes, report: bytes | None) -> Sequence[bytes]:
+    def beat(
+        self, held: Sequence[SharedClaim], note: bytes, report: bytes | None
+    ) -> Sequence[bytes]:
         # The lock on the record keeps all its permits: there is nothing to renew.
         with self._mutex():
             self._own_record()
@@ -375,7 +374,7 @@ class FileStore:
         file.overwrite(encode(settlement.record))
         self._record, self._held = settlement.record, settlement.held
 
-    def _sweep_and_read(self) -> dict[str, Record]:
+    def _sweep_and_read(self) -> dict[str, ProcessRecord]:
         """The records of the other live processes. The files of dead ones are removed."""
         matches = filter(None, map(_FILE_OF_PROCESS.fullmatch, os.listdir(self._directory)))
         owners = {match[0]: match[1] for match in matches if match[1] != self._process}
@@ -390,18 +389,18 @@ class FileStore:
                     (self._directory / name).unlink()
         return live
 
-    def _read_if_alive(self, process: str) -> Record | None:
+    def _read_if_alive(self, process: str) -> ProcessRecord | None:
         try:
             with Descriptor(self._path(process, "record"), os.O_RDONLY) as file:
                 return None if file.try_lock(fcntl.LOCK_SH) else decode(file.read_all())
         except FileNotFoundError:
             return None
 
-    def _rest_of_pool(self) -> dict[str, Record]:
+    def _rest_of_pool(self) -> dict[str, ProcessRecord]:
         others = self._sweep_and_read().items()
         return {process: record for process, record in others if record.pool == self._record.pool}
 
-    def _wake_waiting(self, others: dict[str, Record]) -> None:
+    def _wake_waiting(self, others: dict[str, ProcessRecord]) -> None:
         for process, record in others.items():
             if record.has_places:
                 _send_wakeup(self._path(process, _WAKEUP))

@@ -13,9 +13,9 @@ from .base import (
     Answer,
     Change,
     ClassLimits,
-    Entry,
     MemoryShare,
     PoolLimits,
+    SharedClaim,
     Verdict,
     digest,
 )
@@ -33,8 +33,8 @@ class Place(msgspec.Struct, frozen=True):
     turn: int  # lower is older, across all lines
     tokens: int
     memory: int
-    permits: int = 1
-    request_class: str | None = None
+    permits: int
+    request_class: str
     # Only of a class's place:
     tenant: str | None = None
     at_cap: bool = False
@@ -46,8 +46,8 @@ class Place(msgspec.Struct, frozen=True):
         return is_smaller or (self.request_class, self.at_cap) != (old.request_class, old.at_cap)
 
 
-class Record(msgspec.Struct):
-    """Tenants and classes are digests. A new field needs a default: older workers omit it."""
+class ProcessRecord(msgspec.Struct):
+    """Tenants and classes are digests."""
 
     format: int
     pool: str
@@ -79,10 +79,10 @@ class _Header(msgspec.Struct):
 # Not JSON, which cannot say that a time is infinitely long ago.
 encode = msgspec.msgpack.encode
 _header_decoder = msgspec.msgpack.Decoder(_Header)
-_record_decoder = msgspec.msgpack.Decoder(Record)
+_record_decoder = msgspec.msgpack.Decoder(ProcessRecord)
 
 
-def decode(content: bytes) -> Record:
+def decode(content: bytes) -> ProcessRecord:
     if (found := _header_decoder.decode(content).format) != FORMAT:
         raise UnknownFormat(
             f"another process keeps its record in format {found}, and this version of "
@@ -95,7 +95,11 @@ class Settlement:
     """One change to a process's record. What it is given stays as it was."""
 
     def __init__(
-        self, record: Record, held: Mapping[str, Entry], others: Sequence[Record], now: float
+        self,
+        record: ProcessRecord,
+        held: Mapping[str, SharedClaim],
+        others: Sequence[ProcessRecord],
+        now: float,
     ) -> None:
         self.record = copy.copy(record)
         self.record.tenants, self.record.classes = Counter(record.tenants), Counter(record.classes)
@@ -108,14 +112,14 @@ class Settlement:
         self.record.settled_at = now
 
     def apply(self, change: Change) -> Answer:
-        for entry in change.release:
-            self.freed |= self._release(entry) or not entry.permits
-        for entry in change.register:
-            self._hold(entry)
+        for claim in change.release:
+            self.freed |= self._release(claim) or not claim.permits
+        for claim in change.register:
+            self._hold(claim)
         self._keep_places(change)
         if change.memory is not None:
             self._share_memory(change.memory)
-        verdicts = [self._ask(entry, change.limits) for entry in change.ask]
+        verdicts = [self._ask(claim, change.limits) for claim in change.ask]
         must_wait = any(verdict != "granted" for verdict in verdicts)
         return Answer(
             verdicts,
@@ -126,23 +130,23 @@ class Settlement:
 
     # What is held
 
-    def _hold(self, entry: Entry) -> None:
-        if entry.permits:
-            self._release(entry)
-            self.held[entry.id] = entry
-            self._count(entry, 1)
+    def _hold(self, claim: SharedClaim) -> None:
+        if claim.permits:
+            self._release(claim)
+            self.held[claim.id] = claim
+            self._count(claim, 1)
 
-    def _release(self, entry: Entry) -> bool:
-        if (held := self.held.pop(entry.id, None)) is not None:
+    def _release(self, claim: SharedClaim) -> bool:
+        if (held := self.held.pop(claim.id, None)) is not None:
             self._count(held, -1)
         return held is not None
 
-    def _count(self, entry: Entry, step: int) -> None:
+    def _count(self, claim: SharedClaim, step: int) -> None:
         record = self.record
-        record.permits += step * entry.permits
-        record.tokens += step * entry.tokens
-        for counts, name in ((record.tenants, entry.tenant), (record.classes, entry.request_class)):
-            counts[key := digest(name)] += step * entry.permits
+        record.permits += step * claim.permits
+        record.tokens += step * claim.tokens
+        for counts, name in ((record.tenants, claim.tenant), (record.classes, claim.request_class)):
+            counts[key := digest(name)] += step * claim.permits
             if not counts[key]:
                 del counts[key]
 
@@ -153,41 +157,45 @@ class Settlement:
 
     # Asks
 
-    def _ask(self, entry: Entry, limits: PoolLimits) -> Verdict:
-        if entry.id in self.held:
+    def _ask(self, claim: SharedClaim, limits: PoolLimits) -> Verdict:
+        if claim.id in self.held:
             return "granted"
-        if not entry.permits:
-            fits = self._memory_fits(entry, self._turn_in_pool(None))
-            return self._promise_memory(entry) if fits else "memory"
-        tenant, name = digest(entry.tenant), digest(entry.request_class)
-        own = limits.classes.get(entry.request_class, ClassLimits())
+        if not claim.permits:
+            fits = self._memory_fits(claim, self._turn_in_pool(None))
+            return self._promise_memory(claim) if fits else "memory"
+        tenant, name = digest(claim.tenant), digest(claim.request_class)
+        own = limits.classes.get(claim.request_class, ClassLimits())
         reserved = {digest(n): each.reserved for n, each in limits.classes.items() if each.reserved}
         reserved.pop(name, None)
         if limits.permits is not None:
             whole = limits.permits - sum(reserved.values())
-            entry = replace(entry, permits=_at_most(whole, entry.permits))
-        if _passes(entry.tenant_cap, self._taken_by_tenant(tenant), entry.permits):
-            return self._wait_for_tenant(entry)
+            claim = replace(claim, permits=_at_most(whole, claim.permits))
+        if _passes(claim.tenant_cap, self._taken_by_tenant(tenant), claim.permits):
+            return self._wait_for_tenant(claim)
 
         turn = self._turn_in_pool(name)
         ahead = self._places_ahead(turn)
         running = self._running_in_class(name)
-        if _passes(own.cap, running + _wanted(ahead, name), entry.permits):
-            return self._wait_for_class(entry, at_cap=True)
+        if _passes(own.cap, running + _wanted(ahead, name), claim.permits):
+            return self._wait_for_class(claim, at_cap=True)
         ahead = [place for place in ahead if not place.at_cap]
-        if is_covered := running + _wanted(ahead, name) + entry.permits <= own.reserved:
+        if is_covered := running + _wanted(ahead, name) + claim.permits <= own.reserved:
             turn, ahead, reserved = 0, [], {}
 
-        verdict = self._decide_in_pool(entry, limits, reserved, ahead)
+        verdict = self._decide_in_pool(claim, limits, reserved, ahead)
         if verdict == "class":
-            return self._wait_for_class(entry, at_cap=False)
-        if verdict == "granted" and self._memory_fits(entry, turn):
-            return self._grant(entry, is_covered)
-        self._wait_in_pool(entry)
+            return self._wait_for_class(claim, at_cap=False)
+        if verdict == "granted" and self._memory_fits(claim, turn):
+            return self._grant(claim, is_covered)
+        self._wait_in_pool(claim)
         return "memory" if verdict == "granted" else verdict
 
     def _decide_in_pool(
-        self, entry: Entry, limits: PoolLimits, reserved: Mapping[str, int], ahead: Sequence[Place]
+        self,
+        claim: SharedClaim,
+        limits: PoolLimits,
+        reserved: Mapping[str, int],
+        ahead: Sequence[Place],
     ) -> Verdict:
         """`reserved` is by other classes."""
         pool = (self.record, *self._pool)
@@ -196,37 +204,37 @@ class Settlement:
         if limits.permits is not None:
             unused = {name: n - self._running_in_class(name) for name, n in reserved.items()}
             set_aside = sum(max(0, n - _wanted(ahead, name)) for name, n in unused.items())
-            if taken + set_aside + entry.permits > limits.permits:
+            if taken + set_aside + claim.permits > limits.permits:
                 is_one_free = running < limits.permits and any(n > 0 for n in unused.values())
                 return "class" if is_one_free else "permit"
         tokens = sum(each.tokens for each in pool) + sum(place.tokens for place in ahead)
-        if limits.tokens is not None and taken and tokens + entry.tokens > limits.tokens:
+        if limits.tokens is not None and taken and tokens + claim.tokens > limits.tokens:
             return "tokens"
         return "granted"
 
-    def _memory_fits(self, entry: Entry, turn: float) -> bool:
-        if entry.memory is None or (share := self.record.memory) is None:
+    def _memory_fits(self, claim: SharedClaim, turn: float) -> bool:
+        if claim.memory is None or (share := self.record.memory) is None:
             return True
         places = (other.pool_place for other in self._on_our_cards())
         needed_ahead = sum(place.memory for place in places if place and place.turn < turn)
-        return entry.memory + needed_ahead + self._untaken_elsewhere() <= share.available
+        return claim.memory + needed_ahead + self._untaken_elsewhere() <= share.available
 
-    def _grant(self, entry: Entry, is_reserved: bool) -> Verdict:
-        self._hold(entry)
-        name, in_pool = digest(entry.request_class), self.record.pool_place
+    def _grant(self, claim: SharedClaim, is_reserved: bool) -> Verdict:
+        self._hold(claim)
+        name, in_pool = digest(claim.request_class), self.record.pool_place
         if in_pool and (not is_reserved or in_pool.request_class == name):
             self._set_pool_place(None)
         self._set_class_place(name, None)
-        self.freed |= self.record.tenant_turns.pop(digest(entry.tenant), None) is not None
-        return self._promise_memory(entry)
+        self.freed |= self.record.tenant_turns.pop(digest(claim.tenant), None) is not None
+        return self._promise_memory(claim)
 
-    def _promise_memory(self, entry: Entry) -> Verdict:
-        if entry.memory and (share := self.record.memory):
+    def _promise_memory(self, claim: SharedClaim) -> Verdict:
+        if claim.memory and (share := self.record.memory):
             self.record.memory = replace(
                 share,
-                available=share.available - entry.memory,
-                promised=share.promised + entry.memory,
-                untaken=share.untaken + entry.memory,
+                available=share.available - claim.memory,
+                promised=share.promised + claim.memory,
+                untaken=share.untaken + claim.memory,
             )
         return "granted"
 
@@ -244,32 +252,32 @@ class Settlement:
         record.class_places = {name: record.class_places[name] for name in classes}
         self.freed |= len(tenants) + len(classes) < before
 
-    def _wait_for_tenant(self, entry: Entry) -> Verdict:
-        record, tenant, name = self.record, digest(entry.tenant), digest(entry.request_class)
+    def _wait_for_tenant(self, claim: SharedClaim) -> Verdict:
+        record, tenant, name = self.record, digest(claim.tenant), digest(claim.request_class)
         record.tenant_turns[tenant] = record.tenant_turns.get(tenant) or self._next_turn()
-        self.freed |= entry.permits < record.tenant_wants.get(tenant, 0)
-        record.tenant_wants[tenant] = entry.permits
+        self.freed |= claim.permits < record.tenant_wants.get(tenant, 0)
+        record.tenant_wants[tenant] = claim.permits
         if (place := record.class_places.get(name)) and place.tenant == tenant:
             self._set_class_place(name, None)
         return "tenant"
 
-    def _wait_for_class(self, entry: Entry, at_cap: bool) -> Verdict:
-        name, in_pool = digest(entry.request_class), self.record.pool_place
+    def _wait_for_class(self, claim: SharedClaim, at_cap: bool) -> Verdict:
+        name, in_pool = digest(claim.request_class), self.record.pool_place
         old = self.record.class_places.get(name)
         if in_pool and in_pool.request_class == name:
             old = in_pool
             self._set_pool_place(None)
         turn = old.turn if old else self._next_turn()
-        new = Place(turn, 0, 0, entry.permits, name, digest(entry.tenant), at_cap)
+        new = Place(turn, 0, 0, claim.permits, name, digest(claim.tenant), at_cap)
         self._set_class_place(name, new)
         return "class"
 
-    def _wait_in_pool(self, entry: Entry) -> None:
-        name = digest(entry.request_class)
+    def _wait_in_pool(self, claim: SharedClaim) -> None:
+        name = digest(claim.request_class)
         turn = self._turn_in_pool(name)
         turn = self._next_turn() if turn == _LAST else int(turn)
         self._set_class_place(name, None)
-        self._set_pool_place(Place(turn, entry.tokens, entry.memory or 0, entry.permits, name))
+        self._set_pool_place(Place(turn, claim.tokens, claim.memory or 0, claim.permits, name))
 
     def _set_pool_place(self, new: Place | None) -> None:
         old, self.record.pool_place = self.record.pool_place, new
@@ -291,7 +299,7 @@ class Settlement:
         turn = self.record.tenant_turns.get(tenant, _LAST)
         ahead = (other for other in self._others if other.tenant_turns.get(tenant, _LAST) < turn)
         running = sum(each.tenants.get(tenant, 0) for each in (self.record, *self._others))
-        return running + sum(other.tenant_wants.get(tenant, 1) for other in ahead)
+        return running + sum(other.tenant_wants[tenant] for other in ahead)
 
     def _running_in_class(self, name: str) -> int:
         return sum(each.classes.get(name, 0) for each in (self.record, *self._pool))
@@ -306,7 +314,7 @@ class Settlement:
         self.record.last_turn = 1 + max(each.last_turn for each in (self.record, *self._others))
         return self.record.last_turn
 
-    def _on_our_cards(self) -> list[Record]:
+    def _on_our_cards(self) -> list[ProcessRecord]:
         ours = self.record.memory.cards if self.record.memory else frozenset()
         return [other for other in self._others if other.memory and other.memory.cards & ours]
 

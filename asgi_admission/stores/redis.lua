@@ -2,20 +2,20 @@
 -- KEYS[1] is the prefix of all keys. ARGV: the call as JSON, then a beat's note and report.
 --
 --   process:<process>    hash   epoch, note, report; while it exists, the process is known
---   held:<process>       hash   entry -> its tenant's line
---   entries:<process>    hash   entry -> its permits and its class's line, as JSON
+--   held:<process>       hash   claim -> its tenant's line
+--   entries:<process>    hash   claim -> its permits and its class's line, as JSON
 --   places:<process>     hash   <line> -> when the place was taken (the pool's or a tenant's);
 --                               tokens, wants:<line> -> what it waits for;
 --                               classes:<pool's line> -> the places of classes, as JSON
 --   waiting              zset   process -> when its places expire
 --   pool:<pool>:members  zset   process -> expiry
---   pool:<pool>:tokens   hash   entry -> tokens
+--   pool:<pool>:tokens   hash   claim -> tokens
 --   <line>:leases        zset   permit -> expiry
 --   <tenant's line>:quota hash  level, at
 --
--- A line is `pool:<pool>`, `pool:<pool>:class:<class>` or `tenant:<tenant>`. An entry's permits are
--- <entry>, <entry>+2 and so on, so that a worker of the first release counts them all. Expiries are
--- milliseconds of TIME. A turn is microseconds, kept as text because cjson would round it.
+-- A line is `pool:<pool>`, `pool:<pool>:class:<class>` or `tenant:<tenant>`. A claim's permits are
+-- <claim>, <claim>+2 and so on, so that a line's size is its count. Expiries are milliseconds of
+-- TIME. A turn is microseconds, kept as text because cjson would round it.
 
 local prefix, call = KEYS[1], cjson.decode(ARGV[1])
 local time = redis.call('TIME')
@@ -70,15 +70,15 @@ end
 
 local function permit_name(id, number) return number == 1 and id or id .. '+' .. number end
 
--- One of our entries: the lines that it counts in, and its permits.
-local function held_entry(id)
+-- One of our claims: the lines that it counts in, and its permits.
+local function held_claim(id)
   local tenant, rest = redis.call('HGET', held, id), redis.call('HGET', entries, id)
   if not (tenant and rest) then return nil end
   rest = cjson.decode(rest)
   return {pool, tenant, rest.class}, rest.permits
 end
 
-local function renew_entry(id, lines, permits)
+local function renew_claim(id, lines, permits)
   for _, line in ipairs(lines) do
     drop_expired(permits_of(line))
     for n = 1, permits do redis.call('ZADD', permits_of(line), expiry, permit_name(id, n)) end
@@ -88,7 +88,7 @@ local function renew_entry(id, lines, permits)
 end
 
 local function release(id)
-  local lines, permits = held_entry(id)
+  local lines, permits = held_claim(id)
   if not lines then return end
   for _, key in ipairs({pool_tokens, held, entries}) do redis.call('HDEL', key, id) end
   for _, line in ipairs(lines) do
@@ -97,12 +97,12 @@ local function release(id)
   end
 end
 
-local function hold(entry)
-  release(entry.id)
-  redis.call('HSET', held, entry.id, entry.tenant)
-  redis.call('HSET', entries, entry.id, cjson.encode({permits = entry.permits, class = entry.class}))
-  redis.call('HSET', pool_tokens, entry.id, entry.tokens)
-  renew_entry(entry.id, {pool, entry.tenant, entry.class}, entry.permits)
+local function hold(claim)
+  release(claim.id)
+  redis.call('HSET', held, claim.id, claim.tenant)
+  redis.call('HSET', entries, claim.id, cjson.encode({permits = claim.permits, class = claim.class}))
+  redis.call('HSET', pool_tokens, claim.id, claim.tokens)
+  renew_claim(claim.id, {pool, claim.tenant, claim.class}, claim.permits)
 end
 
 -- The permits that are out in a line, and when the first of them expires.
@@ -117,7 +117,7 @@ end
 local function place_in(line, process)
   local found = redis.call('HMGET', places_of(process), line, 'wants:' .. line, 'tokens')
   if not found[1] then return nil end
-  local place = found[2] and cjson.decode(found[2]) or {permits = 1}
+  local place = cjson.decode(found[2])
   place.turn, place.tokens = found[1], line == pool and found[3] or 0
   return place
 end
@@ -218,23 +218,23 @@ end
 local function at_most(limit, permits) return math.max(1, math.min(limit, permits)) end
 local function passes(cap, taken, permits) return cap and taken + at_most(cap, permits) > cap end
 
-local function wait_for_tenant(entry)
-  local old, of_class = place_in(entry.tenant, me), class_places_of(me)[entry.class]
+local function wait_for_tenant(claim)
+  local old, of_class = place_in(claim.tenant, me), class_places_of(me)[claim.class]
   local turn = old and old.turn or microseconds
-  set_place(entry.tenant, {turn = turn, permits = entry.permits, tokens = 0})
-  if of_class and of_class.tenant == entry.tenant then set_class_place(entry.class, nil) end
+  set_place(claim.tenant, {turn = turn, permits = claim.permits, tokens = 0})
+  if of_class and of_class.tenant == claim.tenant then set_class_place(claim.class, nil) end
   return 'tenant'
 end
 
-local function wait_for_class(entry, at_cap)
-  local old, in_pool = class_places_of(me)[entry.class], place_in(pool, me)
-  if in_pool and in_pool.class == entry.class then
+local function wait_for_class(claim, at_cap)
+  local old, in_pool = class_places_of(me)[claim.class], place_in(pool, me)
+  if in_pool and in_pool.class == claim.class then
     old = in_pool
     set_place(pool, nil)
   end
-  set_class_place(entry.class, {
-    turn = old and old.turn or microseconds, permits = entry.permits, class = entry.class,
-    tokens = 0, tenant = entry.tenant, at_cap = at_cap,
+  set_class_place(claim.class, {
+    turn = old and old.turn or microseconds, permits = claim.permits, class = claim.class,
+    tokens = 0, tenant = claim.tenant, at_cap = at_cap,
   })
   return 'class'
 end
@@ -244,26 +244,26 @@ local function oldest_place_in_pool(class)
   return turn_of(of_class) < turn_of(in_pool) and of_class or in_pool
 end
 
-local function wait_in_pool(entry)
-  local old = oldest_place_in_pool(entry.class)
-  set_class_place(entry.class, nil)
+local function wait_in_pool(claim)
+  local old = oldest_place_in_pool(claim.class)
+  set_class_place(claim.class, nil)
   set_place(pool, {
-    turn = old and old.turn or microseconds, permits = entry.permits, class = entry.class,
-    tokens = entry.tokens,
+    turn = old and old.turn or microseconds, permits = claim.permits, class = claim.class,
+    tokens = claim.tokens,
   })
 end
 
-local function grant(entry, is_reserved)
-  hold(entry)
+local function grant(claim, is_reserved)
+  hold(claim)
   local in_pool = place_in(pool, me)
-  if in_pool and (not is_reserved or in_pool.class == entry.class) then set_place(pool, nil) end
-  set_class_place(entry.class, nil)
-  set_place(entry.tenant, nil)
+  if in_pool and (not is_reserved or in_pool.class == claim.class) then set_place(pool, nil) end
+  set_class_place(claim.class, nil)
+  set_place(claim.tenant, nil)
   return 'granted'
 end
 
 -- `reserved` is by other classes.
-local function decide_in_pool(entry, running, reserved, ahead)
+local function decide_in_pool(claim, running, reserved, ahead)
   local taken = running + wanted(ahead)
   if call.permits then
     local set_aside, is_one_free = 0, false
@@ -272,12 +272,12 @@ local function decide_in_pool(entry, running, reserved, ahead)
       set_aside = set_aside + math.max(0, unused - wanted(ahead, class))
       is_one_free = is_one_free or (unused > 0 and running < call.permits)
     end
-    if taken + set_aside + entry.permits > call.permits then
+    if taken + set_aside + claim.permits > call.permits then
       return is_one_free and 'class' or 'permit'
     end
   end
   if call.tokens and taken > 0 then
-    local tokens = tonumber(entry.tokens)
+    local tokens = tonumber(claim.tokens)
     for _, place in ipairs(ahead) do tokens = tokens + tonumber(place.tokens) end
     for _, each in ipairs(redis.call('HVALS', pool_tokens)) do tokens = tokens + tonumber(each) end
     if tokens > call.tokens then return 'tokens' end
@@ -286,39 +286,39 @@ local function decide_in_pool(entry, running, reserved, ahead)
 end
 
 -- The verdict, and when the first thing in the way expires.
-local function ask(entry)
-  if redis.call('ZSCORE', permits_of(pool), entry.id) then return 'granted' end
+local function ask(claim)
+  if redis.call('ZSCORE', permits_of(pool), claim.id) then return 'granted' end
   local reserved, whole = {}, call.permits or math.huge
   for class, permits in pairs(call.reserved) do
-    if class ~= entry.class then reserved[class], whole = permits, whole - permits end
+    if class ~= claim.class then reserved[class], whole = permits, whole - permits end
   end
-  entry.permits = at_most(whole, entry.permits)
-  if entry.tenant_cap then
-    local running, permit_expires = running_in(entry.tenant)
-    local ahead, place_expires = places_ahead(entry.tenant, turn_of(place_in(entry.tenant, me)))
-    if passes(entry.tenant_cap, running + wanted(ahead), entry.permits) then
-      return wait_for_tenant(entry), math.min(permit_expires, place_expires)
+  claim.permits = at_most(whole, claim.permits)
+  if claim.tenant_cap then
+    local running, permit_expires = running_in(claim.tenant)
+    local ahead, place_expires = places_ahead(claim.tenant, turn_of(place_in(claim.tenant, me)))
+    if passes(claim.tenant_cap, running + wanted(ahead), claim.permits) then
+      return wait_for_tenant(claim), math.min(permit_expires, place_expires)
     end
   end
 
   local running, permit_expires = running_in(pool)
-  local all_ahead, place_expires = places_ahead(pool, turn_of(oldest_place_in_pool(entry.class)))
-  local in_class, expires = running_in(entry.class), math.min(permit_expires, place_expires)
-  if passes(entry.class_cap, in_class + wanted(all_ahead, entry.class), entry.permits) then
-    return wait_for_class(entry, true), expires
+  local all_ahead, place_expires = places_ahead(pool, turn_of(oldest_place_in_pool(claim.class)))
+  local in_class, expires = running_in(claim.class), math.min(permit_expires, place_expires)
+  if passes(claim.class_cap, in_class + wanted(all_ahead, claim.class), claim.permits) then
+    return wait_for_class(claim, true), expires
   end
   local ahead = {}
   for _, place in ipairs(all_ahead) do
     if not place.at_cap then ahead[#ahead + 1] = place end
   end
   local is_covered =
-    in_class + wanted(ahead, entry.class) + entry.permits <= (call.reserved[entry.class] or 0)
+    in_class + wanted(ahead, claim.class) + claim.permits <= (call.reserved[claim.class] or 0)
   if is_covered then ahead, reserved = {}, {} end
 
-  local verdict = decide_in_pool(entry, running, reserved, ahead)
-  if verdict == 'granted' then return grant(entry, is_covered) end
-  if verdict == 'class' then return wait_for_class(entry, false), expires end
-  wait_in_pool(entry)
+  local verdict = decide_in_pool(claim, running, reserved, ahead)
+  if verdict == 'granted' then return grant(claim, is_covered) end
+  if verdict == 'class' then return wait_for_class(claim, false), expires end
+  wait_in_pool(claim)
   return verdict, expires
 end
 
@@ -374,7 +374,7 @@ function calls.join()
   free_everything()
   redis.call('HSET', profile_of(me), 'epoch', call.epoch)
   renew_process()
-  for _, entry in ipairs(call.register) do hold(entry) end
+  for _, claim in ipairs(call.register) do hold(claim) end
   return {}
 end
 
@@ -383,11 +383,11 @@ function calls.settle()
   drop_expired_places()
   for _, quota in ipairs(call.refunds) do set_level(quota, level_of(quota) + quota.tokens) end
   for _, id in ipairs(call.release) do release(id) end
-  for _, entry in ipairs(call.register) do hold(entry) end
+  for _, claim in ipairs(call.register) do hold(claim) end
   keep_only_places(call.keep)
   local verdicts, retry_at = {}, math.huge
-  for i, entry in ipairs(call.ask) do
-    local verdict, expires = ask(entry)
+  for i, claim in ipairs(call.ask) do
+    local verdict, expires = ask(claim)
     verdicts[i], retry_at = verdict, math.min(retry_at, expires or math.huge)
   end
   renew_places()
@@ -401,9 +401,9 @@ function calls.beat()
   renew_process()
   local missing, notes = {}, {}
   for _, id in ipairs(call.renew) do
-    local lines, permits = held_entry(id)
+    local lines, permits = held_claim(id)
     if lines and redis.call('ZSCORE', permits_of(pool), id) then
-      renew_entry(id, lines, permits)
+      renew_claim(id, lines, permits)
     else
       missing[#missing + 1] = id
     end

@@ -1,7 +1,6 @@
 """Limits shared through Redis or Valkey. Each call is one run of `redis.lua`."""
 
 import contextlib
-import hashlib
 import json
 import math
 import threading
@@ -13,7 +12,6 @@ from typing import Any
 from redis import ConnectionPool, Redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
-from redis.exceptions import NoScriptError
 from redis.retry import Retry
 from redis.sentinel import Sentinel, SentinelConnectionPool
 
@@ -24,17 +22,16 @@ from .base import (
     Census,
     Change,
     ClassLimits,
-    Entry,
     Forgotten,
     Membership,
     PoolLimits,
+    SharedClaim,
     Verdict,
     digest,
 )
 
 PREFIX = f"{{asgi-admission}}:{FORMAT}:"
 _SCRIPT = resources.files(__package__).joinpath("redis.lua").read_bytes()
-_SCRIPT_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _RECONNECT_SECONDS = 0.25
 _PING_SECONDS = 2.0
 
@@ -51,14 +48,14 @@ class RedisStore:
         self._connections, self._to_sentinels = _connections(url, membership.timeout, group)
         # Made now, though not connected, because that is what checks the URL's options.
         self._listening_connection = self._new_connection()
-        self._client: Any = Redis(connection_pool=self._connections)
+        self._script: Any = Redis(connection_pool=self._connections).register_script(_SCRIPT)
         self._membership = membership
         self._pool_line = f"pool:{digest(membership.pool)}"
         self._subscription: Subscription | None = None
         self._epoch = 0
         self._held: set[str] = set()
 
-    def join(self, held: Sequence[Entry]) -> None:
+    def join(self, held: Sequence[SharedClaim]) -> None:
         self._epoch += 1
         self._held = set()
         self._run("join", register=self._encoded(held))
@@ -90,21 +87,23 @@ class RedisStore:
         )
         replies = iter(decided)
         verdicts: list[Verdict] = [
-            next(replies).decode() if entry.permits else "granted" for entry in change.ask
+            next(replies).decode() if claim.permits else "granted" for claim in change.ask
         ]
         outcomes = list(zip(change.ask, verdicts, strict=True))
         self._held.update(_ids(change.register))
-        self._held.update(_ids(entry for entry, verdict in outcomes if verdict == "granted"))
+        self._held.update(_ids(claim for claim, verdict in outcomes if verdict == "granted"))
         return Answer(verdicts, None if retry_ms is None else retry_ms / 1000)
 
-    def beat(self, held: Sequence[Entry], note: bytes, report: bytes | None) -> Sequence[bytes]:
+    def beat(
+        self, held: Sequence[SharedClaim], note: bytes, report: bytes | None
+    ) -> Sequence[bytes]:
         # A permit is lost only if it was ours before the call and still is: a `settle` beside
         # this one may register or release it meanwhile.
         ours = self._held.intersection(_ids(held))
         posts = [note] if report is None else [note, report]
         missing, notes = self._run("beat", *posts, renew=_ids(held))
         if any(id in ours and id in self._held for id in map(bytes.decode, missing)):
-            raise Forgotten("the entry of a running request has expired")
+            raise Forgotten("the claim of a running request has expired")
         return list(notes)
 
     def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
@@ -139,23 +138,23 @@ class RedisStore:
         return f"{self._pool_line}:class:{digest(name)}"
 
     def _encoded(
-        self, entries: Iterable[Entry], limits: PoolLimits | None = None
+        self, claims: Iterable[SharedClaim], limits: PoolLimits | None = None
     ) -> list[dict[str, object]]:
         classes = limits.classes if limits else {}
         return [
             _without_none(
                 {
-                    "id": entry.id,
-                    "tenant": _tenant_line(entry.tenant),
-                    "class": self._class_line(entry.request_class),
-                    "permits": entry.permits,
-                    "tokens": str(entry.tokens),  # as text, which Lua stores without rounding
-                    "tenant_cap": entry.tenant_cap,
-                    "class_cap": classes.get(entry.request_class, ClassLimits()).cap,
+                    "id": claim.id,
+                    "tenant": _tenant_line(claim.tenant),
+                    "class": self._class_line(claim.request_class),
+                    "permits": claim.permits,
+                    "tokens": str(claim.tokens),  # as text, which Lua stores without rounding
+                    "tenant_cap": claim.tenant_cap,
+                    "class_cap": classes.get(claim.request_class, ClassLimits()).cap,
                 }
             )
-            for entry in entries
-            if entry.permits
+            for claim in claims
+            if claim.permits
         ]
 
     def _run(self, name: str, *posts: bytes, **details: object) -> Any:
@@ -169,11 +168,7 @@ class RedisStore:
             "place": math.ceil(PLACE_SECONDS * 1000),
             **details,
         }
-        encoded = json.dumps(_without_none(call))
-        try:
-            reply = self._client.evalsha(_SCRIPT_SHA, 1, PREFIX, encoded, *posts)
-        except NoScriptError:
-            reply = self._client.eval(_SCRIPT, 1, PREFIX, encoded, *posts)
+        reply = self._script([PREFIX], [json.dumps(_without_none(call)), *posts])
         if reply is None:
             raise Forgotten("Redis does not know this process")
         return reply
@@ -211,8 +206,8 @@ def _tenant_line(tenant: str) -> str:
     return f"tenant:{digest(tenant)}"
 
 
-def _ids(entries: Iterable[Entry]) -> list[str]:
-    return [entry.id for entry in entries if entry.permits]
+def _ids(claims: Iterable[SharedClaim]) -> list[str]:
+    return [claim.id for claim in claims if claim.permits]
 
 
 def _quota(tenant: str, tokens: int, per_minute: int) -> dict[str, object]:

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from asgi_lifespan import LifespanManager
 
-import asgi_admission
 from asgi_admission import AdmissionMiddleware, Demand, MemoryReading, current_request
 
 FOLDER = Path(os.environ["SEEN"])
@@ -39,9 +38,6 @@ async def generate(scope, receive, send):
         for phase in ("startup", "shutdown"):
             await receive()
             await send({"type": f"lifespan.{phase}.complete"})
-        return
-    if scope["path"] == "/package":
-        await answer(send, asgi_admission.__file__.encode())
         return
     if scope["method"] == "GET":
         await answer(send, str(os.getpid()).encode())

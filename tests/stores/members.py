@@ -4,7 +4,7 @@ import itertools
 import threading
 from dataclasses import replace
 
-from asgi_admission.stores.base import Change, Entry, Membership, PoolLimits
+from asgi_admission.stores.base import Change, Membership, PoolLimits, SharedClaim
 from asgi_admission.stores.opening import open_store
 
 _numbers = itertools.count()
@@ -15,7 +15,7 @@ def membership(pool="pool", ttl=60, timeout=10):
 
 
 def entry(tenant="tenant", tokens=1, **fields):
-    return Entry(f"c{next(_numbers)}", tenant, tokens, **fields)
+    return SharedClaim(f"c{next(_numbers)}", tenant, tokens, **fields)
 
 
 def settle(store, ask=(), **change):
