@@ -18,6 +18,7 @@ import anyio
 import anyio.to_thread
 from msgspec import Struct, field
 
+from ..host.concurrency import cancels_of
 from ..protocols.layers import (
     NO_RESPONSE,
     chain_of_base_http,
@@ -63,16 +64,16 @@ class Holds(Struct, eq=False):
     _pool_jobs_count: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _holds: dict[Hold, Stop | None] = {}
-    _pool_jobs: dict[Hold, Stop | None] = {}
+    _pool_jobs: dict[Hold, Callable[[], bool]] = {}
 
     def hold(self, stop: Stop | None = None) -> Hold:
         """One with a `stop` is never ended for its owner, who is asked to stop instead."""
         return self._add_to(self._holds, stop)
 
-    def pool_job(self) -> Hold:
+    def pool_job(self, is_given_up: Callable[[], bool] = bool) -> Hold:
         """Counts only after `count_pool_jobs`. After a success it is background work, unless
         the app has given up waiting for it."""
-        return self._add_to(self._pool_jobs)
+        return self._add_to(self._pool_jobs, is_given_up)
 
     def count_pool_jobs(self) -> None:
         self._pool_jobs_count = True
@@ -92,13 +93,14 @@ class Holds(Struct, eq=False):
 
         Later holds are inert, since the permit has gone."""
         with self._lock:
-            is_held = self._holds or (self._pool_jobs_count and self._pool_jobs)
+            jobs = self._pool_jobs.values()
+            is_held = self._holds or any(self._pool_jobs_count or given_up() for given_up in jobs)
             if self.stopped or is_held or not self.app_is_done:
                 return False
             self.stopped, self._on_release = True, _nothing  # no cycle is left for the collector
             return True
 
-    def _add_to(self, holds: dict[Hold, Stop | None], stop: Stop | None = None) -> Hold:
+    def _add_to(self, holds: dict[Hold, Any], stop: object) -> Hold:
         with self._lock:
             if self.stopped:
                 return Hold()
@@ -108,10 +110,9 @@ class Holds(Struct, eq=False):
 
     def _release(self, hold: Hold) -> None:
         with self._lock:
-            mattered = self._pool_jobs_count or hold in self._holds
             self._holds.pop(hold, None)
             self._pool_jobs.pop(hold, None)
-        if mattered:
+        if self.app_is_done:
             self._on_release()
 
 
@@ -298,16 +299,18 @@ def watch_thread_pools() -> None:
     async def noting_run_sync(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (holds := current_holds.get()) is None:
             return await run_sync(func, *args, **kwargs)
+        # Since anyio 4.17, a cancelled task stays in `run_sync` until the thread has returned.
+        cancels = cancels_of(task := asyncio.current_task())
+
+        def as_pool_job() -> Any:
+            with holds.pool_job(lambda: cancels_of(task) > cancels):
+                return func(*args)
+
         try:
-            return await run_sync(_as_pool_job, holds, func, *args, **kwargs)
+            return await run_sync(as_pool_job, **kwargs)
         except asyncio.CancelledError:
             holds.count_pool_jobs()
             raise
 
     ThreadPoolExecutor.submit = noting_submit  # type: ignore[method-assign, assignment]
     anyio.to_thread.run_sync = noting_run_sync  # type: ignore[assignment]
-
-
-def _as_pool_job(holds: Holds, func: Callable[..., Any], *args: Any) -> Any:
-    with holds.pool_job():
-        return func(*args)

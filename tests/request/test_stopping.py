@@ -363,7 +363,7 @@ async def test_a_thread_that_the_app_gave_up_on_keeps_the_permit(log, in_thread,
         job = asyncio.ensure_future(in_thread(work))
         await work.running.wait()
         job.cancel()
-        await asyncio.wait([job])
+        await turns()  # not for the job: since anyio 4.17, that ends only with its thread
 
     stage = Stage(sends(give_up, start(status), LAST))
     await Call(stage.app)
