@@ -14,6 +14,7 @@ from ..config.routes import EVERY_POST
 from ..gate.limits import EngineQueue
 from ..host.concurrency import clock_of
 from ..protocols.tokens import Usage
+from .faults import Faults
 from .load import Gauge
 from .server_state import Waiting
 
@@ -21,7 +22,6 @@ STANDING_SECONDS = 0.5  # a queue that lasts this long is more than a pause betw
 SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long
 
 Cancel = Callable[[], Awaitable[object]]
-Warn = Callable[[str, BaseException], None]
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,10 @@ class Job(abc.ABC):
     # If the engine goes on with the request after the app has returned: its task, and its cancel.
     on_background: Callable[[asyncio.Task[Any], Cancel], None] | None = None
 
+    def __init__(self) -> None:
+        self.admitted = now()
+        self.submitted: float | None = None
+
     @abc.abstractmethod
     def usage(self) -> Usage:
         """The counts that the engine has so far."""
@@ -86,10 +90,6 @@ class Job(abc.ABC):
     @abc.abstractmethod
     async def stop(self) -> None:
         """Aborts what was submitted up to now, and returns when the engine has let go of it."""
-
-    @abc.abstractmethod
-    def end(self) -> None:
-        """The app has returned, and nothing goes on in the background."""
 
 
 # How an engine's hooks know which request is calling them.
@@ -103,13 +103,16 @@ class Engine:
     waiting_gauges: tuple[Gauge, ...] = ()
     app_state: object = None
 
+    def __init__(self) -> None:
+        self.jobs: set[Any] = set()  # each that `begin` has made, until it ends
+
     def options(self) -> Options:
         return Options()
 
     async def capacity(self) -> Capacity | None:
         return None
 
-    def hook_jobs(self, on_fault: Warn) -> None:
+    def hook_jobs(self, faults: Faults) -> None:
         """Raises if this version lacks what `begin` needs."""
 
     def begin(self, scope: Scope) -> Job | None:

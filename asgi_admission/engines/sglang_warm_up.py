@@ -8,6 +8,7 @@ import functools
 import hmac
 import os
 import secrets
+from types import SimpleNamespace
 from typing import Any
 
 from starlette.types import Scope
@@ -29,7 +30,9 @@ def mark_warm_up(server: Any) -> bool:
 
     if not hasattr(getattr(server, "requests", None), "post"):
         return False
-    server.requests = _WithPost(server.requests, marking(server.requests.post))
+    # A copy of the `requests` module, which only the server's module sees.
+    server.requests = SimpleNamespace(**vars(server.requests))
+    server.requests.post = marking(server.requests.post)
     if send := getattr(server, "_send_disaggregation_warmup_requests", None):
         server._send_disaggregation_warmup_requests = marking(send)
     return True
@@ -39,14 +42,3 @@ def is_warm_up(scope: Scope) -> bool:
     secret = os.environ.get(_SECRET_VARIABLE, "").encode()
     shown = (value for name, value in scope["headers"] if name == _HEADER.encode())
     return bool(secret) and hmac.compare_digest(next(shown, b""), secret)
-
-
-class _WithPost:
-    """The `requests` module as the server's module alone sees it."""
-
-    def __init__(self, module: Any, post: Any) -> None:
-        self._module = module
-        self.post = post
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)

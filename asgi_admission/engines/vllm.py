@@ -25,11 +25,11 @@ from .base import (
     Job,
     Options,
     Priorities,
-    Warn,
     current_job,
     now,
     require,
 )
+from .faults import Faults
 from .load import Gauge, part_of
 from .server_state import Waiting
 
@@ -59,10 +59,10 @@ class VLLM(Engine):
         return cls(state, inner_app) if marks >= 2 else None
 
     def __init__(self, state: Any, inner_app: ASGIApp) -> None:
+        super().__init__()
         self.version = getattr(sys.modules.get("vllm"), "__version__", None)
         self.app_state = self._state = state
         self._outputs = 0
-        self._jobs: dict[VLLMJob, None] = {}
         self._authentication = inner_layer(
             inner_app, lambda layer: layer.__name__ == "AuthenticationMiddleware"
         )
@@ -94,7 +94,7 @@ class VLLM(Engine):
             kv_cache_tokens=first_count(getattr(config.cache_config, "kv_cache_size_tokens", None)),
         )
 
-    def hook_jobs(self, on_fault: Warn) -> None:
+    def hook_jobs(self, faults: Faults) -> None:
         client = self._state.engine_client
         outputs = client.output_processor
         require(client, "abort", "is_sleeping", "errored")
@@ -106,10 +106,8 @@ class VLLM(Engine):
             result = add_request(*args, **kwargs)
             job = current_job.get()
             if isinstance(job, VLLMJob) and len(outputs.request_states) > known:
-                try:
+                with faults.guarded("jobs"):
                     job.add(next(reversed(outputs.request_states.values())))
-                except Exception as error:
-                    on_fault("jobs", error)
             return result
 
         def counting_outputs(*args: Any, **kwargs: Any) -> Any:
@@ -154,15 +152,13 @@ class VLLM(Engine):
         return outputs
 
     def begin(self, scope: Scope) -> Job:
-        job = VLLMJob(self._state.engine_client, scope, self._jobs.pop)
-        self._jobs[job] = None
-        return job
+        return VLLMJob(self._state.engine_client, scope)
 
     async def queue(self, capacity: Capacity) -> EngineQueue:
         time = now()
         submitting, in_batch, newest_started = 0, 0, 0.0
         waiting_since = []
-        for job in self._jobs:
+        for job in self.jobs:
             if job.submitted is None:
                 submitting += time - job.admitted < SUBMITTING_SECONDS
             elif job.is_waiting():
@@ -218,12 +214,10 @@ async def _no_body() -> Message:
 
 
 class VLLMJob(Job):
-    def __init__(self, client: Any, scope: Scope, on_end: Callable[["VLLMJob"], None]) -> None:
-        self.admitted = now()
-        self.submitted: float | None = None
+    def __init__(self, client: Any, scope: Scope) -> None:
+        super().__init__()
         self._client = client
         self._scope_state = scope.setdefault("state", {})
-        self._on_end = on_end
         self._sequences: list[Any] = []
         self._confirmed = 0
 
@@ -284,6 +278,3 @@ class VLLMJob(Job):
                     return
         finally:
             reply.cancel()
-
-    def end(self) -> None:
-        self._on_end(self)

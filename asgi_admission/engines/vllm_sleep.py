@@ -3,6 +3,7 @@
 The engine's own methods are wrapped, not its routes, so a call that it turns down changes nothing.
 """
 
+import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -39,17 +40,34 @@ def noting_eviction(app: ASGIApp) -> ASGIApp:
 class Sleeper:
     def __init__(self, client: Any, server: ServerState, read: ReadMemory, log: Log) -> None:
         self._client, self._server, self._read, self._log = client, server, read, log
+        self._looking: asyncio.Task[None] | None = None
         self._engines_sleep, self._engines_wake_up = client.sleep, client.wake_up
         client.sleep, client.wake_up = self._sleep, self._wake_up
         if hasattr(client, "pause_generation"):
             self._engines_pause, client.pause_generation = client.pause_generation, self._pause
 
+    def look_soon(self, is_needed: bool) -> None:
+        """In a task of its own, since the engine may take long to answer, or never do."""
+        if self._looking is None or self._looking.done():
+            self._looking = asyncio.create_task(self.look(is_needed))
+
+    def stop(self) -> None:
+        if self._looking is not None:
+            self._looking.cancel()
+
     async def look(self, is_needed: bool) -> None:
-        """While it is not awake."""
-        await self._see_if_awake()  # it can be woken in other ways, such as by `/resume`
+        try:
+            await self._see_if_awake()  # it can be woken in other ways, such as by `/resume`
+            if is_needed:
+                await self._end_eviction()
+        except Exception as error:
+            if not self._client.errored:
+                self._log.warn("engine_failed", "vllm did not answer, or did not wake.", error)
+
+    async def _end_eviction(self) -> None:
         server = self._server
         seen = server.sleep, server.sleep_since
-        if not is_needed or seen[0] is not Sleep.EVICTED or now() - seen[1] < SHORTEST_EVICTION:
+        if seen[0] is not Sleep.EVICTED or now() - seen[1] < SHORTEST_EVICTION:
             return
         if server.memory_to_wake:  # waking into a full card would kill it
             reading = await self._reading()
@@ -58,10 +76,7 @@ class Sleeper:
         if seen != (server.sleep, server.sleep_since):
             return
         server.set_sleep(Sleep.EVICTED, now())  # nobody tries again for a while
-        try:
-            await self._wake_up()
-        except Exception as error:
-            self._log.warn("engine_failed", "vllm could not be woken after its eviction.", error)
+        await self._wake_up()
 
     async def _sleep(self, level: int = 1, *args: Any, **kwargs: Any) -> Any:
         server, was = self._server, self._server.sleep

@@ -1,37 +1,50 @@
-"""Looks at the engine ten times a second, and tells the gate and the other API processes."""
+"""Keeps the gate, and the other API processes, informed of how the engine is."""
 
 import asyncio
+import time
 from contextvars import Context
-from typing import TYPE_CHECKING
+
+import anyio
 
 from ..controller import Controller
 from ..gate.limits import EngineQueue
 from ..gate.ticket import Ticket
-from .availability import Availability
+from .availability import Availability, EngineHealth
+from .base import Capacity, Engine
+from .faults import Faults
 from .load import waiting_of
-from .server_state import Waiting
-
-if TYPE_CHECKING:
-    from .link import EngineLink
-    from .vllm_sleep import Sleeper
+from .server_state import ServerState, Waiting
+from .vllm_sleep import Sleeper
 
 LOOK_EVERY = 0.1
+READ_EVERY = 0.02
 LONGEST_READING = 1.0
+_MAX_SHARE_OF_LOOP = 0.02  # a reading looks at every running request
+_NO_QUEUE = EngineQueue(0, standing=False)
 
 
 class EngineWatch:
     def __init__(
-        self, link: "EngineLink", controller: Controller, sleeper: "Sleeper | None"
+        self,
+        engine: Engine,
+        health: EngineHealth,
+        server: ServerState,
+        faults: Faults,
+        controller: Controller,
+        sleeper: Sleeper | None,
     ) -> None:
-        self._link, self._controller, self._sleeper = link, controller, sleeper
-        self._waking: asyncio.Task[None] | None = None
+        self._engine, self._health, self._server = engine, health, server
+        self._faults, self._controller, self._sleeper = faults, controller, sleeper
+        self._reader: asyncio.Task[None] | None = None
         with controller.lock:
-            controller.gate.add_limit(Availability(link))
-        self._task = Context().run(asyncio.create_task, self._run())
+            controller.gate.add_limit(Availability(health))
+        self._looker = Context().run(asyncio.create_task, self._keep_looking())
 
     def stop(self) -> None:
-        for task in filter(None, (self._task, self._waking)):
-            task.cancel()
+        self._looker.cancel()
+        if self._sleeper is not None:
+            self._sleeper.stop()
+        self._server.leave()
 
     def own_waiters(self) -> list[Ticket]:
         """Those that are paused do not wait for the engine."""
@@ -40,54 +53,51 @@ class EngineWatch:
         return [each for each in waiters if not each.line.is_paused]
 
     def all_waiting(self) -> Waiting:
-        self._link.server.set_waiting(waiting_of(self.own_waiters()))
-        return self._link.server.all_waiting()
+        self._server.set_waiting(waiting_of(self.own_waiters()))
+        return self._server.all_waiting()
 
-    async def _run(self) -> None:
-        link = self._link
+    def read_queue(self, capacity: Capacity) -> None:
+        """From now until the engine has no job left."""
+        if self._reader is None or self._reader.done():
+            self._reader = Context().run(asyncio.create_task, self._keep_reading(capacity))
+
+    async def _keep_reading(self, capacity: Capacity) -> None:
+        pause = READ_EVERY
+        while True:
+            await asyncio.sleep(pause)
+            reading, began = None, time.thread_time()
+            with self._faults.guarded("queue"), anyio.move_on_after(LONGEST_READING):
+                reading = await self._engine.queue(capacity)
+            pause = max(READ_EVERY, (time.thread_time() - began) / _MAX_SHARE_OF_LOOP)
+            self._controller.read_engine(reading or _NO_QUEUE)
+            if not (self._engine.jobs and self._faults.can_read_queue):
+                return
+
+    async def _keep_looking(self) -> None:
+        controller = self._controller
         while True:
             await asyncio.sleep(LOOK_EVERY)
-            if link.server.is_shared:
-                link.server.set_waiting(waiting_of(self.own_waiters()))
-                link.progress()
-            self._look_for_death()
-            self._look_at_sleep()
-            self._look_at_readings()
-            if self._controller.gate.queued:  # it may have woken, or recovered
-                self._controller.step(self._controller.gate.decide)
+            if self._server.is_shared:
+                self._server.set_waiting(waiting_of(self.own_waiters()))
+                with self._faults.guarded("jobs"):
+                    self._server.add_progress(self._engine.take_progress())
+            if self._health.is_dead:
+                self._refuse_waiters()
+            elif self._health.is_asleep and self._sleeper is not None:
+                self._sleeper.look_soon(is_needed=bool(self.own_waiters() or self._engine.jobs))
+            if not self._faults.can_read_queue and controller.limits.backlog is not None:
+                controller.limits.backlog.switch_off()
+            if controller.gate.queued:  # it may have woken, or recovered
+                controller.step(controller.gate.decide)
 
-    def _look_for_death(self) -> None:
+    def _refuse_waiters(self) -> None:
         gate = self._controller.gate
 
         def refuse(now: float) -> list[Ticket]:
             gate.refuse_waiters("engine_unavailable", now)
             return gate.decide(now)
 
-        if self._link.is_dead:
-            self._controller.step(refuse)
-            if not self._controller.terminating:  # then it was told to stop
-                message = f"{self._link.engine.name} has stopped working, so requests are refused."
-                self._link.log.warn("engine_unavailable", message)
-
-    def _look_at_sleep(self) -> None:
-        link = self._link
-        # In a task of its own, since the engine may take long to answer, or never do.
-        if link.is_asleep and not link.is_dead and (self._waking is None or self._waking.done()):
-            self._waking = asyncio.create_task(self._see_to_waking())
-
-    async def _see_to_waking(self) -> None:
-        if self._sleeper is not None:
-            try:
-                await self._sleeper.look(is_needed=bool(self.own_waiters() or self._link.live_jobs))
-            except Exception as error:
-                if not self._link.is_dead:
-                    self._link.warn("The engine did not say whether it is asleep.", error)
-
-    def _look_at_readings(self) -> None:
-        """A reading of the engine's queue that is late, or will never come, holds nobody back."""
-        link, controller = self._link, self._controller
-        if link.reads_queue:
-            if link.reading_since and controller.now() - link.reading_since > LONGEST_READING:
-                link.on_reading(EngineQueue(0, standing=False))
-        elif controller.limits.backlog is not None:
-            controller.limits.backlog.switch_off()
+        self._controller.step(refuse)
+        if not self._controller.terminating:  # then it was told to stop
+            message = f"{self._engine.name} has stopped working, so requests are refused."
+            self._faults.log.warn("engine_unavailable", message)

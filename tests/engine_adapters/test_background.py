@@ -2,7 +2,7 @@
 
 import pytest
 
-from asgi_admission.engines.link import LinkedJob
+from asgi_admission.engines.job import LinkedJob
 from tests.harness import turns
 
 from .vllm_double import Double
