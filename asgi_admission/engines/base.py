@@ -2,6 +2,8 @@
 
 import abc
 import asyncio
+import functools
+import inspect
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -22,6 +24,7 @@ STANDING_SECONDS = 0.5  # a queue that lasts this long is more than a pause betw
 SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long
 
 Cancel = Callable[[], Awaitable[object]]
+HasEmptied = Callable[[dict[str, Any], Any], object]  # given a call's arguments and its result
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Capacity:
     api_processes: int = 1
     kv_cache_tokens: int | None = None  # of one data-parallel engine
     prefix_cache_tokens: int | None = None  # with a host tier; None if off or unknown
+    cache_block: int = 1  # the tokens in a block or page, of which only whole ones are cached
 
     @property
     def share(self) -> int:
@@ -69,6 +73,7 @@ class Options:
     priorities: Priorities | None = None
     keepalive: float | None = None
     is_disaggregated: bool = False  # prefill and decode are on separate nodes
+    cache_window: int = 0  # among how many of its waiters it starts the warm ones first
 
 
 class Job(abc.ABC):
@@ -112,6 +117,14 @@ class Engine:
     async def capacity(self) -> Capacity | None:
         return None
 
+    async def with_cache(self, capacity: Capacity) -> Capacity:
+        """With the prefix cache filled in."""
+        return capacity
+
+    def emptying_methods(self) -> tuple[object, dict[str, HasEmptied]]:
+        """An object, and those of its methods that may empty the prefix cache."""
+        return None, {}
+
     def hook_jobs(self, faults: Faults) -> None:
         """Raises if this version lacks what `begin` needs."""
 
@@ -151,3 +164,21 @@ def now() -> float:
 def require(owner: object, *names: str) -> None:
     for name in names:
         getattr(owner, name)
+
+
+def after_each_call(owner: object, name: str, note: Callable[[dict[str, Any], Any], None]) -> None:
+    """Wraps a coroutine method, if this release has it. When a call returns, `note` gets its
+    arguments by name, with the defaults filled in, and its result."""
+    if (method := getattr(owner, name, None)) is None:
+        return
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    async def noting(*args: Any, **kwargs: Any) -> Any:
+        result = await method(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        note(call.arguments, result)
+        return result
+
+    setattr(owner, name, noting)

@@ -7,6 +7,8 @@ from ..telemetry.log import Log
 
 _WITHOUT = {
     "sizing": "the permits are not taken from its batch size",
+    "cache": "the size of its prefix cache is unknown, so set ADMISSION_CACHE_TOKENS",
+    "resets": "the mirror is not emptied when its prefix cache is",
     "jobs": "abandoned requests are stopped and tokens are counted in the generic way",
     "queue": "requests are not held back for its own queue",
     "authentication": "requests with a wrong key wait in the queue",

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Scope
 
 from ..controller import Controller
 from ..telemetry.log import Log
-from .base import Capacity, Engine, Options
+from .base import Capacity, Engine, HasEmptied, Options, after_each_call
 from .faults import Faults
 from .job import Hold, note_background_tasks
 from .job import LinkedJob as LinkedJob
@@ -42,6 +45,13 @@ class EngineLink:
             self.engine.hook_jobs(self._faults)
         with self._faults.guarded("sizing"):
             self.capacity = await self.engine.capacity()
+        if self.capacity is not None:
+            with self._faults.guarded("cache"):
+                self.capacity = await self.engine.with_cache(self.capacity)
+        with self._faults.guarded("resets"):
+            owner, methods = self.engine.emptying_methods()
+            for name, has_emptied in methods.items():
+                after_each_call(owner, name, functools.partial(self._note_call, has_emptied))
         with self._faults.guarded("options"):
             self._options = self.engine.options()
         with self._faults.guarded("background"):
@@ -58,7 +68,13 @@ class EngineLink:
         sleeper = None
         if isinstance(self.engine, VLLM):
             with self._faults.guarded("sleep"):
-                sleeper = Sleeper(self.engine.client, self._server, read_memory, self._faults.log)
+                sleeper = Sleeper(
+                    self.engine.client,
+                    self.engine.config,
+                    self._server,
+                    read_memory,
+                    self._faults.log,
+                )
         self._watch = EngineWatch(
             self.engine, self, self._server, self._faults, controller, sleeper
         )
@@ -77,6 +93,12 @@ class EngineLink:
         if self._watch is not None:
             self._watch.stop()
 
+    def _note_call(self, has_emptied: HasEmptied, call: dict[str, Any], result: Any) -> None:
+        with self._faults.guarded("resets"):
+            if self._watch is not None and has_emptied(call, result):
+                self._server.count_cache_reset()
+                self._watch.follow_resets()
+
     # What the engine was started with
 
     @property
@@ -90,6 +112,18 @@ class EngineLink:
     @property
     def orders_by_priority(self) -> bool:
         return self._options.priorities is not None
+
+    @property
+    def orders_by_cache(self) -> bool:
+        return self._options.cache_window > 0
+
+    @property
+    def cache_window(self) -> int:
+        """This API process's part of the waiters among which the engine picks the warm ones."""
+        capacity = self.capacity or Capacity(1)
+        return math.ceil(
+            self._options.cache_window * capacity.data_parallel_size / capacity.api_processes
+        )
 
     def priority_of(
         self, body_priority: int | None, header: Callable[[bytes], bytes | None]
@@ -186,5 +220,5 @@ class EngineLink:
         if job is None:
             return None
         if self._watch and self.capacity and self.reads_queue:
-            self._watch.read_queue(self.capacity)
+            self._watch.read_queue(self.capacity, self.orders_by_cache)
         return LinkedJob(job, self.engine, self._faults, hold)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 _PID, _SEQUENCES, _PROMPT_TOKENS, _PROGRESS = range(4)
 _WORDS_IN_SLOT = 4
-_SLEEP, _SLEEP_SINCE_MS, _MEMORY_TO_WAKE = range(3)  # the first slot is the server's
+_SLEEP, _SLEEP_SINCE_MS, _MEMORY_TO_WAKE, _CACHE_RESETS = range(4)  # the first slot is the server's
 _SIZE = 512 * _WORDS_IN_SLOT * 8
 
 
@@ -99,12 +99,19 @@ class ServerState:
 
     @property
     def memory_to_wake(self) -> int:
-        """The bytes that its sleep set free; 0 if they could not be measured."""
+        """In bytes; 0 if that could not be measured."""
         return self._words[_MEMORY_TO_WAKE]
 
     @memory_to_wake.setter
     def memory_to_wake(self, size: int) -> None:
         self._words[_MEMORY_TO_WAKE] = size
+
+    @property
+    def cache_resets(self) -> int:
+        return self._words[_CACHE_RESETS]
+
+    def count_cache_reset(self) -> None:
+        self._words[_CACHE_RESETS] += 1
 
     def _slots_in_use(self) -> list[int]:
         return [slot for slot in _slots(self._words) if _is_alive(self._words[slot + _PID])]

@@ -11,11 +11,13 @@ from typing import Any
 from starlette.types import Scope
 
 from ..gate.limits import EngineQueue
+from . import sglang_cache
 from .base import (
     STANDING_SECONDS,
     SUBMITTING_SECONDS,
     Capacity,
     Engine,
+    HasEmptied,
     Job,
     Options,
     Priorities,
@@ -43,6 +45,9 @@ _MOVABLE_PATHS = {
 }
 _FIRST_LOAD_SECONDS = 10
 _STALE_LOAD_SECONDS = 10  # a scheduler publishes at each prefill, and every 15 steps
+_SETTING_GROUPS = ("get_memory", "get_schedule")
+_ORDERS_BY_CACHE = ("lpm", "dfs-weight", "hrrn", "shortest-prefill-first")
+_CACHE_WINDOW = 128  # `lpm` does not sort a longer queue
 _WAITING_TOKENS = ("num_waiting_uncached_tokens", "num_total_tokens", "num_active_tokens")
 
 
@@ -76,9 +81,11 @@ class SGLang(Engine):
         return self._server.get_global_state().tokenizer_manager
 
     def _setting(self, name: str) -> Any:
-        """`server_args` is only what was typed. The manager has some as SGLang resolved them."""
-        manager = self._manager
-        return getattr(manager, name, getattr(manager.server_args, name, None))
+        """As SGLang has resolved it, where that can be had: `server_args` is what was typed."""
+        context = sys.modules.get("sglang.srt.runtime_context")
+        groups = [getattr(context, each)() for each in _SETTING_GROUPS if hasattr(context, each)]
+        holders = (self._manager, *groups, self._manager.server_args)
+        return next((getattr(each, name) for each in holders if hasattr(each, name)), None)
 
     def options(self) -> Options:
         priorities = None
@@ -91,7 +98,12 @@ class SGLang(Engine):
             )
         mode = self._setting("disaggregation_mode")
         is_disaggregated = getattr(mode, "value", mode) not in (None, "null")
-        return Options(priorities, is_disaggregated=is_disaggregated)
+        policy, has_cache = (
+            self._setting("schedule_policy"),
+            not self._setting("disable_radix_cache"),
+        )
+        window = _CACHE_WINDOW if has_cache and policy in _ORDERS_BY_CACHE else 0
+        return Options(priorities, is_disaggregated=is_disaggregated, cache_window=window)
 
     async def _loads(self) -> Any:
         """Without our waiters."""
@@ -104,13 +116,20 @@ class SGLang(Engine):
             if now() > give_up:
                 raise AttributeError(name="max_running_requests")
             await asyncio.sleep(0.05)
-        ranks = getattr(self._manager, "elastic_worker_count", None) or len(loads)
+        # Either counts the groups of DP attention too. Some ranks may have no load yet.
+        ranks = self._setting("elastic_worker_count") or self._setting("dp_size") or 1
         return Capacity(
             batch_size=int(loads[0].max_running_requests),
-            data_parallel_size=ranks,
+            data_parallel_size=max(ranks, len(loads)),
             api_processes=self._manager.server_args.tokenizer_worker_num,
             kv_cache_tokens=loads[0].max_total_num_tokens or None,
         )
+
+    async def with_cache(self, capacity: Capacity) -> Capacity:
+        return sglang_cache.with_cache(capacity, self._setting, (await self._loads())[0])
+
+    def emptying_methods(self) -> tuple[object, dict[str, HasEmptied]]:
+        return self._manager, sglang_cache.EMPTYING_METHODS
 
     def hook_jobs(self, faults: Faults) -> None:
         require(self._manager, "last_receive_tstamp")

@@ -80,12 +80,15 @@ class _Sequence(asyncio.Event):
 
     def set(self) -> None:
         for output in self.state.out_list[-1:] if _MARK not in self.rid else self.state.out_list:
-            meta = output.get("meta_info") if isinstance(output, dict) else None
-            if isinstance(meta, dict):
-                if meta.get("id") == self.rid:
-                    meta["id"] = _as_chosen(self.rid)
-                self.meta.update({name: meta[name] for name in _COUNTS if name in meta})
+            if isinstance(output, dict):
+                # Of several beams, the first has the counts of all.
+                self._note((output.get("beam_results") or [output])[0].get("meta_info") or {})
         super().set()
+
+    def _note(self, meta: dict[str, Any]) -> None:
+        if meta.get("id") == self.rid:
+            meta["id"] = _as_chosen(self.rid)
+        self.meta.update({name: meta[name] for name in _COUNTS if name in meta})
 
 
 class SGLangJob(Job):

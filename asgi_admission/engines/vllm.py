@@ -1,11 +1,5 @@
-"""vLLM, from inside an API server that was started with `--middleware`.
+"""vLLM, from inside an API server that was started with `--middleware`."""
 
-Everything comes from the output processor's state for each sequence. That exists on every API
-server, with or without statistics, and has an id that no client can choose.
-"""
-
-import asyncio
-import inspect
 import json
 import re
 import sys
@@ -16,12 +10,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..gate.limits import EngineQueue
 from ..protocols.layers import inner_layer
-from ..protocols.tokens import Usage, first_count, total
+from ..protocols.tokens import first_count
+from . import vllm_cache
 from .base import (
     STANDING_SECONDS,
     SUBMITTING_SECONDS,
     Capacity,
     Engine,
+    HasEmptied,
     Job,
     Options,
     Priorities,
@@ -32,6 +28,7 @@ from .base import (
 from .faults import Faults
 from .load import Gauge, part_of
 from .server_state import Waiting
+from .vllm_job import VLLMJob
 
 _PATHS = (
     *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses"),
@@ -41,7 +38,7 @@ _PATHS = (
     *("/v1/audio/transcriptions", "/v1/audio/translations"),
 )
 # These are set up with the role `kv_both` on either node. So are caches on disk or in host memory.
-_BETWEEN_NODES = re.compile("Nixl|P2p|MoRIIO|MooncakeConnector")
+_BETWEEN_NODES = re.compile("Nixl|P2p|MoRIIO|Mooncake(?!Store)")
 
 
 class VLLM(Engine):
@@ -71,13 +68,18 @@ class VLLM(Engine):
     def client(self) -> Any:
         return getattr(self._state, "engine_client", None)
 
+    @property
+    def config(self) -> Any:
+        return getattr(self._state, "vllm_config", None)
+
     def options(self) -> Options:
-        config, args = getattr(self._state, "vllm_config", None), getattr(self._state, "args", None)
+        config, args = self.config, getattr(self._state, "args", None)
         policy = getattr(getattr(config, "scheduler_config", None), "policy", None)
         return Options(
             priorities=Priorities(True, b"x-vllm-priority", 0) if policy == "priority" else None,
             keepalive=float(getattr(args, "sse_keep_alive_interval", None) or 0) or None,
-            is_disaggregated=_is_disaggregated(getattr(config, "kv_transfer_config", None)),
+            is_disaggregated=_is_disaggregated(config),
+            cache_window=_cache_window(config),
         )
 
     async def capacity(self) -> Capacity:
@@ -87,12 +89,19 @@ class VLLM(Engine):
         names = ("local_engines_only", "data_parallel_hybrid_lb", "data_parallel_external_lb")
         if any(getattr(parallel, name, False) for name in names):  # a balancer spreads the rest
             engines = parallel.data_parallel_size_local
+        scheduler = config.scheduler_config
         return Capacity(
-            batch_size=int(config.scheduler_config.max_num_seqs),
+            batch_size=getattr(scheduler, "max_num_active_seqs", None) or scheduler.max_num_seqs,
             data_parallel_size=max(1, engines),
             api_processes=max(1, parallel._api_process_count),
             kv_cache_tokens=first_count(getattr(config.cache_config, "kv_cache_size_tokens", None)),
         )
+
+    async def with_cache(self, capacity: Capacity) -> Capacity:
+        return await vllm_cache.with_cache(capacity, self.config, self.client)
+
+    def emptying_methods(self) -> tuple[object, dict[str, HasEmptied]]:
+        return self.client, vllm_cache.emptying_methods(self.config, self.client)
 
     def hook_jobs(self, faults: Faults) -> None:
         client = self._state.engine_client
@@ -166,12 +175,13 @@ class VLLM(Engine):
             else:
                 in_batch += len(job.live())
                 newest_started = max(newest_started, job.submitted)
-        # One that was overtaken waits for something of its own, such as its grammar.
-        queued = [since for since in waiting_since if since > newest_started]
+        # In a queue that goes by arrival, one that was overtaken waits for something of its own,
+        # such as its grammar. Where warm requests go first, it is only cold.
+        config = self._state.vllm_config
+        queued = [each for each in waiting_since if each > newest_started or _cache_window(config)]
         standing = bool(queued) and time - min(queued) > STANDING_SECONDS
         # A request that waits for its LoRA adapter or a remote cache keeps nobody else out.
-        config = self._state.vllm_config
-        skips = any(getattr(config, name, None) for name in ("lora_config", "kv_transfer_config"))
+        skips = getattr(config, "lora_config", None) or vllm_cache.has_remote_cache(config)
         standing = standing and in_batch < capacity.share and not skips
         return EngineQueue(len(queued) + submitting, standing)
 
@@ -190,19 +200,19 @@ class VLLM(Engine):
         return answer
 
 
-def _is_disaggregated(transfer: Any) -> bool:
-    if not getattr(transfer, "kv_connector", None):
-        return False
-    joined = (transfer.kv_connector_extra_config or {}).get("connectors", ())  # a MultiConnector's
-    names = (transfer.kv_connector, *(each.get("kv_connector") or "" for each in joined))
-    return transfer.kv_role != "kv_both" or any(map(_BETWEEN_NODES.search, names))
+def _is_disaggregated(config: Any) -> bool:
+    return any(
+        config.kv_transfer_config.kv_role != "kv_both" or _BETWEEN_NODES.search(name)
+        for name, _ in vllm_cache.connectors_of(config)
+    )
 
 
-def _output_tokens(detokenizer: Any) -> int | None:
-    if detokenizer is None:
-        return 0
-    count = getattr(detokenizer, "num_output_tokens", None)  # 0.15 has only the list
-    return first_count(count() if count else len(detokenizer.output_token_ids))
+def _cache_window(config: Any) -> int:
+    scheduler = getattr(config, "scheduler_config", None)
+    window: int = getattr(scheduler, "cache_aware_admission_window", 0)
+    if window and config.cache_config.enable_prefix_caching:
+        return window if getattr(scheduler, "policy", "fcfs") == "fcfs" else 0
+    return 0
 
 
 async def _let_in(scope: Scope, receive: Receive, send: Send) -> None:
@@ -211,70 +221,3 @@ async def _let_in(scope: Scope, receive: Receive, send: Send) -> None:
 
 async def _no_body() -> Message:
     raise RuntimeError("authentication is not expected to read the body")
-
-
-class VLLMJob(Job):
-    def __init__(self, client: Any, scope: Scope) -> None:
-        super().__init__()
-        self._client = client
-        self._scope_state = scope.setdefault("state", {})
-        self._sequences: list[Any] = []
-        self._confirmed = 0
-
-    def add(self, sequence: Any) -> None:
-        require(sequence, "request_id", "parent_req", "request_index", "prompt_len")
-        require(sequence, "detokenizer", "is_prefilling", "num_cached_tokens")
-        self._sequences.append(sequence)
-        self.submitted = self.submitted or now()
-
-    def live(self) -> list[Any]:
-        states = self._client.output_processor.request_states
-        return [s for s in self._sequences if states.get(s.request_id) is s]
-
-    def is_waiting(self) -> bool:
-        # Pooling has no detokenizer, and no first token to show that it has started.
-        first = self._sequences[0]
-        return first.is_prefilling and first.detokenizer is not None and bool(self.live())
-
-    def usage(self) -> Usage:
-        final = getattr(self._scope_state.get("request_metadata"), "final_usage_info", None)
-        # The choices of one request share their prompt.
-        prompts = [s for s in self._sequences if s.parent_req is None or s.request_index == 0]
-        counted = Usage(
-            prompt_tokens=total([first_count(s.prompt_len) for s in prompts]),
-            completion_tokens=total([_output_tokens(s.detokenizer) for s in self._sequences]),
-            cached_tokens=total(
-                [None if s.is_prefilling else first_count(s.num_cached_tokens) for s in prompts]
-            ),
-        )
-        if final is None or self._confirmed:  # after an abort, its own tally may stop short
-            return counted
-        stated = Usage(first_count(final.prompt_tokens), first_count(final.completion_tokens))
-        return stated.over(counted)
-
-    async def stop(self) -> None:
-        if self._confirmed == len(self._sequences) or self._client.errored:
-            return
-        self._confirmed = len(self._sequences)
-        try:
-            await self._abort()
-        except Exception:
-            if not self._client.errored:  # one that has shut down meanwhile runs nothing
-                raise
-
-    async def _abort(self) -> None:
-        live, abort = self.live(), self._client.abort
-        if live and "internal" in inspect.signature(abort).parameters:
-            await abort(list({(s.parent_req or s).request_id for s in live}), internal=True)
-        elif live:  # 0.13 has only ids that clients choose, and a parent's may be another's too
-            await abort([s.request_id for s in live])
-        # An abort has no reply. The engine takes messages in order, between steps, so the reply
-        # to any question shows that the abort has been carried out.
-        reply = asyncio.ensure_future(self._client.is_sleeping())
-        try:
-            while not self._client.errored:  # an engine that is shutting down never replies
-                if (await asyncio.wait([reply], timeout=0.1))[0]:
-                    reply.result()
-                    return
-        finally:
-            reply.cancel()

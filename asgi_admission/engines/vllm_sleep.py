@@ -14,12 +14,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ..gate.memory import Reading
 from ..host.concurrency import off_the_loop
 from ..telemetry.log import Log
-from .base import now
+from .base import after_each_call, now
 from .server_state import ServerState, Sleep
 
 # The memory is free from the moment of the eviction, and the evictor has yet to take it.
 SHORTEST_EVICTION = 5.0
+# What vLLM leaves free, at the least, when it sizes its cache to fill the card.
+_MARGIN_OF_A_FULL_CARD = 1 << 30
+LONG_WAIT_FOR_MEMORY = 60.0
 _READING_TIMEOUT = 5.0
+_NO_ROOM_TO_WAKE = (
+    "Requests wait for vllm, which was evicted and has no room to wake. If a neighbour keeps some "
+    "GPU memory while it is idle, leave room for that with --gpu-memory-utilization."
+)
 _EVICTED = (b"x-admission-evicted", b"1")
 _is_eviction: ContextVar[bool] = ContextVar("admission_eviction", default=False)
 
@@ -38,13 +45,21 @@ def noting_eviction(app: ASGIApp) -> ASGIApp:
 
 
 class Sleeper:
-    def __init__(self, client: Any, server: ServerState, read: ReadMemory, log: Log) -> None:
+    def __init__(
+        self, client: Any, config: Any, server: ServerState, read: ReadMemory, log: Log
+    ) -> None:
         self._client, self._server, self._read, self._log = client, server, read, log
         self._looking: asyncio.Task[None] | None = None
         self._engines_sleep, self._engines_wake_up = client.sleep, client.wake_up
         client.sleep, client.wake_up = self._sleep, self._wake_up
         if hasattr(client, "pause_generation"):
             self._engines_pause, client.pause_generation = client.pause_generation, self._pause
+        if hasattr(client, "checkpoint_state"):
+            after_each_call(client, "checkpoint_prepare", self._note_checkpoint)
+        if getattr(getattr(config, "model_config", None), "checkpoint_prepare_on_startup", False):
+            server.set_sleep(Sleep.ASLEEP, now())
+        fills_card = getattr(getattr(config, "cache_config", None), "enable_extensible_kv_cache", 0)
+        self._margin = _MARGIN_OF_A_FULL_CARD if fills_card else 0
 
     def look_soon(self, is_needed: bool) -> None:
         """In a task of its own, since the engine may take long to answer, or never do."""
@@ -72,6 +87,8 @@ class Sleeper:
         if server.memory_to_wake:  # waking into a full card would kill it
             reading = await self._reading()
             if reading is None or reading.free < server.memory_to_wake:
+                if now() - seen[1] > LONG_WAIT_FOR_MEMORY:
+                    self._log.warn("engine_unavailable", _NO_ROOM_TO_WAKE)
                 return
         if seen != (server.sleep, server.sleep_since):
             return
@@ -91,7 +108,7 @@ class Sleeper:
             before = await self._reading() if measures else None
             result = await self._engines_sleep(level, *args, **kwargs)
             if measures:
-                server.memory_to_wake = _freed(before, await self._reading())
+                server.memory_to_wake = _to_wake(before, await self._reading(), self._margin)
             return result
         finally:  # if it failed and is awake, the next look finds that
             if server.sleep is during:  # else an operator has overruled the eviction meanwhile
@@ -103,6 +120,11 @@ class Sleeper:
         try:
             return await self._engines_pause(*args, **kwargs)
         finally:
+            self._server.set_sleep(Sleep.ASLEEP, now())
+
+    def _note_checkpoint(self, call: dict[str, Any], refusal: str | None) -> None:
+        """It stays paused until it is restored."""
+        if refusal is None:
             self._server.set_sleep(Sleep.ASLEEP, now())
 
     async def _wake_up(self, *args: Any, **kwargs: Any) -> Any:
@@ -128,8 +150,11 @@ class Sleeper:
             return None
 
 
-def _freed(before: Reading | None, after: Reading | None) -> int:
+def _to_wake(before: Reading | None, after: Reading | None, margin: int) -> int:
     if before is None or after is None:
         return 0
     # The evictor may already have taken some of what came free.
-    return max(0, after.free - before.free, before.own - after.own)
+    freed = max(after.free - before.free, before.own - after.own)
+    # What it had taken of its own margin was scratch space, which waking does not need.
+    left_to_others = before.total - before.own if before.own else before.free
+    return max(0, freed - max(0, margin - left_to_others))

@@ -36,6 +36,7 @@ class EngineWatch:
         self._engine, self._health, self._server = engine, health, server
         self._faults, self._controller, self._sleeper = faults, controller, sleeper
         self._reader: asyncio.Task[None] | None = None
+        self._resets_seen = server.cache_resets
         with controller.lock:
             controller.gate.add_limit(Availability(health))
         self._looker = Context().run(asyncio.create_task, self._keep_looking())
@@ -56,28 +57,41 @@ class EngineWatch:
         self._server.set_waiting(waiting_of(self.own_waiters()))
         return self._server.all_waiting()
 
-    def read_queue(self, capacity: Capacity) -> None:
+    def follow_resets(self) -> None:
+        if self._resets_seen != self._server.cache_resets:
+            self._resets_seen = self._server.cache_resets
+            self._controller.empty_cache()
+
+    def read_queue(self, capacity: Capacity, orders_by_cache: bool) -> None:
         """From now until the engine has no job left."""
         if self._reader is None or self._reader.done():
-            self._reader = Context().run(asyncio.create_task, self._keep_reading(capacity))
+            reading = self._keep_reading(capacity, orders_by_cache)
+            self._reader = Context().run(asyncio.create_task, reading)
 
-    async def _keep_reading(self, capacity: Capacity) -> None:
+    async def _keep_reading(self, capacity: Capacity, orders_by_cache: bool) -> None:
         pause = READ_EVERY
         while True:
             await asyncio.sleep(pause)
             reading, began = None, time.thread_time()
-            with self._faults.guarded("queue"), anyio.move_on_after(LONGEST_READING):
-                reading = await self._engine.queue(capacity)
+            # An engine that starts its warm waiters first must see them, unless the mirror does so.
+            if not orders_by_cache or self._mirror_holds():
+                with self._faults.guarded("queue"), anyio.move_on_after(LONGEST_READING):
+                    reading = await self._engine.queue(capacity)
             pause = max(READ_EVERY, (time.thread_time() - began) / _MAX_SHARE_OF_LOOP)
             self._controller.read_engine(reading or _NO_QUEUE)
             if not (self._engine.jobs and self._faults.can_read_queue):
                 return
+
+    def _mirror_holds(self) -> bool:
+        rules = self._controller.gate.rules
+        return rules.cache_tokens is not None and rules.why_cache_holds_nothing is None
 
     async def _keep_looking(self) -> None:
         controller = self._controller
         while True:
             await asyncio.sleep(LOOK_EVERY)
             if self._server.is_shared:
+                self.follow_resets()
                 self._server.set_waiting(waiting_of(self.own_waiters()))
                 with self._faults.guarded("jobs"):
                     self._server.add_progress(self._engine.take_progress())

@@ -1,6 +1,6 @@
 """The middleware's link to a double, once that has had its first call."""
 
-from tests.harness import until
+from tests.harness import Call, until
 
 
 def services_of(double):
@@ -12,6 +12,11 @@ def services_of(double):
 
 def link_of(double):
     return services_of(double).engine
+
+
+async def started(double):
+    await Call(double.app, path="/admission/status", method="GET", body=b"")
+    return link_of(double)
 
 
 async def next_reading(double, is_wanted=lambda reading: True):

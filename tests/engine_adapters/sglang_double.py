@@ -19,6 +19,7 @@ from tests.harness import DONE, chunk, event, start, turns
 class Double:
     last_receive_tstamp = 0
     load_age = 0
+    has_beams = False
 
     def __init__(self, monkeypatch, ranks=1, workers=1, **settings):
         self.rid_to_state, self.aborts = {}, []
@@ -47,11 +48,21 @@ class Double:
         while not state.finished:
             await state.event.wait()
             state.event.clear()
-            yield state.out_list.pop()
+            output = state.out_list.pop()
+            yield output["beam_results"][0] if self.has_beams else output
 
     def abort_request(self, rid=""):
         if rid in self.rid_to_state:
             self.aborts.append(rid)
+
+    async def flush_cache(self, timeout_s=None):
+        return Fields(success=not self.rid_to_state)
+
+    async def update_weights_from_disk(self, obj, request=None):
+        return not self.rid_to_state, "message", 0
+
+    async def release_memory_occupation(self, obj, request=None):
+        pass
 
     def step(self, tokens=1, finish=False):
         self.last_receive_tstamp += 1
@@ -59,7 +70,9 @@ class Double:
             state.made += tokens
             state.finished = finish or rid.startswith(tuple(self.aborts))
             meta = {"id": rid, "prompt_tokens": 37, "completion_tokens": state.made}
-            state.out_list.append({"meta_info": meta})
+            meta["cached_tokens"] = 32
+            output = {"meta_info": meta}
+            state.out_list.append({"beam_results": [output]} if self.has_beams else output)
             if state.finished:
                 del self.rid_to_state[rid]
             state.event.set()

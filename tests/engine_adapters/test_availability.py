@@ -36,15 +36,15 @@ def looks(monkeypatch):
 
 
 class Card:
-    """The engine holds 60 of its 80 GiB while awake."""
+    """Of 80 GiB."""
 
-    def __init__(self, **shape):
-        self.neighbour = 0
+    def __init__(self, while_awake=60, **shape):
+        self.while_awake, self.neighbour = while_awake, 0
         self.engine = Double(memory_monitor=self.read, **shape)
 
     def read(self):
-        used = (0 if self.engine.asleep else 60) + self.neighbour
-        return MemoryReading(total=80 * GIB, free=(80 - used) * GIB)
+        used = (0 if self.engine.asleep else self.while_awake) + self.neighbour
+        return MemoryReading(total=80 * GIB, free=int((80 - used) * GIB))
 
 
 def order(engine, path, headers=(), **arguments):
@@ -138,6 +138,48 @@ async def test_an_evicted_engine_wakes_for_a_request_once_its_memory_is_free(log
     await call.got_bytes.wait()
     assert not engine.asleep
     await engine.finish(call)
+
+
+@pytest.mark.parametrize(
+    ("fills_card", "context", "wakes"), [(True, 0.5, True), (True, 1.5, False), (False, 0.5, False)]
+)
+async def test_a_neighbours_context_may_stay_in_the_margin_or_gets_a_warning(
+    log, looks, monkeypatch, fills_card, context, wakes
+):
+    monkeypatch.setattr(vllm_sleep, "LONG_WAIT_FOR_MEMORY", 0)
+    card = Card(while_awake=79.75)
+    engine = card.engine
+    engine.config.cache_config.enable_extensible_kv_cache = fills_card
+    await order(engine, "/sleep", EVICTED)
+    card.neighbour = context
+    call = engine.call()
+    await until(lambda: call.sent or log.all("warning", code="engine_unavailable"))
+    assert engine.asleep != wakes
+    card.neighbour = 0
+    await call.got_bytes.wait()
+    await engine.finish(call)
+
+
+@pytest.mark.parametrize("on_startup", [False, True])
+async def test_requests_wait_from_a_checkpoint_until_it_is_restored(log, looks, on_startup):
+    engine = Double()
+    engine.config.model_config = Fields(checkpoint_prepare_on_startup=on_startup)
+    engine.asleep = on_startup
+    await order(engine, "/checkpoint_prepare")
+    call = engine.call()
+    await looks()
+    assert call.sent == []
+    engine.asleep = False
+    await call.got_bytes.wait()
+    await engine.finish(call)
+
+
+async def test_a_checkpoint_that_was_refused_does_not_prolong_an_eviction(log, looks):
+    engine = Card().engine
+    await order(engine, "/sleep", EVICTED)
+    await order(engine, "/checkpoint_prepare")
+    await engine.finish(call := engine.call())
+    assert call.status == 200
 
 
 async def test_the_evictor_gets_time_to_take_the_memory(log, looks, monkeypatch):

@@ -7,15 +7,10 @@ import pytest
 from tests.harness import Call, turns
 
 from . import sglang_double, vllm_double
-from .inside import link_of
+from .inside import started
 
 pytestmark = pytest.mark.anyio
 LAST = 2**53 - 1
-
-
-async def started(engine):
-    await Call(engine.app, path="/admission/status", method="GET", body=b"")
-    return link_of(engine)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +63,8 @@ async def test_vllms_own_keepalive(log, interval, expected):
     ("connector", "role", "joined", "expected"),
     [
         ("NixlConnector", "kv_both", [], True),
+        ("MooncakeConnector", "kv_both", [], True),
+        ("MooncakePullConnector", "kv_both", [], True),
         ("LMCacheConnectorV1", "kv_consumer", [], True),
         ("MultiConnector", "kv_both", ["OffloadingConnector", "NixlConnector"], True),
         ("MultiConnector", "kv_both", ["OffloadingConnector"], False),
@@ -109,3 +106,37 @@ async def test_a_priority_header_has_an_effect_where_the_engine_gives_the_policy
     engine.config.scheduler_config.policy = "priority"
     await started(engine)
     assert log.all("warning") == []
+
+
+@pytest.mark.parametrize(
+    ("window", "policy", "has_cache", "expected"),
+    [
+        (64, "fcfs", True, 96),
+        (0, "fcfs", True, 0),
+        (64, "priority", True, 0),
+        (64, "fcfs", False, 0),
+    ],
+)
+async def test_vllms_window_for_warm_waiters(log, window, policy, has_cache, expected):
+    engine = vllm_double.Double(engines=3, processes=2)
+    vars(engine.config.scheduler_config).update(cache_aware_admission_window=window, policy=policy)
+    engine.config.cache_config.enable_prefix_caching = has_cache
+    link = await started(engine)
+    assert (link.orders_by_cache, link.cache_window) == (expected > 0, expected)
+
+
+@pytest.mark.parametrize(
+    ("policy", "has_cache", "expected"),
+    [("lpm", True, 128), ("dfs-weight", True, 128), ("fcfs", True, 0), ("lpm", False, 0)],
+)
+async def test_sglangs_policies_that_go_by_its_cache(log, monkeypatch, policy, has_cache, expected):
+    engine = sglang_double.Double(monkeypatch)
+    vars(engine.server_args).update(schedule_policy=policy, disable_radix_cache=not has_cache)
+    assert (await started(engine)).cache_window == expected
+
+
+@pytest.mark.parametrize("setting", ["elastic_worker_count", "dp_size"])
+async def test_sglangs_ranks_count_before_each_has_given_a_load(log, monkeypatch, setting):
+    engine = sglang_double.Double(monkeypatch, ranks=1)
+    setattr(engine.server_args if setting == "dp_size" else engine, setting, 4)
+    assert (await started(engine)).capacity.data_parallel_size == 4

@@ -41,9 +41,19 @@ async def test_an_abort_spares_an_id_with_the_same_prefix_and_keeps_the_permit(l
     await leaver
     line = log.only(request_id="req-1")
     assert (line["prompt_tokens"], line["completion_tokens"], line["tokens_exact"]) == (37, 6, True)
+    assert line["cached_tokens"] == 32
     assert not other.task.done()
     await engine.finish(other, waiter)
     assert other.body == event(id="req-10", choices=[{"text": "Hi"}]) * 3 + DONE
+
+
+@pytest.mark.parametrize("has_beams", [False, True])
+async def test_cached_tokens_are_logged_though_the_reply_has_none(log, monkeypatch, has_beams):
+    engine = Double(monkeypatch)
+    engine.has_beams = has_beams
+    await engine.finish(call := Call(engine.app, body={"rid": "mine"}))
+    assert call.body == event(id="mine", choices=[{"text": "Hi"}]) + DONE
+    assert (log.only()["prompt_tokens"], log.only()["cached_tokens"]) == (37, 32)
 
 
 async def test_an_explicit_abort_takes_the_chosen_id(log, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from types import SimpleNamespace as Fields
 
 import pytest
@@ -14,7 +15,7 @@ from asgi_admission import MemoryReading
 from asgi_admission.engines import vllm
 from tests.harness import CHAT, DONE, token, turns, until
 
-from .inside import until_its_queue_stands
+from .inside import next_reading, services_of, started, until_its_queue_stands
 from .vllm_double import Double
 
 pytestmark = pytest.mark.anyio
@@ -37,6 +38,12 @@ async def test_permits_come_from_the_engine(log, shape, permits):
     assert started["sources"]["max_concurrent"] == ("keyword" if permits == 3 else "engine")
     assert (started["engine"]["name"], started["engine"]["batch_size"]) == ("vllm", shape["batch"])
     assert log.all() == [], "a control route is not gated"
+
+
+async def test_a_cap_on_active_sequences_is_the_batch_size(log):
+    engine = Double(batch=256)
+    engine.config.scheduler_config.max_num_active_seqs = 32
+    assert (await started(engine)).capacity.permits == 40
 
 
 @pytest.mark.parametrize("choices", [1, 3])
@@ -66,6 +73,30 @@ async def test_an_abort_hits_only_its_own_request_and_the_permit_waits_for_it(lo
     await engine.finish(leaver, same_id, waiter)
     line = log.only(outcome="disconnected")
     assert (line["completion_tokens"], line["tokens_exact"]) == (5 * choices, True)
+    assert line["cached_tokens"] == 16
+
+
+@pytest.mark.parametrize("prompts", [1, 2])
+@pytest.mark.parametrize(("steps", "outcome"), [(5, "completed"), (3, "disconnected")])
+async def test_beam_search_counts_each_prompt_once(log, prompts, steps, outcome):
+    engine = Double(disconnect_grace="1h")
+    search = {"use_beam_search": True, "n": 4, "max_tokens": 5}
+    call = engine.call(body={"prompt": ["Hi"] * prompts, **search})
+    for _ in range(steps):
+        await until(lambda: engine.sequences)
+        engine.step(1, finish=True)
+    if outcome == "disconnected":
+        await until(lambda: engine.sequences)
+        call.leave()
+    await call
+    names = ("outcome", "prompt_tokens", "cached_tokens", "completion_tokens")
+    made = 1 + 4 * (steps - 1)
+    assert [log.only()[name] for name in names] == [
+        outcome,
+        37 * prompts,
+        16 * prompts,
+        made * prompts,
+    ]
 
 
 async def test_an_engine_that_dies_is_not_waited_for(log):
@@ -115,6 +146,46 @@ async def test_requests_wait_with_us_while_the_engines_queue_stands(log, monkeyp
     await late.got_bytes.wait()
     await engine.finish(*calls, late)
     assert log.only(request_id="late")["waited_for"] == (None if overtaken else "engine")
+
+
+@pytest.mark.parametrize(
+    ("connector", "stands"),
+    [
+        (None, True),
+        ("OffloadingConnector", True),
+        ("LMCacheMPConnector", True),
+        ("MooncakeStoreConnector", False),
+    ],
+)
+async def test_a_queue_stands_unless_it_may_be_waiting_for_a_remote_cache(
+    log, monkeypatch, connector, stands
+):
+    monkeypatch.setattr(vllm, "STANDING_SECONDS", 0)
+    engine = Double()
+    engine.config.kv_transfer_config = Fields(kv_connector=connector, kv_role="kv_both")
+    call = engine.call()
+    await call.got_bytes.wait()
+    assert (await next_reading(engine)).standing == stands
+    await engine.finish(call)
+
+
+@pytest.mark.parametrize(
+    ("cache_tokens", "why_not", "backlog"), [(1000, None, 2), (None, None, 0), (1000, "ranks", 0)]
+)
+async def test_where_warm_waiters_go_first_the_mirror_or_the_engine_has_them_all(
+    log, cache_tokens, why_not, backlog
+):
+    engine = Double(batch=16)
+    engine.config.scheduler_config.cache_aware_admission_window = 64
+    engine.config.cache_config.enable_prefix_caching = True
+    calls = [engine.call(str(number)) for number in range(3)]
+    await until(lambda: len(engine.sequences) == 3)
+    controller = services_of(engine).controller
+    mirror = {"cache_tokens": cache_tokens, "why_cache_holds_nothing": why_not}
+    controller.resize(replace(controller.gate.rules, **mirror))
+    engine.sequences["id-2"].is_prefilling = False
+    assert (await next_reading(engine)).length == backlog
+    await engine.finish(*calls)
 
 
 @pytest.mark.parametrize("hook", ["output_processor", "scheduler_config"])

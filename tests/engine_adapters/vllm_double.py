@@ -58,7 +58,12 @@ class Double:
         )
         self.app.state.vllm_config = self.config = Fields(
             scheduler_config=Fields(max_num_seqs=batch),
-            cache_config=Fields(kv_cache_size_tokens=100_000),
+            cache_config=Fields(
+                kv_cache_size_tokens=100_000,
+                enable_prefix_caching=False,
+                block_size=16,
+                cache_dtype="auto",
+            ),
             parallel_config=Fields(
                 data_parallel_size=engines,
                 data_parallel_size_local=local_engines,
@@ -93,21 +98,39 @@ class Double:
         await self.between_steps.wait()
         return self.asleep
 
-    async def sleep(self, level=1, mode="abort"):
+    async def sleep(self, level=1, mode="abort", reset_connector=True):
         self.asleep = True
 
-    async def pause_generation(self):
+    async def pause_generation(self, *, mode="abort", clear_cache=True):
         self.asleep = True
+
+    async def reset_prefix_cache(self, reset_running_requests=False, reset_connector=False):
+        return reset_running_requests or not self.sequences
+
+    async def release_kv_cache_memory(self, reset_connector=True):
+        if not self.asleep:
+            raise RuntimeError("It must be paused first.")
+
+    async def checkpoint_prepare(self, mode="wait"):
+        if self.asleep:
+            return "It must be awake."
+        self.asleep = True
+        return None
+
+    async def checkpoint_state(self):
+        return "prepared" if self.asleep else "running", None
 
     async def wake_up(self, tags=None):
         self.asleep = tags is not None
 
     async def serve(self, scope, receive, send):
         body = json.loads((await receive())["body"])
-        if scope["path"] in ("/sleep", "/wake_up", "/pause_generation"):
+        if scope["path"] in ("/sleep", "/wake_up", "/pause_generation", "/checkpoint_prepare"):
             await getattr(self, scope["path"][1:])(**body.get("arguments", {}))
             return await JSONResponse({})(scope, receive, send)
-        if not body.get("background"):
+        if body.get("use_beam_search"):
+            ended = self.search(len(body["prompt"]), body["n"], body["max_tokens"])
+        elif not body.get("background"):
             ended = self.generate(body.get("n", 1))
         else:
             task = self.responses.background_tasks["resp"] = asyncio.create_task(self.later())
@@ -125,6 +148,19 @@ class Double:
         for sequence in mine:
             getattr(self, "output_processor", self).add_request(sequence)
         return asyncio.gather(*(sequence.ended.wait() for sequence in mine))
+
+    async def search(self, prompts, width, tokens):
+        for made in range(tokens):
+            names = [f"{next(self.numbers)}-beam-{i}-0a1b" for i in range(width if made else 1)]
+            beams = [
+                Sequence(f"{each}-{name}", None, 0) for each in range(prompts) for name in names
+            ]
+            for beam in beams:
+                beam.prompt_len += made
+                self.output_processor.add_request(beam)
+            await asyncio.gather(*(beam.ended.wait() for beam in beams))
+            if not all(beam.made for beam in beams):  # it was aborted
+                return
 
     async def cancel_responses(self, response_id):
         self.responses.background_tasks[response_id].cancel()
