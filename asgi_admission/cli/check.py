@@ -10,17 +10,16 @@ from typing import Any
 from ..config import units
 from ..config.fields import TABLES
 from ..config.keys import is_digest, key_digest
-from ..config.settings import PREFIX, Settings, SettingsError, load_classify, unknown_variables
+from ..config.settings import Settings, SettingsError, load_classify, unknown_variables
 from ..config.shown import shown
 from ..config.sources import Sources
-from ..config.warnings import without_effect
+from ..config.warnings import ONLY_OBSERVES, without_a_reading, without_effect
 from ..stores.opening import without_password
 from .errors import CommandError
 from .wording import printable
 
 _WIDEST_ALIGNED = 48
 _LONGEST_KEY = 16 << 10
-_NEED_A_READING = ("headroom", "model", "kv_bytes_per_token", "request_memory", "consumers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
         print(printable(line))
     warnings = list(_warnings(settings))
     print()
+    if settings.observe:
+        print(ONLY_OBSERVES)
     for line in [f"Warning: {warning}" for warning in warnings] or ["No warnings."]:
         print(printable(line))
     return 0
@@ -82,24 +83,31 @@ def _lines(settings: Settings, sources: Sources) -> Iterator[str]:
     if settings.shared is not None:
         values["shared"] = without_password(settings.shared.get_secret_value())
     origins = {at: "argument" if by == "keyword" else by for at, by in sources.origins.items()}
+    limit = "8" if settings.shared else "found, starting at 8"
+    when_unset = {
+        "max_concurrent": f"(from the engine, else {limit})",
+        "routes": "(from the engine, else every POST)",
+        "cache_tokens": "(from the engine, else off)",
+    }
     for name, value in values.items():
         if name not in TABLES:
-            yield _line(name, value, origins.get((name,), "default"))
+            text = when_unset.get(name, "(unset)") if value is None else _text(name, value)
+            yield _line(name, text, origins.get((name,), "default"))
     for kind in TABLES:
         for name, table in values[kind].items():
             yield from ("", f"[{kind}.{name}]")
-            yield from (_line(key, v, origins[kind, name, key]) for key, v in table.items())
+            for key, value in (vars(getattr(settings, kind)[name]) | table).items():
+                if origin := origins.get((kind, name, key)):
+                    yield _line(key, _text(key, value), origin)
 
 
-def _line(name: str, value: Any, origin: str) -> str:
-    if (name, origin) == ("policy", "default"):  # written out, `fifo` would be strict
-        text = "(fifo until overloaded)"
-    elif value is None:
-        text = "(from the engine, if any)" if name in ("max_concurrent", "routes") else "(unset)"
-    elif isinstance(value, float):
-        text = f"{value:.12g}" + "s" * (name != "weight")
-    else:
-        text = json.dumps(value, ensure_ascii=False)
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}" + ("" if name.endswith("weight") else "s")
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _line(name: str, text: str, origin: str) -> str:
     return f"{f'{name} = {text}':{_WIDEST_ALIGNED}}  # {origin}"
 
 
@@ -107,9 +115,7 @@ def _warnings(settings: Settings) -> Iterator[str]:
     yield from unknown_variables()
     yield from without_effect(settings, has_classify=False)
     if settings.memory == "off":
-        for name in _NEED_A_READING:
-            if getattr(settings, name) != Settings.model_fields[name].default:
-                yield f"{PREFIX}MEMORY is off, so nothing is admitted or evicted by {name.upper()}."
+        yield from without_a_reading(settings)
     if settings.classify is not None:
         try:
             load_classify(settings.classify)

@@ -1,6 +1,6 @@
 """The kinds of value that settings take, and the tables for one class and for one tenant."""
 
-from typing import Annotated
+from typing import Annotated, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -15,7 +15,6 @@ duration = BeforeValidator(units.duration)
 SIZE = "such as 1048576, 512MiB or 1.5 GB"
 DURATION = "such as 30, 30s, 500ms or 2m"
 ROUTES = "routes with commas between them, such as POST /v1/*, GET /stream"
-POLICIES = "fifo, shortest_first, priority, fair or adaptive"
 
 # A description completes the sentence "It accepts ...".
 Limit = Annotated[int | None, whole, Field(ge=1, description="a whole number, 1 or more")]
@@ -47,6 +46,11 @@ Names = Annotated[
 _TABLE = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
 
 
+def one_of(choices: object) -> str:
+    *others, last = map(str, get_args(choices))
+    return f"{', '.join(others)} or {last}"
+
+
 class ClassSettings(BaseModel):
     """`[classes.NAME]`. None stands for what is omitted. Names and values are in lower case."""
 
@@ -73,7 +77,7 @@ class ClassSettings(BaseModel):
     max_queue: OptionalCount = None
     queue_timeout: OptionalDuration = None
     cache_wait: OptionalDuration = None
-    policy: Annotated[PolicyName | None, choice, Field(description=POLICIES)] = None
+    policy: Annotated[PolicyName | None, choice, Field(description=one_of(PolicyName))] = None
     ttft_target: OptionalTimeout = None
     tpot_target: OptionalTimeout = None
     preemptible: Switch = False

@@ -1,9 +1,8 @@
 """Every setting: a keyword, `ADMISSION_<NAME>` in the environment, or a line of the file."""
 
 import functools
-import operator
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError
@@ -13,7 +12,6 @@ from ..gate.rules import DEFAULT, PolicyName
 from . import units
 from .fields import (
     DURATION,
-    POLICIES,
     ROUTES,
     SIZE,
     TABLES,
@@ -31,6 +29,7 @@ from .fields import (
     TenantSettings,
     Timeout,
     choice,
+    one_of,
     size,
     whole,
 )
@@ -38,16 +37,7 @@ from .keys import HOW_TO_DIGEST, is_credential_header, looks_like_key, without_k
 from .routes import DEFAULT_EXEMPT
 from .sources import PREFIX, Place, SettingsError, Sources, misspelt_variables
 
-__all__ = [
-    "PREFIX",
-    "ClassSettings",
-    "Settings",
-    "SettingsError",
-    "TenantSettings",
-    "load_classify",
-    "origins",
-    "unknown_variables",
-]
+__all__ = ["PREFIX", "Settings", "SettingsError", "load_classify", "unknown_variables"]
 
 _NEVER_SHOWN = ("shared", "admin_token", "consumers", "keys", "tenants", "headers")
 
@@ -62,16 +52,12 @@ class Settings(BaseSettings):
     max_concurrent: Limit = None
     max_queue: Count = 16384
     queue_timeout: OptionalDuration = None
-    reject_status: Annotated[Literal[503, 429], whole, Field(description="503 or 429")] = 503
+    reject_status: Annotated[Literal[503, 429], whole] = 503
     routes: OptionalRoutes = None
     exempt_routes: Annotated[
         tuple[str, ...], BeforeValidator(units.routes), Field(description=ROUTES)
     ] = DEFAULT_EXEMPT
-    on_disconnect: Annotated[
-        Literal["auto", "cancel", "wait", "release"],
-        choice,
-        Field(description="auto, cancel, wait or release"),
-    ] = "auto"
+    on_disconnect: Annotated[Literal["auto", "cancel", "wait", "release"], choice] = "auto"
     disconnect_grace: Duration = 1.0
     max_body: Bytes = 128 << 20
     max_buffered: Bytes = 512 << 20
@@ -86,12 +72,10 @@ class Settings(BaseSettings):
         BeforeValidator(units.log_target),
         Field(description="stderr, stdout, logging or the path of a file"),
     ] = "stderr"
-    log_format: Annotated[Literal["json", "text"], choice, Field(description="json or text")] = (
-        "json"
-    )
+    log_format: Annotated[Literal["json", "text"], choice] = "json"
     log_client: Switch = False
-    policy: Annotated[PolicyName, choice, Field(description=POLICIES)] = "adaptive"
-    overload: Annotated[Literal["auto", "off"], choice, Field(description="auto or off")] = "auto"
+    policy: Annotated[PolicyName, choice] = "adaptive"
+    overload: Annotated[Literal["auto", "off"], choice] = "auto"
     ttft_target: OptionalTimeout = None
     tpot_target: OptionalTimeout = None
     starvation_timeout: Duration = 120.0
@@ -121,9 +105,7 @@ class Settings(BaseSettings):
         float, BeforeValidator(units.number), Field(le=1, description="a number from 0 to 1")
     ] = 0.1
     token_budget: Limit = None
-    memory: Annotated[
-        Literal["off", "nvml", "mlx"], choice, Field(description="off, nvml or mlx")
-    ] = "off"
+    memory: Annotated[Literal["off", "nvml", "mlx"], choice] = "off"
     headroom: Annotated[int, size, Field(description=f"a size, {SIZE}")] = 1 << 30
     model: Annotated[
         str | None, Field(description="a config.json, its folder or a cached hub name")
@@ -145,9 +127,7 @@ class Settings(BaseSettings):
     pool: Annotated[str, Field(max_length=100, description="a name of up to 100 characters")] = (
         "default"
     )
-    shared_fallback: Annotated[
-        Literal["local", "reject"], choice, Field(description="local or reject")
-    ] = "local"
+    shared_fallback: Annotated[Literal["local", "reject"], choice] = "local"
     shared_lease: Annotated[
         float,
         BeforeValidator(units.duration),
@@ -165,15 +145,17 @@ class Settings(BaseSettings):
     ] = None
 
     def __init__(self, **keywords: Any) -> None:
-        sources = Sources(type(self), keywords)
         try:
-            super().__init__(**sources.values)
-            problems = list(self._conflicts(sources))
+            super().__init__(**keywords)
+            places, conflicts = {}, list(self._conflicts())
         except ValidationError as error:
             locations = (tuple(map(str, problem["loc"])) for problem in error.errors())
             places = dict.fromkeys(at[: 3 if at[0] in TABLES else 1] for at in locations)
+            conflicts = []
+        if places or conflicts:  # out here, since pydantic's error holds the values
+            sources = Sources(type(self), keywords)
             problems = [self._problem(place, sources) for place in places]
-        if problems:
+            problems += [f"{sources.describe(place)} {what}" for place, what in conflicts]
             raise SettingsError("\n".join(problems))
 
     def __hash__(self) -> int:
@@ -194,49 +176,39 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # `Sources` has merged them: the stock ones insist on JSON for lists, and merge weights.
-        return (init_settings,)
+        return Sources(settings_cls, init_settings()).by_strength
 
     @classmethod
     def _problem(cls, place: Place, sources: Sources) -> str:
         field = TABLES.get(place[0], cls).model_fields.get(place[-1])
         if field is None:
             return sources.unknown(place)
-        value = functools.reduce(operator.getitem, place, sources.values)
+        value = sources.written.get(place)
         shown = "not usable" if place[-1] in _NEVER_SHOWN else without_keys(repr(value))
-        return f"{sources.describe(place)} is {shown}. It accepts {field.description}."
+        accepted = field.description or one_of(field.annotation)
+        return f"{sources.describe(place)} is {shown}. It accepts {accepted}."
 
-    def _conflicts(self, sources: Sources) -> Iterator[str]:
+    def _conflicts(self) -> Iterator[tuple[Place, str]]:
         is_key = functools.partial(looks_like_key, may_be_an_id=self.names_tenants)
-        advice = f"Use its digest; {HOW_TO_DIGEST}. If it is an id, set TENANT_HEADER or CLASSIFY."
+        a_key = (
+            f"what looks like an API key. Use its digest; {HOW_TO_DIGEST}. "
+            "If it is an id, set TENANT_HEADER or CLASSIFY."
+        )
         for name, each in self.classes.items():
+            tenants = ("classes", name, "tenants")
             if any(map(is_key, each.tenants or ())):
-                subject = sources.describe(("classes", name, "tenants"))
-                yield f"{subject} holds what looks like an API key. {advice}"
+                yield tenants, f"holds {a_key}"
         owners = {name: name for name in self.tenants}
         for name, tenant in self.tenants.items():
+            table, keys = ("tenants", name), ("tenants", name, "keys")
             if is_key(name):
-                subject = sources.describe(("tenants", name))
-                yield f"{subject} is named by what looks like an API key. {advice}"
+                yield table, f"is named by {a_key}"
             if name == DEFAULT and tenant.keys:
-                subject = sources.describe(("tenants", name, "keys"))
-                yield f"{subject} cannot be set: that table is for each tenant that is not listed."
+                yield keys, "cannot be set: that table is for each tenant that is not listed."
             for key in tenant.keys:
                 if (owner := owners.setdefault(key, name)) != name:
-                    subject = sources.describe(("tenants", name, "keys"))
-                    yield (
-                        f"{subject} holds {key}, which is already the tenant "
-                        f"{without_keys(owner)}. A key belongs to one tenant."
-                    )
-
-
-def origins(keywords: Mapping[str, object]) -> dict[str, str]:
-    """Where each setting's value came from, unless it is the default. It reads the file.
-
-    For classes and tenants, this is the strongest source that has a part in them.
-    """
-    found = Sources(Settings, keywords).origins
-    return {name: found[name,] for name in Settings.model_fields if (name,) in found}
+                    taken = f"holds {key}, which is already the tenant {without_keys(owner)}."
+                    yield keys, f"{taken} A key belongs to one tenant."
 
 
 def unknown_variables() -> list[str]:

@@ -12,7 +12,7 @@ _PLAIN_NAME = re.compile(r"[^\W\d][\D]{0,15}\d{0,2}")
 
 
 def shown(settings: Settings, *, most_tenants: int | None = _TENANTS_IN_A_LINE) -> dict[str, Any]:
-    """Of a class or a tenant, only what was set. The store's whole address is hidden."""
+    """Of a class or a tenant, only what is not the default. The store's whole address is hidden."""
     values = settings.model_dump(exclude={"classes", "tenants"})
     for name in ("shared", "admin_token"):
         values[name] = values[name] and HIDDEN
@@ -25,7 +25,7 @@ def shown(settings: Settings, *, most_tenants: int | None = _TENANTS_IN_A_LINE) 
         }
     values["classes"] = {name: _class(settings, name) for name in settings.classes}
     tenants = list(settings.tenants.items())[:most_tenants]
-    values["tenants"] = {name: each.model_dump(exclude_unset=True) for name, each in tenants}
+    values["tenants"] = {name: each.model_dump(exclude_defaults=True) for name, each in tenants}
     if omitted := len(settings.tenants) - len(tenants):
         values["tenants"]["(omitted)"] = omitted
     return values
@@ -33,7 +33,7 @@ def shown(settings: Settings, *, most_tenants: int | None = _TENANTS_IN_A_LINE) 
 
 def _class(settings: Settings, name: str) -> dict[str, Any]:
     each = settings.classes[name]
-    values = each.model_dump(exclude_unset=True)
+    values = each.model_dump(exclude_defaults=True)
     if each.tenants:
         values["tenants"] = [HIDDEN if _may_be_a_key(settings, t) else t for t in each.tenants]
     if each.headers:

@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..gate.rules import DEFAULT
+from ..gate.rules import DEFAULT, Rules
 from .classes import Classifier
 from .fields import ClassSettings
 from .keys import HOW_TO_DIGEST, is_digest_or_address, looks_like_key
 from .settings import PREFIX, Settings
+
+ONLY_OBSERVES = "It only observes: nothing waits, and nothing is refused, stopped or evicted."
 
 _NOT_A_FILE = re.compile(
     r"trace|debug|verbose|info|notice|warn(ing)?|err(or)?|critical|fatal|quiet|silent|all|[1-5]0"
@@ -22,23 +24,55 @@ _LEFT_TO_A_SHELL = re.compile(r"^\$[A-Z_]+$|\$[{(]\w+[})]|\s#")
 _NO_NAMES = f"without {PREFIX}TENANT_HEADER or classify, a tenant is a key's digest or an address"
 _EXEMPT = f"which {PREFIX}EXEMPT_ROUTES keeps from being gated"
 _MOST_NAMED = 5
+_NEED_A_READING = ("headroom", "model", "kv_bytes_per_token", "request_memory", "consumers")
+_LIMITS = (
+    *("max_concurrent", "max_queue", "queue_timeout", "run_timeout", "token_budget", "policy"),
+    *("tenant_max_concurrent", "ttft_target", "tpot_target", "cache_wait", "consumers"),
+)
+_LIMITS_IN_A_TABLE = {*_LIMITS, "priority", "reserved", "preemptible", "tokens_per_minute"}
 
 
 def without_effect(
-    settings: Settings, has_classify: bool, policy_from_engine: bool = False
+    settings: Settings, has_classify: bool, rules: Rules | None = None
 ) -> Iterator[str]:
-    """Each names the variable or the table. None repeats what may be a secret."""
+    """Each names the variable or the table. None repeats what may be a secret.
+
+    `rules` are those of a server that has started, and add what its engine has decided.
+    """
     has_classify = has_classify or settings.classify is not None
     has_names = has_classify or settings.names_tenants
     yield from _misread(settings)
     yield from _needing_another(settings)
-    if settings.priority_header and not (policy_from_engine or _uses(settings, "priority")):
-        yield f"{PREFIX}PRIORITY_HEADER does not change the order, since no policy is priority."
     yield from _weights(settings, has_names)
-    yield from _tenants(settings, has_names)
+    yield from _keyless_tenants(settings, has_names)
     if not has_classify:
         yield from _never_matching(settings, has_names)
-    yield from _class_limits(settings)
+    if settings.observe:
+        yield from _only_observed(settings)
+    else:
+        yield from _order(settings, rules)
+        yield from _cache(settings, rules)
+        yield from _tenant_limits(settings)
+        yield from _class_limits(settings, rules)
+
+
+def without_a_reading(settings: Settings, *hooks: str) -> Iterator[str]:
+    """For a server that reads no device."""
+    if unused := [*map(str.upper, _not_default(settings, *_NEED_A_READING)), *hooks]:
+        yield f"{PREFIX}MEMORY is off, so nothing is admitted or evicted by {', '.join(unused)}."
+
+
+def _not_default(settings: Settings, *names: str) -> list[str]:
+    return [n for n in names if getattr(settings, n) != Settings.model_fields[n].default]
+
+
+def _everywhere(settings: Settings, name: str) -> Iterator[tuple[str, Any]]:
+    """Each value that the server or a class has for a setting, after the words that name it."""
+    if (value := getattr(settings, name)) is not None:
+        yield _variable(name), value
+    for table, each in settings.classes.items():
+        if (value := getattr(each, name, None)) is not None:
+            yield f"[classes.{table}] {name}", value
 
 
 def _variable(name: str) -> str:
@@ -67,35 +101,67 @@ def _misread(settings: Settings) -> Iterator[str]:
     for name in ("max_body", "max_buffered", "headroom", "request_memory"):
         if 0 < (texts[name] or 0) < 1000:
             yield f"{_variable(name)} is only {texts[name]} bytes. Add a unit, such as MiB."
-    tables = [(f"[classes.{name}] ", dict(each)) for name, each in settings.classes.items()]
-    for table, values in (("", texts), *tables):
-        for name, implausible in (("ttft_target", 200), ("tpot_target", 5)):
-            if (values[name] or 0) >= implausible:
-                subject = table + name if table else _variable(name)
-                yield f"{subject} is {values[name]:g} seconds. For milliseconds, add ms."
-        for name in ("routes", "exempt_routes"):
-            if any(re.search(r"[;|,]\*?/|\?", route) for route in values.get(name) or ()):
-                subject = table + name if table else _variable(name)
+    for name, implausible in (("ttft_target", 200), ("tpot_target", 5)):
+        for subject, seconds in _everywhere(settings, name):
+            if seconds >= implausible:
+                yield f"{subject} is {seconds:g} seconds. For milliseconds, add ms."
+    for name in ("routes", "exempt_routes"):
+        for subject, routes in _everywhere(settings, name):
+            if any(re.search(r"[;|,]\*?/|\?", route) for route in routes):
                 yield f"{subject} has a path that seems to hold a query, or a second route."
 
 
 def _needing_another(settings: Settings) -> Iterator[str]:
-    def changed(*names: str) -> list[str]:
-        return [n for n in names if getattr(settings, n) != Settings.model_fields[n].default]
-
     if settings.shared is None:
-        for name in changed("pool", "shared_fallback", "shared_lease"):
+        for name in _not_default(settings, "pool", "shared_fallback", "shared_lease"):
             yield f"{_variable(name)} has no effect without {PREFIX}SHARED."
     if settings.admin_token and settings.admin_prefix == "off":
         yield f"{PREFIX}ADMIN_TOKEN has no effect, since {PREFIX}ADMIN_PREFIX is off."
-    if settings.overload == "off" and _uses(settings, "adaptive"):
-        yield f"{PREFIX}OVERLOAD=off contradicts the policy adaptive, which means OVERLOAD=auto."
-    if settings.max_queue == 0 and not any(c.max_queue for c in settings.classes.values()):
-        for name in changed("queue_timeout", "starvation_timeout", "policy"):
-            yield f"{_variable(name)} has no effect, since {PREFIX}MAX_QUEUE is 0: nobody waits."
     for route in settings.routes or ():
         if _covers(settings.exempt_routes, route):
             yield f"{PREFIX}ROUTES has {route!r}, {_EXEMPT}."
+
+
+def _only_observed(settings: Settings) -> Iterator[str]:
+    unused = list(map(_variable, _not_default(settings, *_LIMITS)))
+    for kind, tables in (("classes", settings.classes), ("tenants", settings.tenants)):
+        set_there = (each.model_dump(exclude_defaults=True) for each in tables.values())
+        if not all(map(_LIMITS_IN_A_TABLE.isdisjoint, set_there)):
+            unused.append(f"the limits of {kind}")
+    if unused:
+        yield f"{PREFIX}OBSERVE is on, so these have no effect yet: {', '.join(unused)}."
+
+
+def _order(settings: Settings, rules: Rules | None) -> Iterator[str]:
+    if settings.max_queue == 0 and not any(c.max_queue for c in settings.classes.values()):
+        of_waiting = ("queue_timeout", "starvation_timeout", "policy", "cache_wait")
+        for name in _not_default(settings, *of_waiting):
+            yield f"{_variable(name)} has no effect, since {PREFIX}MAX_QUEUE is 0: nobody waits."
+    else:
+        for subject, policy in _everywhere(settings, "policy"):
+            if policy == "fifo":
+                yield (
+                    f"{subject} is fifo, which cannot survive overload: it serves first those "
+                    "whose clients are about to leave. adaptive keeps arrival order until then."
+                )
+    by_priority = _uses(settings, "priority") or (rules and rules.policy == "priority")
+    if settings.priority_header and not by_priority:
+        yield f"{PREFIX}PRIORITY_HEADER does not change the order, since no policy is priority."
+    if not _uses(settings, "fair"):
+        why = "has no effect, since no policy is fair"
+        if settings.tenant_weights:
+            yield f"{PREFIX}TENANT_WEIGHTS {why}. Set {PREFIX}POLICY=fair."
+        if weighted := [name for name, each in settings.tenants.items() if each.weight]:
+            yield f"{_tables(weighted)} weight {why}."
+        has_quotas = any(each.tokens_per_minute for each in settings.tenants.values())
+        if _not_default(settings, "cached_weight") and not has_quotas:
+            yield f"{PREFIX}CACHED_WEIGHT {why}, and no tenant has tokens_per_minute."
+
+
+def _cache(settings: Settings, rules: Rules | None) -> Iterator[str]:
+    if settings.cache_tokens == "off" or (rules and rules.cache_tokens is None):
+        for subject, _ in _everywhere(settings, "cache_wait"):
+            yield f"{subject} has no effect, since {PREFIX}CACHE_TOKENS is off."
 
 
 def _uses(settings: Settings, policy: str) -> bool:
@@ -105,11 +171,6 @@ def _uses(settings: Settings, policy: str) -> bool:
 
 def _weights(settings: Settings, has_names: bool) -> Iterator[str]:
     weights, variable = settings.tenant_weights or {}, _variable("tenant_weights")
-    if not _uses(settings, "fair"):
-        if weights:
-            yield f"{variable} has no effect, since no policy is fair. Set {PREFIX}POLICY=fair."
-        if weighted := [name for name, each in settings.tenants.items() if each.weight]:
-            yield f"{_tables(weighted)} weight has no effect, since no policy is fair."
     owners = {key: name for name, each in settings.tenants.items() for key in each.keys}
     for number, name in enumerate(weights, 1):
         subject = f"Entry {number} of {variable}"
@@ -126,11 +187,14 @@ def _weights(settings: Settings, has_names: bool) -> Iterator[str]:
             yield f"{subject} names no tenant: {_NO_NAMES}."
 
 
-def _tenants(settings: Settings, has_names: bool) -> Iterator[str]:
-    tenants, limit = settings.tenants, settings.max_concurrent
-    keyless = [name for name, each in tenants.items() if not each.keys and name != DEFAULT]
+def _keyless_tenants(settings: Settings, has_names: bool) -> Iterator[str]:
+    keyless = [name for name, each in settings.tenants.items() if not each.keys and name != DEFAULT]
     if not has_names and (unmatched := [n for n in keyless if not is_digest_or_address(n)]):
         yield f"{_tables(unmatched)} can match no request. Give it keys: {_NO_NAMES}."
+
+
+def _tenant_limits(settings: Settings) -> Iterator[str]:
+    tenants, limit = settings.tenants, settings.max_concurrent
     if limit is not None:
         if (settings.tenant_max_concurrent or 0) > limit:
             yield f"{PREFIX}TENANT_MAX_CONCURRENT {_above(limit)}, so it has no effect."
@@ -199,7 +263,7 @@ def _covers(routes: Iterable[str], route: str) -> bool:
     )
 
 
-def _class_limits(settings: Settings) -> Iterator[str]:
+def _class_limits(settings: Settings, rules: Rules | None) -> Iterator[str]:
     classes, limit = {DEFAULT: ClassSettings(), **settings.classes}, settings.max_concurrent
     most_urgent = min(each.priority for each in classes.values())
     for name, each in settings.classes.items():
@@ -221,3 +285,10 @@ def _class_limits(settings: Settings) -> Iterator[str]:
         for name, each in classes.items():
             if sum(reserved) - each.reserved >= limit:
                 yield f"[classes.{name}] may never run: the others reserve all {limit} permits."
+    if limit is None and rules and len(classes) > 1 and sum(reserved) >= rules.max_concurrent:
+        verb = "starts at" if rules.finds_limit else "is"
+        yield (
+            f"Classes reserve {sum(reserved)} permits, and the limit {verb} "
+            f"{rules.max_concurrent}, which leaves none for the others. "
+            f"Reserve fewer, or set {PREFIX}MAX_CONCURRENT."
+        )

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from ..config.routes import WELL_KNOWN_INFERENCE, Routes
 from ..config.shown import shown
-from ..config.warnings import without_effect
+from ..config.warnings import ONLY_OBSERVES, without_a_reading, without_effect
 from ..engines.link import EngineLink
 from ..gate.rules import Rules
 from ..host.workers import declared_workers, litserve_index
@@ -18,7 +18,6 @@ from ..stores.opening import without_password
 from .checks import Configuration
 
 _SHAREABLE = ("max_concurrent", "token_budget", "tenant_max_concurrent")
-_NEED_A_READING = ("model", "kv_bytes_per_token", "request_memory", "consumers")
 _WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
 _SOUNDS_LIKE_INFERENCE = re.compile(
     "predict|infer|generat|complet|chat|embed|classif|rerank|transcri|translat|summar|detect"
@@ -41,17 +40,22 @@ def announce(
     in_force = shown(settings) | {
         "max_concurrent": rules.max_concurrent,
         "token_budget": rules.token_budget,
+        "cache_tokens": rules.cache_tokens or "off",
+        "policy": rules.policy,
         "routes": routes,
         "drain_on_sigterm": drains,
         "memory": device.name if device else "off",
         "shared": settings.shared and without_password(settings.shared.get_secret_value()),
     }
-    sources = {"max_concurrent": "default"} | configuration.origins
+    sources = {"max_concurrent": "default"}
+    sources |= {place[0]: by for place, by in configuration.origins.items() if len(place) == 1}
     sources |= dict.fromkeys(rules.from_engine, "engine")
     if not engine.is_generic and settings.routes is None:
         sources["routes"] = "engine"
-    if rules.policy == "priority" != settings.policy:
-        in_force["policy"], sources["policy"] = "priority", "engine"
+    if rules.policy != settings.policy:
+        sources["policy"] = "engine"
+    if rules.cache_tokens and settings.cache_tokens is None:
+        sources["cache_tokens"] = "engine"
     if drains != settings.drain_on_sigterm:
         sources["drain_on_sigterm"] = "server"
     scopes = {
@@ -60,12 +64,12 @@ def announce(
         if in_force[name] is not None
     }
     fields = {"version": _version(), "settings": in_force, "sources": sources, "limits": scopes}
-    message = _in_one_sentence(rules, engine, str(in_force["policy"]), routes, scopes)
+    message = _of_limits(rules, engine, routes, scopes) + _of_cache(rules)
     log.emit("started", {"message": message, **fields, "engine": engine.describe()})
     for code, message in _warnings(configuration, engine, rules, scopes):
         log.warn(code, message)
     has_classify = configuration.hooks.classify is not None
-    mistakes = without_effect(settings, has_classify, sources.get("policy") == "engine")
+    mistakes = without_effect(settings, has_classify, rules)
     for message in (*mistakes, *_about_routes(configuration, engine, app)):
         log.warn("setting_without_effect", message, on_stderr=True)
     if engine.is_generic and settings.routes is None:
@@ -73,24 +77,38 @@ def announce(
             log.warn("routes_gated", message, on_stderr=True)
 
 
-def _in_one_sentence(
-    rules: Rules, engine: EngineLink, policy: str, routes: tuple[str, ...], scopes: dict[str, str]
+def _of_limits(
+    rules: Rules, engine: EngineLink, routes: tuple[str, ...], scopes: dict[str, str]
 ) -> str:
     where = f"{len(routes)} routes" if len(routes) > 3 else ", ".join(routes)
     where = "every POST route" if routes == ("POST /*",) else where
+    if rules.observes:
+        return f"Requests to {where} are logged. {ONLY_OBSERVES}"
     if rules.never_waits:
         return f"Requests to {where} are logged, and never wait."
     whose = f" for {engine.engine.name}" if "max_concurrent" in rules.from_engine else ""
     whose += " in all workers together" if scopes["max_concurrent"] == "shared" else ""
+    running = f"{rules.max_concurrent} requests to {where} run at once{whose}"
     parts = [
-        f"Up to {rules.max_concurrent} requests to {where} run at once{whose}",
-        f"up to {rules.max_queue} wait in {policy} order",
+        f"At first {running}, and the limit is then found by trying more while requests wait"
+        if rules.finds_limit
+        else f"Up to {running}",
+        f"up to {rules.max_queue} wait in {rules.policy} order",
         rules.handles_overload and "fewer run under overload",
         rules.ttft_target and f"the first token is due in {rules.ttft_target:g} s",
         rules.tpot_target and f"each token is due in {rules.tpot_target * 1000:g} ms",
         rules.classes and f"the classes are {_some(list(rules.classes))}",
     ]
     return "; ".join(part for part in parts if isinstance(part, str)) + "."
+
+
+def _of_cache(rules: Rules) -> str:
+    said = (
+        f" A prefix cache of {rules.cache_tokens} tokens is mirrored." if rules.cache_tokens else ""
+    )
+    if why := rules.why_cache_holds_nothing:
+        said += f" Nothing is held for the prefix cache. {why}"
+    return said
 
 
 def _some(names: list[str]) -> str:
@@ -164,19 +182,19 @@ def _warnings(
     settings, hooks = configuration.settings, configuration.hooks
     workers = engine.capacity.api_processes if engine.capacity else declared_workers()
     several = f"{workers} workers" if workers > 1 else litserve_index() and "LitServe's API servers"
-    if several and settings.shared is None and scopes.keys() - rules.from_engine:
+    own = scopes.keys() - rules.from_engine
+    if several and own and settings.shared is None and not rules.observes:
         yield (
             "limits_not_shared",
-            f"Each of {several} has the whole limit. Set ADMISSION_SHARED to share it.",
+            f"Each of {several} finds a limit of its own. To share one, set "
+            "ADMISSION_MAX_CONCURRENT and ADMISSION_SHARED."
+            if rules.finds_limit and own == {"max_concurrent"}
+            else f"Each of {several} has the whole limit. Set ADMISSION_SHARED to share it.",
         )
-    unused = [name.upper() for name in _NEED_A_READING if getattr(settings, name) is not None]
-    unused += ["on_memory_pressure"] * (hooks.on_memory_pressure is not None)
-    if configuration.device is None and unused:
-        yield (
-            "memory_not_used",
-            f"MEMORY is off, so nothing is admitted or evicted by {', '.join(unused)}.",
-        )
-    elif configuration.device is not None and not engine.is_generic:
+    if configuration.device is None:
+        unused = ["on_memory_pressure"] if hooks.on_memory_pressure else []
+        yield from (("memory_not_used", each) for each in without_a_reading(settings, *unused))
+    elif not engine.is_generic:
         instead = f"a budget of {rules.token_budget} tokens" if rules.token_budget else "permits"
         yield (
             "memory_not_used",

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ..config.settings import PREFIX, Settings, SettingsError, load_classify, origins
+from ..config.settings import PREFIX, Settings, SettingsError, load_classify
+from ..config.sources import Sources
 from ..gpu.device import Device, MemoryReading, Monitor, NvmlInBackground, open_device
 from ..gpu.reclaim import OnPressure
 from ..gpu.sample import DeviceError
@@ -37,6 +38,8 @@ class Configuration:
     """Raises SettingsError. It starts no thread, so a server may still fork."""
 
     def __init__(self, keywords: dict[str, Any], hooks: Hooks) -> None:
+        if isinstance(hooks.classify, str):  # the setting, as in a dump of `Settings`
+            keywords, hooks = keywords | {"classify": hooks.classify}, replace(hooks, classify=None)
         for name, hook in vars(hooks).items():
             if hook is not None and not callable(hook):
                 raise SettingsError(f"The keyword {name} is {hook!r}. It accepts a function.")
@@ -46,7 +49,7 @@ class Configuration:
         if hooks.classify is None and self.settings.classify is not None:
             hooks = replace(hooks, classify=load_classify(self.settings.classify))
         self.hooks = hooks
-        self.origins = origins(keywords)
+        self.origins = Sources(Settings, keywords).origins
         self.log = self._open_log()
         self.device = self._open_device()
         self.need = self._read_need()

@@ -37,6 +37,23 @@ def test_it_shows_values_sources_and_warnings(file, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "max_concurrent = (from the engine, else found, starting at 8) # default"),
+        ("", 'policy = "adaptive" # default'),
+        ("", "cached_weight = 0.1 # default"),
+        ("shared = 'redis://localhost'", "max_concurrent = (from the engine, else 8) # default"),
+        ("[classes.default]\npriority = 0", "[classes.default] priority = 0 # file"),
+        ("observe = true", "It only observes"),
+    ],
+)
+def test_it_says_what_a_value_means(file, capsys, text, said):
+    file.write_text(text)
+    assert main(["check", str(file)]) == 0
+    assert said in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
     ("more", "cause"),
     [("wieght = 1", "The nearest is weight"), ("[consumers.a]\nkind = 'x'", "[consumers.a]")],
 )

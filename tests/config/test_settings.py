@@ -16,6 +16,10 @@ from asgi_admission.config.settings import load_classify
         ("max_body", ["536870912", "512MiB", "512 mib", "512Mi", "0.5GiB"], 512 << 20),
         ("max_body", ["1.5 GB", "1500M", "1.5e9"], 1_500_000_000),
         ("reject_status", ["429"], 429),
+        ("cache_tokens", ["1500000", "1_500_000", "1,500,000", "1.5M", "1500 k"], 1_500_000),
+        ("cache_tokens", ["off", "OFF", "false"], "off"),
+        ("cache_wait", ["0", "0s"], 0),
+        ("cached_weight", ["0.25", ".25"], 0.25),
         ("policy", ["shortest_first", "Shortest-First"], "shortest_first"),
         ("deadlines", ["false", "OFF", "0", "No"], False),
         ("log", ["STDOUT"], "stdout"),
@@ -73,6 +77,8 @@ def test_a_keyword_wins_whole(monkeypatch):
         ("SEND_TIMEOUT", ["0"], "above zero"),
         ("MAX_BODY", ["0", "5 parsecs"], "512MiB"),
         ("REJECT_STATUS", ["500"], "503 or 429"),
+        ("CACHE_TOKENS", ["0", "-1", "1.5", "1,5M", "8GiB", "on"], "500k or 1.5M, or off"),
+        ("CACHED_WEIGHT", ["-0.1", "1.1", "10%", "0,1"], "from 0 to 1"),
         ("POLICY", ["lifo"], "fair or adaptive"),
         ("ROUTES", [",", "[]", "v1/*", "FETCH /a", "POST /a /b", "[1]", '["/a"'], "POST /v1/*"),
         ("TENANT_WEIGHTS", ["gold", "gold=0", "gold=-1", "=1", "a=1,A=2", "{"], "gold=4"),
@@ -100,13 +106,6 @@ def test_settings_can_be_copied_and_hashed():
     assert Settings(**settings.model_dump()).model_dump() == settings.model_dump()
     assert Settings(classes=settings.classes).classes == settings.classes
     assert len({Settings(), Settings()}) == 1
-
-
-def test_a_policy_that_was_set_can_be_told_from_the_default(monkeypatch, from_file):
-    assert "policy" not in from_file("max_queue = 1").model_fields_set
-    assert "policy" in from_file('policy = "fifo"').model_fields_set
-    monkeypatch.setenv("ADMISSION_POLICY", "fifo")
-    assert "policy" in Settings().model_fields_set
 
 
 def test_classify_is_loaded_by_name():

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from asgi_admission import Settings
-from asgi_admission.config.settings import SettingsError, origins, unknown_variables
-from asgi_admission.config.sources import MAX_FILE_BYTES
+from asgi_admission.config.settings import SettingsError, unknown_variables
+from asgi_admission.config.sources import MAX_FILE_BYTES, Sources
 
 FILE = """\
 policy = "fair"
@@ -84,7 +84,8 @@ def test_a_keyword_wins_over_the_environment_and_that_over_the_file(monkeypatch,
     ]
     assert settings["tenants"] == {"search": TENANTS["search"] | {"weight": 2}}
     assert settings["max_queue"] == 6
-    assert origins(keywords) == {
+    origins = Sources(Settings, keywords).origins
+    assert {place[0]: by for place, by in origins.items() if len(place) == 1} == {
         "config": "environment",
         "max_queue": "environment",
         "policy": "file",
@@ -109,6 +110,27 @@ def test_a_misspelt_variable_is_ignored_with_a_warning(monkeypatch, wrong, right
     assert unknown_variables() == [
         f"ADMISSION_{wrong} is not a setting, and is ignored. The nearest is ADMISSION_{right}."
     ]
+
+
+def test_what_is_no_class_or_tenant_is_taken_whole(monkeypatch, from_file):
+    text = "tenant_weights = { a = 1 }\n[classes.c]\nheaders = { x-a = '1' }"
+    monkeypatch.setenv("ADMISSION_CLASSES__C__HEADERS__X_B", "2")
+    settings = from_file(text, tenant_weights={"b": 2})
+    assert (settings.tenant_weights, settings.classes["c"].headers) == ({"b": 2}, {"x-b": "2"})
+
+
+def test_variables_may_each_hold_a_part_of_one_class(monkeypatch):
+    monkeypatch.setenv("ADMISSION_CLASSES", '{"Low-Cost": {"priority": 1, "max_queue": 1}}')
+    monkeypatch.setenv("ADMISSION_CLASSES__LOW_COST", '{"reserved": 2}')
+    monkeypatch.setenv("ADMISSION_CLASSES__LOW_COST__MAX_QUEUE", "3")
+    assert Settings().model_dump(exclude_defaults=True) == {
+        "classes": {"low-cost": {"priority": 1, "reserved": 2, "max_queue": 3}}
+    }
+
+
+def test_json_in_a_variable_that_takes_text_stays_text(monkeypatch):
+    monkeypatch.setenv("ADMISSION_ADMIN_TOKEN", '{"a":1}')
+    assert Settings().admin_token.get_secret_value() == '{"a":1}'
 
 
 def test_consumers_may_stand_in_the_file(from_file, file):
