@@ -158,6 +158,9 @@ class Store(Protocol):
         It pays if it holds `tokens` or is full, so its level can be negative. It outlives every
         process, and expires once it is full. No `join` is needed."""
 
+    def agree_on_secret(self, proposal: bytes) -> bytes:
+        """The first that was proposed to the store, in any pool. No `join` is needed."""
+
     def census(self) -> Census: ...
 
     def listen(self, wake: Callable[[], None]) -> None:

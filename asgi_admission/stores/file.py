@@ -22,6 +22,7 @@ from .records import ProcessRecord, Settlement, decode, encode
 MUTEX = "admission.mutex"
 EVICTION_TURN = "admission.eviction"
 QUOTAS = "admission.quotas"
+SECRET = "admission.secret"
 _WAKEUP = "bell"  # as format 1 names it
 _KINDS = ("record", _WAKEUP, "note", "report", "draft")
 _FILE_OF_PROCESS = re.compile(rf"admission-(.+)\.({'|'.join(_KINDS)})")
@@ -267,6 +268,12 @@ class FileStore:
         with self._mutex():
             self._quotas.remove_full(at_most=2)  # faster than new tenants can add files
             return self._quotas.charge(tenant, tokens, per_minute)
+
+    def agree_on_secret(self, proposal: bytes) -> bytes:
+        with self._mutex(), Descriptor(self._directory / SECRET, os.O_RDWR | os.O_CREAT) as file:
+            if not file.read_all():
+                file.overwrite(proposal)
+            return file.read_all()
 
     def census(self) -> Census:
         with self._mutex():

@@ -1,5 +1,6 @@
 -- Every call of RedisStore, each atomic. base.py has the rules.
--- KEYS[1] is the prefix of all keys. ARGV: the call as JSON, then a beat's note and report.
+-- KEYS[1] is the prefix of all keys. ARGV: the call as JSON, then a beat's note and report,
+-- or a proposed secret.
 --
 --   process:<process>    hash   epoch, note, report; while it exists, the process is known
 --   held:<process>       hash   claim -> its tenant's line
@@ -12,6 +13,7 @@
 --   pool:<pool>:tokens   hash   claim -> tokens
 --   <line>:leases        zset   permit -> expiry
 --   <tenant's line>:quota hash  level, at
+--   secret               text   kept for a week after it was last asked for
 --
 -- A line is `pool:<pool>`, `pool:<pool>:class:<class>` or `tenant:<tenant>`. A claim's permits are
 -- <claim>, <claim>+2 and so on, so that a line's size is its count. Expiries are milliseconds of
@@ -420,6 +422,13 @@ function calls.charge()
   if level < math.min(quota.tokens, quota.size) then return {0, exactly(level)} end
   set_level(quota, level - quota.tokens)
   return {1, exactly(level - quota.tokens)}
+end
+
+function calls.secret()
+  local key, week = prefix .. 'secret', 7 * 24 * 3600
+  redis.call('SET', key, ARGV[2], 'NX')
+  redis.call('EXPIRE', key, week)
+  return redis.call('GET', key)
 end
 
 function calls.census()

@@ -110,6 +110,9 @@ class RedisStore:
         granted, level = self._run("charge", quota=_quota(tenant, tokens, per_minute))
         return bool(granted), float(level)
 
+    def agree_on_secret(self, proposal: bytes) -> bytes:
+        return bytes(self._run("secret", proposal))
+
     def census(self) -> Census:
         permits, tokens, reports = self._run("census")
         return Census(permits, sum(map(int, tokens)), reports)

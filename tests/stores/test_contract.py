@@ -191,3 +191,11 @@ def test_threads_that_settle_and_beat_at_once_keep_the_limit(members):
         beats.result()
     assert 1 <= peak <= 2
     assert stores[0].census().permits == 0
+
+
+def test_all_pools_get_the_secret_that_was_proposed_first(members):
+    first, second = members.open(pool="a"), members.join(pool="b")
+    secret = bytes(range(240, 256))
+    assert first.agree_on_secret(secret) == secret
+    first.close()
+    assert second.agree_on_secret(b"a later proposal") == secret
