@@ -69,11 +69,11 @@ def _digest_from_stdin() -> str:
 def _check_consumers(settings: Settings) -> None:
     if settings.consumers is None:
         return
-    from ..gpu.neighbours import ConsumersError, load_consumers
+    from ..gpu.neighbours import load_consumers
 
     try:
         load_consumers(settings.consumers)
-    except ConsumersError as error:
+    except SettingsError as error:
         file = "" if isinstance(settings.consumers, str) else f"{settings.config}: "
         raise CommandError(f"{file}{error}") from None
 

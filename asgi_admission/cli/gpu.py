@@ -6,7 +6,7 @@ from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..config import units
-from ..config.settings import Settings
+from ..config.settings import Settings, SettingsError
 from ..gpu.device import open_device
 from ..gpu.model_config import ModelError
 from ..gpu.need import KvCache, Need
@@ -42,12 +42,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from ..gpu.neighbours import load_consumers
+
     settings = Settings(model=options.model, consumers=options.consumers)
-    each = _need_of_a_request(settings)
-    cache = each.cache
-    if options.tokens and cache is None:
+    try:
+        each, consumers = Need.from_settings(settings), load_consumers(settings.consumers or {})
+    except (ModelError, SettingsError) as error:
+        raise CommandError(str(error)) from None
+    if (cache := each.cache) is None and options.tokens:
         raise CommandError("--tokens needs --model, or ADMISSION_KV_BYTES_PER_TOKEN")
-    consumers = _consumers(settings.consumers) if settings.consumers else ()
 
     source = "nvml" if settings.memory == "off" else settings.memory
     sample, room, failure = None, None, None
@@ -78,13 +81,6 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _need_of_a_request(settings: Settings) -> Need:
-    try:
-        return Need.from_settings(settings)
-    except ModelError as error:
-        raise CommandError(str(error)) from None
-
-
 def _usual_lengths(cache: KvCache | None) -> list[int]:
     if cache is None:
         return []
@@ -98,15 +94,6 @@ def _sample(source: Literal["nvml", "mlx"]) -> Sample:
     if not wait([answer], DRIVER_SECONDS).done:
         raise DeviceError(f"the driver did not answer within {DRIVER_SECONDS:g} s")
     return answer.result()
-
-
-def _consumers(path: str | dict[str, object]) -> Sequence["Consumer"]:
-    from ..gpu.neighbours import ConsumersError, load_consumers
-
-    try:
-        return load_consumers(path)
-    except ConsumersError as error:
-        raise CommandError(str(error)) from None
 
 
 def _show_consumers(

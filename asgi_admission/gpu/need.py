@@ -38,10 +38,6 @@ class KvCache:
     max_length: int | None = None  # in tokens
     value_bytes: int | None = None  # of one cached number
 
-    @classmethod
-    def flat(cls, bytes_per_token: int) -> "KvCache":
-        return cls(bytes_per_token)
-
     def bytes_for(self, tokens: float) -> int:
         """Not capped at `max_length`, which a server can be told to exceed."""
         length = max(0, math.ceil(tokens))
@@ -61,7 +57,7 @@ class Need:
         """Raises ModelError."""
         cache = None
         if settings.kv_bytes_per_token is not None:
-            cache = KvCache.flat(settings.kv_bytes_per_token)
+            cache = KvCache(settings.kv_bytes_per_token)
         elif settings.model is not None:
             cache = read_model(settings.model)
         return cls(settings.request_memory or 0, cache)

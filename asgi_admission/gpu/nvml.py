@@ -3,7 +3,7 @@
 import enum
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,9 +21,8 @@ from .driver import (
     system_memory,
     visible_gpus,
 )
+from .lineage import lineage
 from .sample import IMPOSSIBLE_SIZE, Card, DeviceError, Sample
-
-_DEEPEST_FAMILY = 64  # a PID that is reused during the walk could make it a circle
 
 
 class Owner(enum.Enum):
@@ -32,32 +31,11 @@ class Owner(enum.Enum):
     UNKNOWN = enum.auto()  # no such process here: in a container it may be ours, by its host PID
 
 
-class Owners:
-    """Walks up from each PID: listing our children would scan every process."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, Owner] = {}
-
-    def of(self, pids: Iterable[int]) -> Mapping[int, Owner]:
-        """An answer is kept for as long as its PID is asked about each time."""
-        self._known = {pid: self._known.get(pid) or _owner(pid) for pid in pids}
-        return self._known
-
-
 def _owner(pid: int) -> Owner:
-    if not psutil.pid_exists(pid):  # `Process` would take a thread's number for a process
+    # Without `pid_exists`, psutil would take a thread's number for a process.
+    if not (psutil.pid_exists(pid) and (family := lineage(pid))):
         return Owner.UNKNOWN
-    ancestor = pid
-    for _ in range(_DEEPEST_FAMILY):
-        if ancestor == os.getpid():
-            return Owner.OURS
-        try:
-            ancestor = psutil.Process(ancestor).ppid()
-        except psutil.Error:
-            return Owner.UNKNOWN if ancestor == pid else Owner.STRANGER
-        if ancestor == 0:
-            break
-    return Owner.STRANGER
+    return Owner.OURS if os.getpid() in family else Owner.STRANGER
 
 
 class Held(NamedTuple):
@@ -177,7 +155,7 @@ class Nvml:
         except DRIVER_ERRORS as error:
             raise DeviceError(f"the NVIDIA driver cannot be used: NVML says {error}") from error
         self._torch = TorchCache([gpu.id for gpu in self._gpus])
-        self._owners = Owners()
+        self._owners: dict[int, Owner] = {}  # kept for as long as the driver lists the PID
         self._with_own_memory: set[str] = set()
 
     def sample(self) -> Sample:
@@ -210,7 +188,8 @@ class Nvml:
         memories = [self._memory(gpu) for gpu in self._gpus]
         after = [processes_on(gpu) for gpu in self._gpus]
         torch_after = self._held_by_torch()
-        owners = self._owners.of(pid for found in after for pid in found.bytes_by_pid or ())
+        pids = (pid for found in after for pid in found.bytes_by_pid or ())
+        owners = self._owners = {pid: self._owners.get(pid) or _owner(pid) for pid in pids}
         if os.getpid() not in owners and any(map(any, (torch_before or {}).values())):
             # We hold memory and are not listed, so these are the host's PIDs, and match by chance.
             owners = dict.fromkeys(owners, Owner.UNKNOWN)

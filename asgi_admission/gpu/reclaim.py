@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import inspect
 import math
 import threading
@@ -18,6 +19,9 @@ from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
 from .sample import format_size
 from .watch import Threads, Watch
+
+if TYPE_CHECKING:
+    from .neighbours import Neighbours
 
 OnPressure = Callable[[int], Awaitable[None] | None]
 
@@ -86,9 +90,6 @@ def _call(hook: OnPressure, missing: int, loop: asyncio.AbstractEventLoop) -> No
             pass
         on_the_loop.result(0)
 
-
-if TYPE_CHECKING:
-    from .neighbours import Neighbours
 
 _SURVEY_PAUSE = 2.0
 _RECENT = 0.5  # a snapshot this new is enough to see that nobody can be evicted
@@ -159,15 +160,13 @@ class Evictor:
             if missing and self.neighbours.plan(missing, holder_of(ticket)).evict:
                 with self.turn() as is_our_turn:
                     if is_our_turn:
-                        self.neighbours.evict_for(self._gauge(ticket, alone), holder_of(ticket))
+                        still_missing = functools.partial(self._measured, ticket, alone)
+                        self.neighbours.evict_for(still_missing, holder_of(ticket))
                 return
 
-    def _gauge(self, ticket: Ticket, alone: bool) -> Callable[[], int]:
-        def still_missing() -> int:
-            self._measure()
-            return self._missing(ticket, alone)
-
-        return still_missing
+    def _measured(self, ticket: Ticket, alone: bool) -> int:
+        self._measure()
+        return self._missing(ticket, alone)
 
     def _missing(self, ticket: Ticket, alone: bool) -> int:
         memory = self._controller.limits.memory

@@ -56,7 +56,7 @@ def test_a_sliding_layer_stops_growing_at_its_window(cache_of):
 
 
 def test_a_flat_cost_rounds_an_estimate_up():
-    assert KvCache.flat(1000).bytes_for(2.1) == 3000
+    assert KvCache(1000).bytes_for(2.1) == 3000
 
 
 @pytest.mark.parametrize(

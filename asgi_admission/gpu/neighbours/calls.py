@@ -1,13 +1,10 @@
 """Calling another program without depending on it to answer."""
 
-import base64
-import contextlib
+import asyncio
 import functools
 import json
-import socket
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -84,75 +81,42 @@ def post(
     _request("POST", url, body, deadline, headers)
 
 
-@functools.cache
-def _transport() -> httpx.HTTPTransport:
-    # Not a Client, which would log every URL. A bare transport also knows no proxy or redirect.
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    return httpx.HTTPTransport(trust_env=False, limits=limits)
-
-
 def _request(
     method: str, address: str, body: object, deadline: Deadline, extra: Mapping[str, str]
 ) -> bytes:
-    url, headers = httpx.URL(address), {"connection": "close", **extra}
+    url = httpx.URL(address)
+    request = httpx.Request(method, url, headers={"connection": "close", **extra}, json=body)
     if url.userinfo:
-        secret = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-        headers["authorization"] = f"Basic {secret}"
+        request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
     try:
-        with contextlib.ExitStack() as cleanup:
-
-            def trace(event: str, info: Mapping[str, Any]) -> None:
-                if event == "connection.connect_tcp.complete":
-                    connection = info["return_value"].get_extra_info("socket")
-                    cleanup.enter_context(_cut_off_at(deadline, connection))
-
-            extensions = {"timeout": httpx.Timeout(deadline.left).as_dict(), "trace": trace}
-            request = httpx.Request(method, url, headers=headers, json=body, extensions=extensions)
-            response = _transport().handle_request(request)
-            cleanup.callback(response.close)
-            content = _content(response)
+        # httpx's own timeouts are for each read, so a peer that drips bytes never meets them.
+        return asyncio.run(asyncio.wait_for(_send(request), deadline.left))
+    except asyncio.TimeoutError:
+        raise TimedOut from None
     except httpx.HTTPError as error:
-        if deadline.passed or isinstance(error, httpx.TimeoutException):
-            raise TimedOut from None
         if _was_refused(error):
             raise NotListening from None
         raise CallFailed(f"it cannot be reached ({type(error).__name__})") from None
-    if deadline.passed:  # a reply without a length looks whole when it is cut off
-        raise TimedOut
-    return content
 
 
-def _content(response: httpx.Response) -> bytes:
-    if not response.is_success:
-        raise BadReply(f"it answered with status {response.status_code}")
-    content = bytearray()
-    for chunk in response.iter_raw():
-        content += chunk
-        if len(content) > MAX_REPLY:
-            raise BadReply("its answer is too long")
-    return bytes(content)
+_certificates = functools.cache(lambda: httpx.create_ssl_context(trust_env=False))
 
 
-@contextlib.contextmanager
-def _cut_off_at(deadline: Deadline, connection: socket.socket) -> Iterator[None]:
-    """httpx's timeouts are for each read, so a peer that drips bytes never meets them."""
-    with connection.dup() as handle:  # TLS takes over the original
-
-        def cut() -> None:
-            with contextlib.suppress(OSError):
-                handle.shutdown(socket.SHUT_RDWR)
-
-        timer = threading.Timer(deadline.left, cut)
-        timer.name, timer.daemon = "admission-neighbour-deadline", True
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            timer.join()
+async def _send(request: httpx.Request) -> bytes:
+    # Not a Client, which would log every URL. A bare transport also knows no proxy or redirect.
+    async with httpx.AsyncHTTPTransport(verify=_certificates()) as transport:
+        response, content = await transport.handle_async_request(request), bytearray()
+        if not response.is_success:
+            raise BadReply(f"it answered with status {response.status_code}")
+        async for chunk in response.aiter_raw():
+            content += chunk
+            if len(content) > MAX_REPLY:
+                raise BadReply("its answer is too long")
+        return bytes(content)
 
 
 def _was_refused(error: BaseException | None) -> bool:
     while error is not None and not isinstance(error, ConnectionRefusedError):
-        error = error.__cause__ or error.__context__
+        # A host with several addresses fails with a group.
+        error = getattr(error, "exceptions", [error.__cause__ or error.__context__])[0]
     return error is not None

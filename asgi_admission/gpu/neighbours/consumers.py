@@ -3,9 +3,7 @@
 import difflib
 import os
 import re
-import sys
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Annotated, Literal
 
 import httpx
@@ -19,11 +17,7 @@ from pydantic import (
 )
 
 from ...config import units
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from ...config.sources import SettingsError, read_toml
 
 _REQUIRED = {"systemd": ("unit",), "http": ("url", "unload")}  # any other kind needs only `url`
 _ONLY_FOR = {"unload": "http", "unit": "systemd", "user": "systemd", "restore_after": "systemd"}
@@ -32,10 +26,6 @@ _UNIT = r"^[A-Za-z0-9_][A-Za-z0-9_:.@\\-]{0,254}$"
 _HOST = re.compile(r"[\w.:-]+", re.ASCII)
 _HAS_HOST = re.compile(r"\w+://|[^/?]*:\d+(/|$)")
 _NOT_A_TABLE = "each consumer must be a table, [consumers.NAME]"
-
-
-class ConsumersError(ValueError):
-    """Its message names the entry and the key."""
 
 
 def _url(text: str) -> httpx.URL:
@@ -110,56 +100,44 @@ class Consumer(BaseModel, frozen=True):
 _KEYS = {key: field for key, field in Consumer.model_fields.items() if key != "name"}
 
 
-def load_consumers(path: str | os.PathLike[str] | Mapping[str, object]) -> tuple[Consumer, ...]:
-    if isinstance(path, Mapping):  # the setting holds the tables themselves
-        return read_consumers(path)
+def load_consumers(source: str | os.PathLike[str] | Mapping[str, object]) -> tuple[Consumer, ...]:
+    """From a file, or from its tables by their names. Raises SettingsError."""
+    if isinstance(source, Mapping):
+        return _consumers(source.items())
     try:
-        document = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
-        entries: list[tuple[str, object]] = []
-        for written, table in document.items():
+        tables: list[tuple[str, object]] = []
+        for written, by_name in read_toml(source).items():
             _known_key(written, ("consumers",))
-            if not isinstance(table, dict):
-                raise ConsumersError(_NOT_A_TABLE)
-            entries += table.items()
-        return _consumers(entries)
-    except OSError as error:
-        problem = f"cannot be read ({error.strerror})"
-    except UnicodeDecodeError:
-        problem = "is not UTF-8 text; save it as UTF-8"
-    except tomllib.TOMLDecodeError as error:
-        problem = f"is not valid TOML: {error}"
-    except ConsumersError as error:
-        problem = str(error)
-    raise ConsumersError(f"{os.fspath(path)}: {problem}")
+            if not isinstance(by_name, dict):
+                raise SettingsError(_NOT_A_TABLE)
+            tables += by_name.items()
+        return _consumers(tables)
+    except SettingsError as error:
+        raise SettingsError(f"{os.fspath(source)}: {error}") from None
 
 
-def read_consumers(table: Mapping[str, object]) -> tuple[Consumer, ...]:
-    """`table` is what stands under `consumers`: each entry by its name. Raises ConsumersError."""
-    return _consumers(table.items())
-
-
-def _consumers(entries: Collection[tuple[str, object]]) -> tuple[Consumer, ...]:
+def _consumers(tables: Collection[tuple[str, object]]) -> tuple[Consumer, ...]:
     found: list[Consumer] = []
-    for name, entry in entries:
+    for name, table in tables:
         try:
-            consumer = _consumer(name, entry)
+            consumer = _consumer(name, table)
             for earlier in found:
                 _check_distinct(consumer, earlier)
-        except ConsumersError as error:
-            raise ConsumersError(f"[consumers.{name}]: {error}") from None
+        except SettingsError as error:
+            raise SettingsError(f"[consumers.{name}]: {error}") from None
         found.append(consumer)
     return tuple(found)
 
 
-def _consumer(name: str, entry: object) -> Consumer:
-    if not isinstance(entry, Mapping):
-        raise ConsumersError(_NOT_A_TABLE)
+def _consumer(name: str, table: object) -> Consumer:
+    if not isinstance(table, Mapping):
+        raise SettingsError(_NOT_A_TABLE)
     if units.folded(name) in ("", "self"):
-        raise ConsumersError('needs another name ("self" stands for this server)')
+        raise SettingsError('needs another name ("self" stands for this server)')
     given: dict[str, object] = {}
-    for written, value in entry.items():
+    for written, value in table.items():
         if (key := _known_key(written, _KEYS)) in given:
-            raise ConsumersError(f"key {key!r} is given twice, in different spellings")
+            raise SettingsError(f"key {key!r} is given twice, in different spellings")
         given[key] = value
     try:
         consumer = Consumer.model_validate({"name": name, **given})
@@ -177,21 +155,21 @@ def _completed(consumer: Consumer, given: Mapping[str, object]) -> Consumer:
             raise _mistake(key, given)
     for key in given:
         if _ONLY_FOR.get(key, kind) != kind:
-            raise ConsumersError(f"key {key!r} is only for the kind {_ONLY_FOR[key]}, not {kind}")
+            raise SettingsError(f"key {key!r} is only for the kind {_ONLY_FOR[key]}, not {kind}")
     for key, path in (("unload", consumer.unload), ("busy", consumer.busy)):
         if path.startswith("/"):
             if not consumer.url:
-                raise ConsumersError(f"key {key!r} is a path, so add 'url' or give a whole URL")
+                raise SettingsError(f"key {key!r} is a path, so add 'url' or give a whole URL")
             consumer = consumer.model_copy(update={key: consumer.url + path})
     return consumer
 
 
-def _mistake(key: str, given: Mapping[str, object]) -> ConsumersError:
+def _mistake(key: str, given: Mapping[str, object]) -> SettingsError:
     field = _KEYS[key]
     if key not in given:
-        return ConsumersError(f"missing key {key!r}, which takes {field.description}")
+        return SettingsError(f"missing key {key!r}, which takes {field.description}")
     shown = f", not {given[key]!r}" if field.repr else ""
-    return ConsumersError(f"key {key!r} takes {field.description}{shown}")
+    return SettingsError(f"key {key!r} takes {field.description}{shown}")
 
 
 def _check_distinct(one: Consumer, other: Consumer) -> None:
@@ -203,7 +181,7 @@ def _check_distinct(one: Consumer, other: Consumer) -> None:
         same = "'url'"
     else:
         return
-    raise ConsumersError(f"has the same {same} as [consumers.{other.name}]")
+    raise SettingsError(f"has the same {same} as [consumers.{other.name}]")
 
 
 def _known_key(written: str, known: Collection[str]) -> str:
@@ -211,4 +189,4 @@ def _known_key(written: str, known: Collection[str]) -> str:
         return key
     nearest = difflib.get_close_matches(key, known, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"expected {', '.join(known)}"
-    raise ConsumersError(f"unknown key {written!r}; {hint}")
+    raise SettingsError(f"unknown key {written!r}; {hint}")

@@ -14,6 +14,7 @@ from typing import Any
 import httpx
 import psutil
 
+from ..lineage import lineage
 from .calls import CallFailed, Deadline, TimedOut
 
 # Programs that stand in front of the one that holds the memory, and are not its parent.
@@ -32,17 +33,6 @@ class Processes:
     @property
     def not_running(self) -> bool:
         return not self.pids and self.doubt is None
-
-
-def lineage(pid: int) -> list[int]:
-    """The process and its ancestors, nearest first. Empty if it cannot be seen from here."""
-    found: list[int] = []
-    with contextlib.suppress(psutil.Error):
-        while pid > 0 and pid not in found:
-            process = psutil.Process(pid)
-            found.append(pid)
-            pid = process.ppid()
-    return found
 
 
 def go_between(pid: int) -> str | None:

@@ -7,11 +7,11 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 
+from ..lineage import lineage
 from ..sample import Sample
 from .calls import Deadline, TimedOut, ask_in_background
 from .consumers import Consumer
 from .kinds import Kind, Look
-from .processes import lineage
 
 
 @dataclass(frozen=True, slots=True)

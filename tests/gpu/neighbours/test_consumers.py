@@ -1,8 +1,10 @@
 import re
+import traceback
 
 import pytest
 
-from asgi_admission.gpu.neighbours import Consumer, ConsumersError, load_consumers, read_consumers
+from asgi_admission.config.sources import SettingsError
+from asgi_admission.gpu.neighbours import Consumer, load_consumers
 from tests.processes import ROOT
 
 FILE = """\
@@ -118,14 +120,14 @@ def test_other_spellings_mean_the_same(load, usual, other):
     ],
 )
 def test_a_mistake_is_named(load, good, bad, message):
-    with pytest.raises(ConsumersError, match=rf"card\.toml: .*{re.escape(message)}"):
+    with pytest.raises(SettingsError, match=rf"card\.toml: .*{re.escape(message)}"):
         load(FILE.replace(good, bad))
 
 
 def test_an_unreadable_file_is_named(load, tmp_path):
-    with pytest.raises(ConsumersError, match=r"none\.toml: cannot be read \(No such file"):
+    with pytest.raises(SettingsError, match=r"none\.toml: cannot be read \(No such file"):
         load_consumers(tmp_path / "none.toml")
-    with pytest.raises(ConsumersError, match="is not UTF-8"):
+    with pytest.raises(SettingsError, match="is not UTF-8"):
         load(FILE, "utf-16")
 
 
@@ -135,24 +137,23 @@ def test_a_file_may_list_nobody(load):
 
 def test_a_credential_is_not_repeated(load):
     assert "secret" not in repr(load(FILE.replace("//", "//me:secret@")))
-    with pytest.raises(ConsumersError) as raised:
+    with pytest.raises(SettingsError) as raised:
         load(FILE.replace(VOICE, "http://me:secret@127.0.0.1:port"))
-    assert "secret" not in str(raised.value)
-    assert raised.value.__context__ is None
+    assert "secret" not in "".join(traceback.format_exception(raised.value, limit=0))
 
 
 def test_a_table_is_read_as_a_file_is():
     ollama = {"Kind": "ollama", "url": "127.0.0.1:11434/"}
-    assert read_consumers({"ollama": ollama}) == CONSUMERS[:1]
-    with pytest.raises(ConsumersError, match=r"^\[consumers.twin\]: has the same 'url'"):
-        read_consumers({"ollama": ollama, "twin": ollama})
+    assert load_consumers({"ollama": ollama}) == CONSUMERS[:1]
+    with pytest.raises(SettingsError, match=r"^\[consumers.twin\]: has the same 'url'"):
+        load_consumers({"ollama": ollama, "twin": ollama})
 
 
 def test_a_key_that_belongs_elsewhere_or_is_misspelt_is_named(tmp_path):
     path = tmp_path / "admission.toml"
     path.write_text(f'policy = "fair"\n[classes.batch]\npriority = 10\n{FILE}')
-    with pytest.raises(ConsumersError, match="unknown key 'policy'"):
+    with pytest.raises(SettingsError, match="unknown key 'policy'"):
         load_consumers(path)
     path.write_text(FILE.replace("unload =", "unlaod ="))
-    with pytest.raises(ConsumersError, match="unknown key 'unlaod'"):
+    with pytest.raises(SettingsError, match="unknown key 'unlaod'"):
         load_consumers(path)

@@ -172,3 +172,13 @@ def test_a_child_that_held_the_socket_only_until_its_exec_is_not_the_listener(mo
         monkeypatch.setattr(psutil, "net_connections", first_names_a_passing_child)
         port = Port(f"http://127.0.0.1:{ours.getsockname()[1]}")
         assert port.processes(Deadline(20)).pids == {os.getpid()}
+
+
+def test_an_ollama_that_refuses_at_each_of_its_addresses_holds_nothing(street, watch, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        found = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", port))] * 2
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **keywords: found)
+        street.entries["ollama"] = {"kind": "ollama", "url": f"localhost:{port}"}
+        assert shown(watch(), "ollama") == (0, None)
