@@ -25,8 +25,9 @@ vllm)
         >"$site/vllm-0.32.0+cpu.dist-info/METADATA"
     ;;
 sglang)
+    # It names torch 2.15, for GPU kernels that are not used here.
     pip install torch==2.14.1 torchvision==0.29.1 -r "$here/sglang-requirements.txt"
-    pip install --no-deps sglang==0.5.23
+    pip install --no-deps sglang==1.0.1
     # Imported at start-up, but never called with the torch_native backend.
     mkdir -p "$site/sgl_kernel"
     cat >"$site/sgl_kernel/__init__.py" <<'PYTHON'
