@@ -149,7 +149,7 @@ def test_the_settings_reference_is_true():
 def test_codes():
     assert get_args(Outcome) == ("completed", "failed", "disconnected", "rejected")
     assert get_args(Phase) == ("receiving", "queued", "running", "streaming")
-    assert get_args(Blocker) == ("permit", "tokens", "memory", "tenant", "engine", "pace", "class")
+    assert " ".join(get_args(Blocker)) == "permit tokens memory tenant engine pace class cache"
     retryable = "queue_full queue_timeout insufficient_memory deadline displaced draining"
     statuses = dict.fromkeys(
         [*retryable.split(), "shared_unavailable", "engine_unavailable"], 503
@@ -197,8 +197,8 @@ EVENTS = {
 }
 STATUS = """in_flight queued max_concurrent max_queue tokens_in_flight token_budget policy draining
 oldest_wait_ms stalled engine workers shared outcomes completion_tokens memory limit
-buffered_bytes classes gates requests requests_omitted consumers not_reclaimable_bytes leases
-tenants"""
+buffered_bytes classes gates max_concurrent_source idle observe config_rejected
+requests requests_omitted consumers not_reclaimable_bytes leases tenants config_error"""
 MEMORY = "source total_bytes free_bytes promised_bytes leased_bytes headroom_bytes"
 LIVE = """request_id method path model tenant priority phase age_ms queue_ms completion_tokens
 silent_ms waiting_for disconnected stalled worker class"""
@@ -209,7 +209,9 @@ memory_free_bytes memory_promised_bytes memory_leased_bytes requests_total promp
 completion_tokens_total abandoned_tokens_total abandoned_seconds_total stalls_total
 dropped_log_lines_total wait_seconds first_token_seconds duration_seconds limit
 class_in_flight class_queued class_requests_total within_target_total missed_target_total
-preemptions_total tenant_in_flight tenant_queued tenant_requests_total tenant_tokens_total"""
+preemptions_total tenant_in_flight tenant_queued tenant_requests_total tenant_tokens_total
+observe config_rejected cached_tokens_total class_priority class_ttft_target_seconds
+class_tpot_target_seconds class_queue_timeout_seconds"""
 
 
 @pytest.mark.anyio
@@ -267,7 +269,7 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
         assert list(shown) == fields.split()
         assert undocumented(shown, "monitoring") == []
     names = re.findall(r"^# TYPE admission_(\w+)", metrics, re.MULTILINE)
-    assert names == METRICS.split()
+    assert sorted(names) == sorted(METRICS.split())
     assert undocumented([f"admission_{name}" for name in names], "monitoring") == []
 
 

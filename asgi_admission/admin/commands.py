@@ -10,7 +10,7 @@ import msgspec
 from ..host.concurrency import off_the_loop, weakly
 from ..request.services import Services
 from ..stores.link import StoreLink
-from ..telemetry.record import LeaseRow
+from ..telemetry.status import LeaseRow
 from .leases import Leases
 
 _COMMAND_SECONDS = 30

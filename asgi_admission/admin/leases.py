@@ -18,7 +18,8 @@ from ..gpu.reclaim import Reclaimer
 from ..host.concurrency import weakly
 from ..protocols.prompt import UNREADABLE
 from ..telemetry.log import Log
-from ..telemetry.record import LeaseRow, milliseconds
+from ..telemetry.record import milliseconds
+from ..telemetry.status import LeaseRow
 
 MAX_LEASE_BODY = 4096
 _DAY = 86_400

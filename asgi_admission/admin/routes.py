@@ -23,7 +23,8 @@ from ..protocols.refusal import refusal
 from ..telemetry.record import MAX_TEXT
 from .commands import Commands
 from .leases import MAX_LEASE_BODY, LeaseBody, NewLease, Renewal, read_body
-from .status import Status, as_json
+from .probes import Probes
+from .status import StatusReader, as_json
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -37,9 +38,10 @@ class _Problem(Exception):
 
 
 class Admin:
-    def __init__(self, status: Status, commands: Commands) -> None:
+    def __init__(self, status: StatusReader, commands: Commands) -> None:
         settings = status.services.settings
         self._status, self._commands = status, commands
+        self._probes = Probes(status.services)
         self._inner: Callable[[], list[Admin]] = list
         self._token = settings.admin_token and _digest(settings.admin_token.get_secret_value())
         self._open: dict[str, Handler] = {
@@ -96,8 +98,7 @@ class Admin:
         if self._metrics is None:  # the import takes tens of milliseconds
             load = functools.partial(importlib.import_module, ".metrics", __package__)
             self._metrics = await off_the_loop("import", load)
-        pool = await self._status.pool(with_details=False)
-        text: bytes = self._metrics.Scrape(self._status, pool).text()
+        text: bytes = self._metrics.Scrape(self._status, await self._status.pool()).text()
         return text
 
     def _handler(self, route: str, request: Request) -> Handler:
@@ -124,19 +125,16 @@ class Admin:
         return matches and scheme.lower() == "bearer"
 
     async def _show_status(self, request: Request) -> Response:
-        is_authorized = self._is_authorized(request)
-        pool = await self._status.pool(with_details=is_authorized)
-        return _json(
-            self._status.totals(pool) | (self._status.details(pool) if is_authorized else {})
-        )
+        if self._is_authorized(request):
+            return _json(self._status.details(await self._status.pool(with_details=True)))
+        return _json(self._status.summary(await self._status.pool()))
 
     async def _show_readiness(self, request: Request) -> Response:
-        services = self._status.services
-        is_ready = not (services.controller.gate.draining or services.engine.is_dead)
+        is_ready = self._probes.is_ready()
         return _json({"ready": is_ready}, 200 if is_ready else 503)
 
     async def _show_liveness(self, request: Request) -> Response:
-        reason = next(filter(None, (each._status.why_not_live() for each in self._all)), None)
+        reason = next(filter(None, (each._probes.why_not_live() for each in self._all)), None)
         return _json({"live": reason is None, "reason": reason}, 503 if reason else 200)
 
     async def _show_metrics(self, request: Request) -> Response:
@@ -145,7 +143,7 @@ class Admin:
     async def _drain(self, request: Request) -> Response:
         for each in self._all:
             await each._commands.set_draining(request.method == "POST")
-        return _json(self._status.totals(await self._status.pool(with_details=False)))
+        return _json(self._status.summary(await self._status.pool()))
 
     async def _pause(self, request: Request) -> Response:
         kind, name = self._named(request, "class", "tenant")

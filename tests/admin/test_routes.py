@@ -187,9 +187,9 @@ async def test_metrics(log):
         ("admission_requests_total", "rejected", "queue_full"): 1,
         ("admission_completion_tokens_total",): 2,
         ("admission_abandoned_tokens_total",): 1,
-        ("admission_wait_seconds_count",): 2,
-        ("admission_first_token_seconds_bucket", "+Inf"): 2,
-        ("admission_duration_seconds_count",): 2,
+        ("admission_wait_seconds_count", "default"): 2,
+        ("admission_first_token_seconds_bucket", "default", "+Inf"): 2,
+        ("admission_duration_seconds_count", "default"): 2,
         ("admission_dropped_log_lines_total",): 0,
     }
     assert {key: after[key] for key in expected} == expected

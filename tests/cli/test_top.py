@@ -6,34 +6,79 @@ import socketserver
 import threading
 from types import SimpleNamespace
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 from rich.console import Console
 
 from asgi_admission import AdmissionMiddleware
 from asgi_admission.cli import main
 from asgi_admission.cli.top import client
-from asgi_admission.cli.top.client import Status, Watch
+from asgi_admission.cli.top.client import Poller
 from asgi_admission.cli.top.view import View
+from asgi_admission.telemetry.status import LimitStatus, ServerStatus
+from tests.engine_adapters import vllm_double
+from tests.engine_adapters.conftest import one_quick_server  # noqa: F401
 from tests.harness import Call, HeldApp, turns
+from tests.test_classes import BATCH, IS_BATCH, ask, serving, status
 
 from .terminal import Terminal
 
 TOKEN = "top-secret-token"
 GIB = 2**30
-TOTALS = {
-    "in_flight": 2,
-    "queued": 1,
-    "max_concurrent": 2,
-    "max_queue": 1024,
-    "policy": "fifo",
-    "oldest_wait_ms": 3200.0,
-    "outcomes": {"completed": 1200, "failed": 0, "disconnected": 3, "rejected": 9},
+STATUS = ServerStatus(
+    in_flight=2,
+    queued=1,
+    max_concurrent=2,
+    max_queue=1024,
+    tokens_in_flight=None,
+    token_budget=None,
+    policy="fifo",
+    draining=False,
+    oldest_wait_ms=3200.0,
+    stalled=0,
+    engine="generic",
+    workers=1,
+    shared=None,
+    outcomes={"completed": 1200, "failed": 0, "disconnected": 3, "rejected": 9},
+    completion_tokens=0,
+    memory=None,
+    limit=LimitStatus(2, "max_concurrent"),
+    buffered_bytes=0,
+    classes={},
+    gates=[],
+    max_concurrent_source="setting",
+    idle=None,
+    observe=False,
+    config_rejected=None,
+)
+TOTALS = msgspec.to_builtins(STATUS)
+DETAILS = {
+    "requests": [],
+    "requests_omitted": 0,
+    "consumers": {},
+    "not_reclaimable_bytes": None,
+    "leases": [],
+    "tenants": {},
+    "config_error": None,
 }
 
 
 def live(request_id, phase="streaming", **fields):
-    known = {"path": "/v1/chat/completions", "tenant": "key-0123456789ab", "age_ms": 5000.0}
-    return {"request_id": request_id, "phase": phase, **known, **fields}
+    row = dict.fromkeys(("model", "queue_ms", "completion_tokens", "silent_ms", "waiting_for"))
+    row |= {"method": "POST", "path": "/v1/chat/completions", "tenant": "key-0123456789ab"}
+    row |= {"priority": 0, "age_ms": 5000.0, "disconnected": False, "stalled": False}
+    return {"request_id": request_id, "phase": phase, **row, **fields}
+
+
+def consumer(**fields):
+    return {"kind": "http", **dict.fromkeys(("resident_bytes", "busy", "idle_ms")), **fields}
+
+
+def load(running=0, waiting=0, **fields):
+    """Of a class or a tenant."""
+    unset = {"paused": False, "priority": 0, "within_target": None, "tokens_left": None}
+    return {"running": running, "waiting": waiting, **unset, **fields}
 
 
 def http(body, status=200):
@@ -66,14 +111,18 @@ def top(capfd):
     return run
 
 
-def screen(server, status, width=80, height=24):
-    server.answer = http(TOTALS | status)
-    watch = Watch(client.StatusClient(client.status_url(server.address, ""), TOKEN))
-    watch.look()
-    watch.client.close()
+def screen(server, fields, width=80, height=24):
+    server.answer = http(TOTALS | DETAILS | fields)
+    poller = Poller(client.StatusClient(client.status_url(server.address, ""), TOKEN))
+    poller.look()
+    poller.client.close()
     console = Console(file=io.StringIO(), width=width, height=height)
-    console.print(View(watch, fills_screen=True))
+    console.print(View(poller, fills_screen=True))
     return console.file.getvalue()
+
+
+def words(server, fields):
+    return " ".join(screen(server, fields).split())
 
 
 @pytest.mark.parametrize(
@@ -118,7 +167,7 @@ async def test_it_shows_what_the_middleware_answers(server, log):
     answer = await Call(app, path="/admission/status", body=b"", method="GET", headers=headers)
     held.finish_all()
     await asyncio.gather(*calls)
-    shown = " ".join(screen(server, json.loads(answer.body)).split())
+    shown = words(server, json.loads(answer.body))
     for fact in ("1 of 1 ", "of 9,000 tokens", "first streaming", "second queued: permit"):
         assert fact in shown
 
@@ -187,10 +236,11 @@ def test_it_fits_and_puts_trouble_first(server, width, height):
 
 def test_memory_and_neighbours_are_shown(server):
     memory = {"source": "nvml", "total_bytes": 80 * GIB, "free_bytes": 20 * GIB}
+    memory |= {"promised_bytes": 2 * GIB, "leased_bytes": 0, "headroom_bytes": 0}
     status = {
-        "memory": memory | {"promised_bytes": 2 * GIB},
-        "consumers": {"voice": {"kind": "http", "resident_bytes": None, "reason": "no process"}},
-        "leases": [{"name": "job", "memory_bytes": GIB // 2, "expires_in_ms": 9000}],
+        "memory": memory,
+        "consumers": {"voice": consumer(reason="no process")},
+        "leases": [{"id": "1", "name": "job", "memory_bytes": GIB // 2, "expires_in_ms": 9000}],
         "shared": {"store": "redis", "pool": "a", "available": False},
     }
     shown = screen(server, status)
@@ -206,21 +256,66 @@ def test_memory_and_neighbours_are_shown(server):
 
 
 @pytest.mark.parametrize(
-    ("permits", "reason", "words"),
+    ("permits", "reason", "source", "expected"),
     [
-        (320, "max_concurrent", "320, which is MAX_CONCURRENT"),
-        (40, "overload", "40 of at most 320, so that replies end before clients give up"),
-        (40, "target", "40 of at most 320, to keep a latency target"),
-        (40, "newer", "40 of at most 320, because of newer"),
+        (320, "max_concurrent", "setting", "320, set by MAX_CONCURRENT"),
+        (320, "max_concurrent", "default", "320, the default under SHARED"),
+        (320, "found", "found", "320, found by trying"),
+        (40, "overload", "engine", "40, so that replies end before clients give up; at most 320"),
+        (40, "target", "engine", "40, to keep a latency target; at most 320, from the engine"),
     ],
 )
-def test_the_present_limit_is_shown_with_its_reason(server, permits, reason, words):
-    shown = screen(server, {"max_concurrent": 320, "limit": {"permits": permits, "reason": reason}})
-    assert (words in shown, f"2 of {permits}" in shown) == (True, True)
+def test_the_limit_is_shown_with_its_reason_and_source(server, permits, reason, source, expected):
+    limit = {"permits": permits, "reason": reason}
+    shown = words(server, {"max_concurrent": 320, "limit": limit, "max_concurrent_source": source})
+    assert f"2 of {permits} Limit {expected}" in shown
 
 
-def load(running=0, waiting=0, **fields):
-    return {"running": running, "waiting": waiting, "paused": False, **fields}
+@pytest.mark.anyio
+async def test_permits_that_a_reservation_keeps_idle_on_an_engine_are_explained(server, log):
+    classes = {"batch": IS_BATCH, "default": {"reserved": 2}}
+    async with serving(vllm_double.app(max_num_seqs=4), classes=classes) as app:
+        calls = [await ask(app, f"job-{n}", headers=BATCH) for n in range(10)]
+        shown = words(server, await status(app))
+        for call in calls:
+            call.leave()
+    assert "2 of 6 Limit 6, from the engine" in shown
+    assert "Idle 4 of the permits: 2 reserved for default; 2 with no seat in the engine Q" in shown
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"tenant_max_concurrent": 1}, "3 of the permits: a tenant is at its cap, or paused Q"),
+        ({"token_budget": 1}, "3 of the permits: the token budget is full Q"),
+        (
+            {"classes": {"batch": {**IS_BATCH, "max_concurrent": 1}, "default": {"reserved": 1}}},
+            "3 of the permits: 1 reserved for default; a class is at its cap, or paused Q",
+        ),
+    ],
+)
+@pytest.mark.anyio
+async def test_other_idle_permits_are_explained_to_anybody(server, top, log, settings, expected):
+    async with serving(max_concurrent=4, **settings) as app:
+        del app.client.headers["authorization"]
+        await ask(app, "runs", headers=BATCH)
+        assert (await status(app))["idle"] is None
+        await ask(app, "waits", headers=BATCH)
+        server.answer = http(await status(app))
+    assert expected in " ".join(top(server.address)[1].split())
+
+
+def test_it_says_that_the_server_only_observes(server):
+    shown = words(server, {"observe": True})
+    assert shown.startswith("OBSERVING")
+    assert "Limit not in force" in shown
+
+
+def test_a_rejected_change_is_shown_with_or_without_the_token(server, top):
+    rejected = {"config_rejected": "reload_failed"}
+    assert "Change rejected. No such key" in words(server, rejected | {"config_error": "No such key"})
+    server.answer = http(TOTALS | rejected)
+    assert "Change rejected. The file has an error" in top(server.address)[1]
 
 
 def test_classes_and_named_tenants_are_shown(server):
@@ -232,7 +327,7 @@ def test_classes_and_named_tenants_are_shown(server):
         "tenants": {"search": load(2, 1, tokens_left=-1500), "ads": load(tokens_left=None)},
         "requests": [live("nightly", "queued", waiting_for="class", **{"class": "batch"})],
     }
-    shown = " ".join(screen(server, status).split())
+    shown = words(server, status)
     assert "default 2 1 0 97% batch paused 0 90 10 -" in shown
     assert "ads 0 0 - search 2 1 -1,500" in shown
     assert shown.endswith(" batch")
@@ -257,25 +352,27 @@ def test_a_servers_text_stays_text(server):
     status = {
         "policy": text,
         "outcomes": {text: 1},
-        "limit": {"permits": 1, "reason": text},
-        "classes": {text: {}},
-        "tenants": {text: {}},
-        "consumers": {text: {"reason": text}},
-        "requests": [live(text, text, tenant=text, model=text, path=text, **{"class": text})],
+        "idle": {"permits": 2, "waiting_for": [text], "reserved": {text: 1}, "slack": 0},
+        "config_rejected": "reload_failed",
+        "config_error": text,
+        "classes": {text: load()},
+        "tenants": {text: load()},
+        "consumers": {text: consumer(reason=text)},
+        "requests": [live(text, tenant=text, model=text, path=text, **{"class": text})],
     }
     shown = screen(server, status, width=200)
-    assert shown.count(r"[b]\x1b[2J\u202e\n") == 13
+    assert shown.count(r"[b]\x1b[2J\u202e\n") == 14
     assert shown.replace("\n", "").isprintable()
 
 
 def test_the_rate_is_recent_and_survives_a_restart():
     looks = [(0, 0), (5, 5000), (10, 6000), (15, 7000), (20, 10), (25, 510)]
     seen = SimpleNamespace()
-    source = SimpleNamespace(fetch=lambda: Status(0, 0, 1, completion_tokens=seen.tokens))
-    watch, rates = Watch(source, clock=lambda: seen.at), []
+    source = SimpleNamespace(fetch=lambda: replace(STATUS, completion_tokens=seen.tokens))
+    poller, rates = Poller(source, clock=lambda: seen.at), []
     for seen.at, seen.tokens in looks:
-        watch.look()
-        rates.append(watch.rates[-1].tokens_per_second if watch.rates else None)
+        poller.look()
+        rates.append(poller.rates[-1].tokens_per_second if poller.rates else None)
     assert rates == [None, 1000, 600, 200, None, 100]
 
 

@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     from rich.live import Live
 
     from ..drawing import open_console
-    from .client import StatusClient, Watch, status_url
+    from .client import Poller, StatusClient, status_url
     from .view import View
 
     settings = Settings(admin_token=options.token)
@@ -48,21 +48,21 @@ def run(options: argparse.Namespace) -> int:
     console = open_console()
     url = status_url(options.url, settings.admin_prefix)
     with contextlib.closing(StatusClient(url, token or None)) as client:
-        watch = Watch(client)
+        poller = Poller(client)
         if not options.once and console.file.isatty() and not console.is_dumb_terminal:
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the terminal is restored
-            view = View(watch, fills_screen=True)
+            view = View(poller, fills_screen=True)
             with (
                 contextlib.suppress(KeyboardInterrupt),
                 _keyboard() as read_keys,
                 Live(view, console=console, screen=True, auto_refresh=False) as live,
             ):
-                _until_q(read_keys, watch.look, live.refresh, options.interval)
+                _until_q(read_keys, poller.look, live.refresh, options.interval)
             return 0
-        watch.look()
-    if watch.problem is not None:
-        raise CommandError(f"no status from {client.address}: {watch.problem}", exit_status=1)
-    console.print(View(watch))
+        poller.look()
+    if poller.problem is not None:
+        raise CommandError(f"no status from {client.address}: {poller.problem}", exit_status=1)
+    console.print(View(poller))
     return 0
 
 

@@ -1,118 +1,16 @@
-"""Asks a server for its status, and remembers enough to give its recent rate.
-
-Only the status's first fields are required, so that the two versions can differ.
-"""
+"""Asks a server for its status, and remembers enough to give its recent rate."""
 
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 import msgspec
-from msgspec import Meta, Struct, field
 
 from ...protocols.prompt import UNREADABLE
+from ...telemetry.status import DetailedStatus, ServerStatus
 from ..errors import CommandError
-
-Count = Annotated[int, Meta(ge=-(2**62), le=2**62)]
-
-
-class Request(Struct):
-    request_id: str
-    phase: str
-    method: str | None = None
-    path: str | None = None
-    model: str | None = None
-    tenant: str | None = None
-    request_class: str | None = field(default=None, name="class")
-    priority: Count | None = None
-    age_ms: float | None = None
-    queue_ms: float | None = None
-    completion_tokens: Count | None = None
-    silent_ms: float | None = None
-    waiting_for: str | None = None
-    disconnected: bool = False
-    stalled: bool = False
-    worker: str | None = None
-
-
-class Store(Struct):
-    store: str
-    pool: str
-    available: bool
-
-
-class Memory(Struct):
-    source: str
-    total_bytes: Count | None = None
-    free_bytes: Count | None = None
-    promised_bytes: Count | None = None
-    leased_bytes: Count | None = None
-    headroom_bytes: Count | None = None
-
-
-class Consumer(Struct):
-    kind: str | None = None
-    resident_bytes: Count | None = None
-    reason: str | None = None
-    busy: bool | None = None
-    idle_ms: float | None = None
-
-
-class Lease(Struct):
-    name: str | None = None
-    memory_bytes: Count | None = None
-    expires_in_ms: float | None = None
-
-
-class Limit(Struct):
-    permits: Count
-    reason: str
-
-
-class RequestClass(Struct):
-    running: Count = 0
-    waiting: Count = 0
-    priority: Count = 0
-    paused: bool = False
-    within_target: Annotated[float, Meta(ge=0, le=1)] | None = None
-
-
-class Tenant(Struct):
-    running: Count = 0
-    waiting: Count = 0
-    paused: bool = False
-    tokens_left: Count | None = None
-
-
-class Status(Struct):
-    in_flight: Count
-    queued: Count
-    max_concurrent: Count
-    max_queue: Count | None = None
-    tokens_in_flight: Count | None = None
-    token_budget: Count | None = None
-    policy: str | None = None
-    draining: bool = False
-    oldest_wait_ms: float | None = None
-    stalled: Count = 0
-    engine: str | None = None
-    workers: Count = 1
-    shared: Store | None = None
-    outcomes: dict[str, Count] = field(default_factory=dict)
-    completion_tokens: Count | None = None
-    memory: Memory | None = None
-    limit: Limit | None = None
-    classes: dict[str, RequestClass] = field(default_factory=dict)
-    # With the token only.
-    tenants: dict[str, Tenant] = field(default_factory=dict)
-    requests: list[Request] | None = None
-    requests_omitted: Count = 0
-    consumers: dict[str, Consumer] = field(default_factory=dict)
-    not_reclaimable_bytes: Count | None = None
-    leases: list[Lease] = field(default_factory=list)
-
 
 TIMEOUT_SECONDS = 3.0
 MAX_ANSWER_BYTES = 16 << 20
@@ -159,9 +57,10 @@ class StatusClient:
     def close(self) -> None:
         self._http.close()
 
-    def fetch(self) -> Status:
+    def fetch(self) -> ServerStatus:
         try:
-            return msgspec.json.decode(self._download(), type=Status)
+            fields = msgspec.json.decode(self._download(), type=dict[str, Any])
+            return msgspec.convert(fields, DetailedStatus if "requests" in fields else ServerStatus)
         except httpx.ConnectError as error:
             raise NoStatus(f"cannot connect ({error})") from None
         except httpx.TimeoutException:
@@ -171,7 +70,9 @@ class StatusClient:
                 f"the answer broke off, or is not HTTP ({type(error).__name__})"
             ) from None
         except msgspec.ValidationError as error:
-            raise NoStatus(f"the answer is not this middleware's status ({error})") from None
+            raise NoStatus(
+                f"the answer is not this middleware's status, or is of another release ({error})"
+            ) from None
         except UNREADABLE:
             raise NoStatus("the answer is not JSON") from None
 
@@ -203,7 +104,7 @@ _RATE_SECONDS = 10
 _REMEMBERED_LOOKS = 200
 
 
-class _Totals(NamedTuple):
+class _Look(NamedTuple):
     at: float
     requests: int
     tokens: int
@@ -214,15 +115,15 @@ class Rate(NamedTuple):
     tokens_per_second: float
 
 
-class Watch:
+class Poller:
     def __init__(self, client: StatusClient, clock: Callable[[], float] = time.monotonic) -> None:
         self.client = client
-        self.status: Status | None = None
+        self.status: ServerStatus | None = None
         self.problem: str | None = None
         self.rates: deque[Rate] = deque(maxlen=_REMEMBERED_LOOKS)
         self._clock = clock
         self._answered_at = 0.0
-        self._totals: deque[_Totals] = deque()
+        self._looks: deque[_Look] = deque()
 
     @property
     def status_age_ms(self) -> float:
@@ -238,20 +139,18 @@ class Watch:
             self._answered_at = self._clock()
             self._note_rate(self.status)
 
-    def _note_rate(self, status: Status) -> None:
-        totals = self._totals
-        now = _Totals(
-            self._answered_at, sum(status.outcomes.values()), status.completion_tokens or 0
-        )
-        if totals and (now.requests < totals[-1].requests or now.tokens < totals[-1].tokens):
+    def _note_rate(self, status: ServerStatus) -> None:
+        looks = self._looks
+        now = _Look(self._answered_at, sum(status.outcomes.values()), status.completion_tokens)
+        if looks and (now.requests < looks[-1].requests or now.tokens < looks[-1].tokens):
             self._start_afresh()  # it has restarted
-        while len(totals) > 1 and now.at - totals[1].at >= _RATE_SECONDS:
-            totals.popleft()
-        if totals and (seconds := now.at - totals[0].at) > 0:
-            requests, tokens = now.requests - totals[0].requests, now.tokens - totals[0].tokens
+        while len(looks) > 1 and now.at - looks[1].at >= _RATE_SECONDS:
+            looks.popleft()
+        if looks and (seconds := now.at - looks[0].at) > 0:
+            requests, tokens = now.requests - looks[0].requests, now.tokens - looks[0].tokens
             self.rates.append(Rate(requests / seconds, tokens / seconds))
-        totals.append(now)
+        looks.append(now)
 
     def _start_afresh(self) -> None:
-        self._totals.clear()
+        self._looks.clear()
         self.rates.clear()
