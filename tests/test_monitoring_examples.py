@@ -10,9 +10,11 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from asgi_admission import AdmissionMiddleware, MemoryReading
-from tests.harness import Call, HeldApp, client_of
+from asgi_admission.simulation.playback import in_virtual_time
+from tests.harness import QUESTION, Call, HeldApp, client_of
 from tests.processes import ROOT
 from tests.programs import needs_program
+from tests.test_classes import ask, serving
 
 EXAMPLES = ROOT / "examples" / "monitoring"
 RULES = EXAMPLES / "rules.yaml"
@@ -39,14 +41,36 @@ def series(tmp_path_factory):
             await Call(gated, headers={"x-team": "search"})
             return (await client.get("/admission/metrics")).text
 
+    return each_minute(asyncio.run(scrape()))
+
+
+def each_minute(metrics):
+    """As if what these metrics count happened again each minute."""
     found = {}
-    for family in text_string_to_metric_families(asyncio.run(scrape())):
+    for family in text_string_to_metric_families(metrics):
         for name, labels, value, *_ in family.samples:
             labels = {**labels, "job": "vllm", "instance": "a"}
             selector = name + "{" + ",".join(f'{k}="{v}"' for k, v in labels.items()) + "}"
             step = 0 if family.type == "gauge" else value
             found[selector] = f"{value:f}+{step:f}x{MINUTES}"
     return found
+
+
+def after_a_wait(seconds, tier, **settings):
+    """The series of a server on which a request of this service tier waited for so long."""
+
+    async def run():
+        async with serving(**settings) as app:
+            paused = f"/admission/pause?class={'batch' if tier == 'flex' else 'default'}"
+            await app.client.post(paused)
+            call = await ask(app, "a", body={**QUESTION, "service_tier": tier})
+            await asyncio.sleep(seconds)
+            app.app.finish_all()
+            await app.client.delete(paused)
+            assert (await call).status == 200
+            return (await app.client.get("/admission/metrics")).text
+
+    return each_minute(in_virtual_time(run()))
 
 
 def changed(series, pattern, values):
@@ -87,6 +111,7 @@ def test_each_alert_fires_for_its_own_trouble_and_none_on_a_healthy_server(serie
         "LongWaits": no_quick_waits,
         "MissingTargets": changed(series, "^admission_missed_target", GROWING),
         "Overloaded": {k.replace('"max_concurrent"', '"overload"'): v for k, v in series.items()},
+        "ConfigRejected": changed(series, "^admission_config_rejected.*reload_failed", "1x20"),
         "LimitsNotShared": changed(series, "^admission_shared_available", "0x20"),
         "LosingLogLines": changed(series, "^admission_dropped_log_lines", GROWING),
     }
@@ -94,6 +119,27 @@ def test_each_alert_fires_for_its_own_trouble_and_none_on_a_healthy_server(serie
     assert [rule["alert"] for rule in group["rules"]] == list(troubles)
     cases = (case(each, {firing(name): 1, firing(): 1}) for name, each in troubles.items())
     evaluate(tmp_path, case(series, {firing(): 0}), *cases)
+
+
+def test_each_class_is_judged_by_its_own_bound_on_waits(log, tmp_path):
+    manuals = {"config": ROOT / "examples" / "admission.toml", "stall_warning": "1h"}
+    unbounded = {"classes": {"batch": {"service_tiers": ["flex"], "priority": 10}}}
+    evaluate(
+        tmp_path,
+        case(after_a_wait(1500, "flex", **manuals), {firing(): 0}),
+        case(after_a_wait(2000, "flex", **manuals), {firing("LongWaits"): 1}),
+        case(after_a_wait(0.4, "auto", **manuals), {firing(): 0}),
+        case(after_a_wait(3, "auto", **manuals), {firing("LongWaits"): 1}),
+        case(after_a_wait(300, "flex", **unbounded), {firing(): 0}),
+        case(after_a_wait(3, "auto", **unbounded), {firing(): 0}),
+        case(after_a_wait(30, "auto", **unbounded), {firing("LongWaits"): 1}),
+    )
+
+
+def test_a_tenant_at_its_own_limits_neither_raises_an_alert_nor_hides_one(series, tmp_path):
+    limited = changed(series, r'^admission_requests_total.*"(quota|tenant_limit)"', "0+9000x20")
+    also_full = changed(limited, r'^admission_requests_total.*"queue_full"', GROWING)
+    evaluate(tmp_path, case(limited, {firing(): 0}), case(also_full, {firing("Refusing.*"): 1}))
 
 
 def test_each_query_of_the_dashboard_draws_something(series, tmp_path):

@@ -7,10 +7,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has silent requests that keep their permits. `asgi-admission top` shows which."
+      # Not counted: a tenant at its own quota or cap, and a request that is itself at fault.
       - alert: RefusingRequests
         expr: >
-          sum by (job) (rate(admission_requests_total{outcome="rejected"}[5m]))
-          / sum by (job) (rate(admission_requests_total[5m])) > 0.05
+          sum by (job) (rate(admission_requests_total{outcome="rejected", reason!~"quota|tenant_limit|too_large|body_.*"}[5m]))
+          / sum by (job) (rate(admission_requests_total{reason!~"quota|tenant_limit|too_large|body_.*"}[5m]))
+          > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -22,11 +24,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the output of {{ $labels.job }} is for clients that left."
+      # A class's bound is its ttft_target, else half its queue_timeout. With neither, it is 10 s
+      # for the most urgent class, and the others are there to wait.
       - alert: LongWaits
-        expr: histogram_quantile(0.95, sum by (job, le) (rate(admission_wait_seconds_bucket[5m]))) > 10
+        expr: >
+          histogram_quantile(0.95, sum by (job, class, le) (rate(admission_wait_seconds_bucket[5m])))
+          > max by (job, class) (
+            admission_class_ttft_target_seconds
+            or (admission_class_queue_timeout_seconds > 0) / 2
+            or 10 + 0 * (admission_class_priority == on (job) group_left min by (job) (admission_class_priority))
+          )
         labels: {severity: warning}
         annotations:
-          summary: "One request in twenty waits over {{ $value | humanizeDuration }} at {{ $labels.job }}."
+          summary: "One in twenty of the class {{ $labels.class }} at {{ $labels.job }} waits over {{ $value | humanizeDuration }}."
       - alert: MissingTargets
         expr: >
           sum by (job, class) (rate(admission_missed_target_total[5m]))
@@ -42,6 +52,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Clients keep giving up on {{ $labels.instance }}, so it runs only {{ $value }} at once. Add capacity."
+      - alert: ConfigRejected
+        expr: admission_config_rejected > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not run with its config file as it is now ({{ $labels.reason }}). `asgi-admission top` says why."
       - alert: LimitsNotShared
         expr: admission_shared_available == 0
         for: 1m

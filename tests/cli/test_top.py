@@ -274,11 +274,12 @@ def test_the_limit_is_shown_with_its_reason_and_source(server, permits, reason, 
 @pytest.mark.anyio
 async def test_permits_that_a_reservation_keeps_idle_on_an_engine_are_explained(server, log):
     classes = {"batch": IS_BATCH, "default": {"reserved": 2}}
-    async with serving(vllm_double.app(max_num_seqs=4), classes=classes) as app:
-        calls = [await ask(app, f"job-{n}", headers=BATCH) for n in range(10)]
-        shown = words(server, await status(app))
-        for call in calls:
-            call.leave()
+    engine = vllm_double.Double(batch=4, classes=classes)
+    await engine.get("/admission/status")
+    calls = [engine.call(f"job-{n}", vllm_double.KEY | BATCH) for n in range(10)]
+    await turns()
+    shown = words(server, json.loads((await engine.get("/admission/status")).body))
+    await engine.finish(*calls)
     assert "2 of 6 Limit 6, from the engine" in shown
     assert "Idle 4 of the permits: 2 reserved for default; 2 with no seat in the engine Q" in shown
 
@@ -313,7 +314,9 @@ def test_it_says_that_the_server_only_observes(server):
 
 def test_a_rejected_change_is_shown_with_or_without_the_token(server, top):
     rejected = {"config_rejected": "reload_failed"}
-    assert "Change rejected. No such key" in words(server, rejected | {"config_error": "No such key"})
+    assert "Change rejected. No such key" in words(
+        server, rejected | {"config_error": "No such key"}
+    )
     server.answer = http(TOTALS | rejected)
     assert "Change rejected. The file has an error" in top(server.address)[1]
 
