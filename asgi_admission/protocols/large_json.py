@@ -1,161 +1,160 @@
-"""Makes a large JSON document small enough to decode, a block at a time.
+"""Measures JSON that is too large, or has too many values, to be decoded: a block at a time.
 
-The decoder holds the interpreter's lock, so a large document would pause the event loop even from
-another thread. Here each long string is replaced by its start and a note of what is left out.
+The decoder holds the interpreter's lock, so such JSON would pause the event loop even from
+another thread.
 """
 
 import re
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
+import msgspec
 from msgspec import Raw
 
-from .tokens import MEDIA_BYTES, is_base64
+from .tokens import MEDIUM, UNREAD_FIELDS, Amount, is_base64
 
-Buffer = bytes | bytearray | memoryview
-
-BLOCK = 64 << 10
-MAX_ABRIDGED = 4 << 20
-END_BYTES = 16 << 10  # at each end of a body that is not read whole, searched for options
-MEDIA = b"data:;base64,"  # stands for a string of base64
-NOTE = "\x7f"  # then the characters left out, and the bytes that UTF-8 adds to them
+BLOCK = 16 << 10
+MAX_DECODED = 4 << 20
 
 _LONG = 1024
-_LONG_RUN = re.compile(rb'"(?=[^"]{%d})' % _LONG)
-_PLAIN_START = re.compile(rb"[^\\\x7f-\xff]{0,256}")
+_MAX_PACKED_IDS = 1 << 20
+_UNREAD = frozenset(name.encode() for name in UNREAD_FIELDS)
+_MEDIUM = MEDIUM.encode()
 _UNMASK = bytes.maketrans(b"\1\2", b'\\"')
-_NOTES = re.compile(rb"\x7f(\d{1,12}) (\d{1,12})")
+_OBJECT = re.compile(rb'\{[\s"}]')
+_NUMBERS = re.compile(rb"((?:\[\s{0,64}){1,6})-?\d+([.e])?")
+_FIRST_ITEM = re.compile(rb'\[\s{0,256}(["\[{])')
+_KINDS_AND_SEPARATORS = {b'"': (str, b'","'), b"[": (list, b"],["), b"{": (dict, b"},{")}
+_WHITESPACE = b" \t\r\n"
+_decode_ids = msgspec.json.Decoder(list[int]).decode
 
 
-def blocks(data: Buffer | Raw) -> Iterable[bytes]:
-    if len(data) <= BLOCK:
-        return (bytes(memoryview(data)),)
+def blocks(data: bytes | bytearray | Raw) -> Iterator[bytes]:
     view = memoryview(data)
     return (bytes(view[start : start + BLOCK]) for start in range(0, len(view), BLOCK))
 
 
-def count(data: Buffer | Raw, *needles: bytes) -> int:
-    found = 0
-    for block in blocks(data):
-        found += sum(map(block.count, needles))
-    return found
+class Outline:
+    """JSON without its long strings, or those that no model reads. It stops at either bound."""
 
-
-def measure(data: Buffer | Raw) -> tuple[int, int]:
-    """The characters of JSON text, and the bytes that UTF-8 adds, with what was left out."""
-    characters, added = left_out(data)
-    for block in blocks(data):
-        more, more_added = _measure(block)
-        characters, added = characters + more, added + more_added
-    return characters, added
-
-
-def left_out(data: Buffer | Raw) -> tuple[int, int]:
-    characters = added = 0
-    for note in _NOTES.finditer(memoryview(data)):
-        characters, added = characters + int(note[1]), added + int(note[2])
-    return characters, added
-
-
-def without_surrogates(json: memoryview) -> memoryview:
-    """Each half of an emoji becomes some other character, in place if it can be written to."""
-    json = memoryview(bytearray(json)) if json.readonly else json
-    for start in range(0, len(json), BLOCK):
-        block = json[start : start + BLOCK + 2]
-        block[:] = bytes(block).replace(b"\\ud", b"\\uf").replace(b"\\uD", b"\\uf")
-    return json
-
-
-def _measure(text: bytes) -> tuple[int, int]:
-    characters = len(text) if text.isascii() else len(text.decode(errors="ignore"))
-    added = len(text) - characters
-    if b"\\" in text:
-        escapes, pairs = text.count(b"\\u"), text.count(b"\\ud8")
-        characters -= text.count(b"\\") + 4 * escapes + pairs
-        added += 2 * (escapes - text.count(b"\\u00")) - pairs
-    return max(characters, 0), added
-
-
-class _LongString:
-    def __init__(self, opening: bytes) -> None:
-        start = _PLAIN_START.match(opening)
-        self._start = start[0] if start else b""
-        self._characters, self._added = -len(self._start), 0
-        self._in_media = self._has_media = False
-
-    def add(self, piece: bytes) -> None:
-        if len(piece) >= MEDIA_BYTES:  # a short last piece is of a kind with the one before
-            self._in_media = is_base64(piece.decode("latin-1"))
-            self._has_media |= self._in_media
-        if not self._in_media:
-            characters, added = _measure(piece)
-            self._characters += characters
-            self._added += added
-
-    def abridged(self) -> bytes:
-        if self._has_media and self._characters <= 0:
-            return MEDIA
-        return b"%b\x7f%d %d" % (self._start, max(self._characters, 0), self._added)
-
-
-class Abridged:
-    """It stops reading at `max_bytes` of result, or after `max_strings` strings."""
-
-    def __init__(
-        self, source: Iterable[bytes], max_strings: int, max_bytes: int = MAX_ABRIDGED
-    ) -> None:
+    def __init__(self, source: Iterable[bytes], max_strings: int, max_bytes: int = MAX_DECODED):
         self.json = bytearray()
+        self.left_out = Amount()
         self.bytes_read = 0
-        self._quotes = 0
-        self._open: _LongString | None = None
-        unfinished = b""
+        self._key = b""  # the string before this one
+        self._in_string = self._has_base64 = False
+        quotes, rest = 0, b""
         for block in source:
-            if len(self.json) > max_bytes or self._quotes > 2 * max_strings:
+            if len(self.json) > max_bytes or quotes > 2 * max_strings:
                 break
             self.bytes_read += len(block)
-            unfinished = self._add(unfinished + block)
-        if self._open is not None:
-            self.json += self._open.abridged()
-        self._keep(unfinished)
+            *runs, rest = _masked(rest + block).split(b'"')
+            self.json += b'"'.join([*map(self._kept, runs), b""]).translate(_UNMASK)
+            quotes += len(runs)
+            if not self._in_string:
+                self.json += rest
+                rest = b""
+            elif len(rest) > 3 * _LONG:  # what stays is long enough to be judged alone
+                self._leave_out(rest[: -2 * _LONG])
+                rest = rest[-2 * _LONG :]
+        self._leave_out(rest)
 
-    def _add(self, block: bytes) -> bytes:
-        """Returns the end of it that cannot be judged without the next block."""
-        escape = b""
-        if b"\\" in block:  # masked, so that each quote that is left begins or ends a string
-            block = block.replace(b"\\\\", b"\\\1").replace(b'\\"', b"\\\2")
-            if block.endswith(b"\\"):
-                block, escape = block[:-1], b"\\"
-        at = 0
-        while True:
-            if self._open is not None:
-                end = block.find(b'"', at)
-                self._open.add(block[at:end] if end >= 0 else block[at:])
-                if end < 0:
-                    return escape
-                self.json += self._open.abridged() + b'"'
-                self._open, at = None, end + 1
-            start = _next_long_string(block, at)
-            is_unfinished = start >= 0 and block.find(b'"', start + 1) < 0
-            if start < 0:
-                self._keep(block[at:])
-                return escape
-            if is_unfinished and len(block) - start <= MEDIA_BYTES:
-                self._keep(block[at:start])
-                return block[start:] + escape
-            self._keep(block[at : start + 1])
-            at = start + 1
-            self._open = _LongString(block[at : at + _LONG])
+    def amount(self, length: int) -> Amount:
+        """Of JSON of that length, if the rest is like the part that was read."""
+        read, whole = Amount(media=self.json.count(_MEDIUM) + self._has_base64), Amount()
+        read.add(self.left_out)
+        for block in blocks(self.json):
+            read.add(_as_text(block))
+        whole.add(read, length / self.bytes_read)
+        return whole
 
-    def _keep(self, json: bytes) -> None:
-        self.json += json.translate(_UNMASK)
-        self._quotes += json.count(b'"')
+    def _kept(self, run: bytes) -> bytes:
+        """Of what stands between two quotes."""
+        self._in_string = not self._in_string
+        if self._in_string:
+            if b"," in run:
+                self._key = b""
+            return run
+        if len(run) > _LONG or self._key in _UNREAD:
+            self._leave_out(run)
+            run, self._has_base64 = _MEDIUM if self._has_base64 else b"", False
+        self._key = run
+        return run
+
+    def _leave_out(self, text: bytes) -> None:
+        if self._key in _UNREAD:
+            return
+        if len(text) > _LONG and is_base64(text.decode("latin-1")):
+            self._has_base64 = True
+        else:
+            self.left_out.add(_as_text(text))
 
 
-def _next_long_string(block: bytes, at: int) -> int:
-    """The opening quote of a string that is long or has no end yet, from outside of any; or -1."""
-    quotes = 0
-    for run in _LONG_RUN.finditer(block, at):
-        quotes += block.count(b'"', at, run.end())
-        at = run.end()
-        if quotes % 2:
-            return run.start()
-    return block.rfind(b'"') if (quotes + block.count(b'"', at)) % 2 else -1
+def _masked(json: bytes) -> bytes:
+    """Each quote that is left begins or ends a string."""
+    return json.replace(b"\\\\", b"\\\1").replace(b'\\"', b"\\\2") if b"\\" in json else json
+
+
+def _as_text(json: bytes) -> Amount:
+    characters = len(json) if json.isascii() else len(json.decode(errors="ignore"))
+    added = len(json) - characters
+    if b"\\" in json:
+        characters -= json.count(b"\\")
+        if escapes := json.count(b"\\u"):
+            pairs = json.count(b"\\ud8")
+            characters -= 4 * escapes + pairs
+            added += 2 * (escapes - json.count(b"\\u00")) - pairs
+    return Amount(max(characters, 0) / 4, added / 3)
+
+
+def has_more_objects(json: bytes, most: int) -> bool:
+    # `replace` finds braces three times as fast as `count`. Few of those in text match _OBJECT.
+    if len(json) < most or len(json) - len(json.replace(b"{", b"", most)) < most:
+        return False
+    return any(islice(_OBJECT.finditer(json), most, None))
+
+
+def numbers(raw: Raw) -> tuple[Amount, int] | None:
+    """What an array of only numbers amounts to, and the prompts in it.
+
+    Token ids have one level, embeddings two and pixels three. One more makes a batch.
+    """
+    opening = _NUMBERS.match(memoryview(raw))
+    if not opening or any(b'"' in block for block in blocks(raw)):
+        return None
+    depth, are_whole = opening[1].count(b"["), not opening[2]
+    are_ids = are_whole and depth <= 2
+    is_batch = depth > (1 if are_ids else 3 if are_whole else 2)
+    prompts = _separated(raw, b"]" * (depth - 1) + b"," + b"[" * (depth - 1)) if is_batch else 1
+    if are_ids:
+        return Amount(token_ids=1 + sum(block.count(b",") for block in blocks(raw))), prompts
+    return Amount(media=prompts), prompts
+
+
+def packed_ids(raw: Raw) -> Iterator[bytes]:
+    """One prompt's token ids, as four bytes each."""
+    rest, count = b"", 0
+    for block in blocks(raw):
+        ids, _, rest = (rest + block.replace(b"]", b",").replace(b"[", b"")).rpartition(b",")
+        packed = array("I", _decode_ids(b"[%b]" % ids.strip(b"," + _WHITESPACE)))
+        yield packed.tobytes()
+        if (count := count + len(packed)) >= _MAX_PACKED_IDS:
+            return
+
+
+def list_items(raw: Raw) -> tuple[int, type | None]:
+    """About how many items it has, if it is a list, and the type of the first."""
+    if not (first := _FIRST_ITEM.match(memoryview(raw))):
+        return 1, None
+    kind, separator = _KINDS_AND_SEPARATORS[first[1]]
+    return _separated(raw, separator), kind
+
+
+def _separated(raw: Raw, separator: bytes) -> int:
+    items, rest = 1, b""
+    for block in blocks(raw):
+        dense = rest + block.translate(None, _WHITESPACE)
+        items += dense.count(separator)
+        rest = dense[1 - len(separator) :]
+    return items

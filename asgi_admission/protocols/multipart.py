@@ -7,6 +7,7 @@ from .large_json import BLOCK
 
 _MAX_PARTS = 64
 _MAX_HEADERS = 2 << 10
+_MAX_FIELD = 4 << 10
 _DELIMITER = re.compile(rb"(--[ -~]{1,70})\r\n")
 _HEADERS_END = re.compile(rb"\r\n\r\n")
 _NAME = re.compile(rb'; *name="?([\w\[\]]+)')
@@ -23,7 +24,7 @@ def read_form(body: memoryview) -> tuple[dict[str, str], int] | None:
             if b"filename" in headers:
                 files += 1
             elif name := _NAME.search(headers):
-                value = part[blank_line.end() :][: BLOCK // 16]
+                value = part[blank_line.end() :][:_MAX_FIELD]
                 fields[name[1].decode()] = str(value, errors="replace")
     return (fields, files) if fields or files else None
 

@@ -2,77 +2,99 @@
 
 import contextlib
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TypedDict
+from itertools import chain
+from typing import Any, TypedDict
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from ..gate.ticket import Size
-from . import compression, large_json, multipart
-from .prompt_parts import MEDIA_FIELDS, Measurer, Part, as_text, has_media
-from .tokens import MEDIA_BYTES, rough_tokens
+from . import large_json, multipart
+from .compression import ZLIB_ENCODINGS, Inflated
+from .large_json import BLOCK, MAX_DECODED, Outline, blocks
+from .rendering import MEDIA_FIELDS, SCHEMA_FIELDS, Content, Message, Rendering, Tool, pieces
+from .tokens import MAX_ID, MEDIA_TOKENS, Amount, rough_tokens
 
-SMALL_BODY = 64 << 10  # up to here a body is quick to read, even if it inflates
 UNREADABLE = (msgspec.MsgspecError, RecursionError, ValueError)
 
-_MEDIA_TOKENS = 1000  # an image, a clip or a file, until replies tell better
 _MAX_UNKNOWN_TOKENS = 32_768  # an upload is not text: its bytes must not count as millions
 _MAX_CAP = 10_000_000
 _MAX_CHOICES = 10_000
 _MAX_STRINGS = 100_000
-_MAX_OPTION_BYTES = MEDIA_BYTES  # a longer string has been abridged
-_MAX_NEST_BYTES = 64 << 10
-_MAX_INFLATED = 128 << 20
-_MAX_INFLATION = 32
-_INFLATED_JSON = 640 << 10  # beyond the compressed length, without its long strings
+_MAX_FIELD_STRINGS = 10_000
+_FREE_OBJECTS, _BYTES_AN_OBJECT = 8192, 128
+_MAX_UNTYPED_BYTES = 64 << 10  # of a body's prompt, or of one nest of options
+_MAX_OPTION_BYTES = 8 << 10
+_MAX_REPAIRS = 10_000
+_MAX_INFLATION, _MIN_INFLATED, _MAX_INFLATED = 32, 2 << 20, 128 << 20
+_INFLATED_JSON = 640 << 10  # held beyond the compressed length
 
 # Each of these holds one prompt, or a list of them.
 _BATCH_FIELDS = (
-    *("prompt", "input", "inputs", "text", "texts", "input_ids", "token_ids"),
-    *("prompt_embeds", "input_embeds"),
+    *("messages", "prompt", "input", "inputs", "text", "texts", "content", "input_ids"),
+    *("token_ids", "prompt_embeds", "input_embeds"),
 )
 # In scoring, each of the second kind makes a prompt together with the first.
 _QUERY_FIELDS = ("query", "queries", "text_1", "data_1", "state")
 _CANDIDATE_FIELDS = ("documents", "items", "text_2", "data_2", "questions")
 _CONTEXT_FIELDS = (
-    *("messages", "instances", "system", "instructions", "instruction", "instruct", "suffix"),
-    *("context", "content_parts", "previous_input_messages", *sorted(MEDIA_FIELDS)),
+    *("system", "instructions", "instruction", "instruct", "context", "previous_input_messages"),
+    *("content_parts", "input_extra", "input_prefix", "input_suffix", "suffix", *MEDIA_FIELDS),
 )
-_ATTACHMENT_FIELDS = ("image", "audio", "video")  # alone, these show no prompt
-_SCHEMA_FIELDS = ("tools", "functions")
-_CAP_FIELDS = (
+_PROMPT_FIELDS = (*_CONTEXT_FIELDS, *_QUERY_FIELDS, *_CANDIDATE_FIELDS, *_BATCH_FIELDS, "instances")
+_ATTACHMENT_FIELDS = (*SCHEMA_FIELDS, "image", "audio", "video")  # alone, these show no prompt
+
+_CAPS = (
     *("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"),
     *("num_predict", "n_predict"),
 )
+_FLOORS = ("min_tokens", "min_new_tokens")
+_CHOICES = ("n", "n_cmpl", "beam_width")
 _NESTS = ("sampling_params", "options", "parameters")
-_OPTION_FIELDS = frozenset(
-    (
-        *("model", "n", "stream", "ignore_eos", "background", "service_tier", "priority"),
-        *("truncate_prompt_tokens", *_CAP_FIELDS, *_NESTS),
-    )
-)
-_PROMPT_FIELDS = (*_BATCH_FIELDS, *_QUERY_FIELDS, *_CANDIDATE_FIELDS, *_CONTEXT_FIELDS)
-_FIELDS = (*_PROMPT_FIELDS, *_ATTACHMENT_FIELDS, *_SCHEMA_FIELDS, *sorted(_OPTION_FIELDS))
+# Prompts that differ in any of these share nothing in a cache.
+_SCOPES = ("model", "lora", "lora_path", "cache_salt", "extra_key", "previous_response_id")
+_OPTIONS = {
+    *("stream", "ignore_eos", "background", "service_tier", "priority", "truncate_prompt_tokens"),
+    *(*_CAPS, *_FLOORS, *_CHOICES, *_SCOPES, *_NESTS),
+}
+_FIELDS = (*_ATTACHMENT_FIELDS, *_PROMPT_FIELDS, *_OPTIONS)
+_READING_ORDER = {name: place for place, name in enumerate(_FIELDS)}
+
 
 _STREAM_UNLESS_TOLD = ("/api/chat", "/api/generate")  # Ollama's
 _GENERATE_NOTHING = (
-    *("/embeddings", "/embed", "/encode", "/pooling", "/classify", "/score", "/rerank"),
-    *("/generative_scoring", "/v1/decisions", "/v1/systemone"),
+    *("/embeddings", "/embedding", "/embed", "/encode", "/pooling", "/classify", "/score"),
+    *("/rerank", "/reranking", "/generative_scoring", "/v1/decisions", "/v1/systemone"),
 )
 _OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}\{")
 _NAMES_A_PROMPT = re.compile(rf'"(?:{"|".join(_PROMPT_FIELDS)})"\s{{0,8}}:'.encode())
-
 # Inside a string its quotes would be escaped, so a prompt's text cannot match.
 _OPTION = re.compile(
-    rf'"({"|".join(sorted(_OPTION_FIELDS))})"\s{{0,8}}:\s{{0,8}}'.encode()
-    + rb'(true|false|-?\d{1,18}|"[ !#-\[\]-~]{0,256}")(?=[\s,}])'
+    rf'"({"|".join(_OPTIONS)})"\s{{0,8}}:\s{{0,8}}'.encode()
+    + rb'(true|false|-?[1-9]\d{0,17}|0|"[ !#-\[\]-~]{0,256}")(?=[\s,}])'
+)
+_HALF_AN_EMOJI = re.compile(  # as JavaScript's `slice` leaves it
+    rb"\\u[dD](?:(?=[89abAB]..(?!\\u[dD][c-fC-F]))|(?<!\\u[dD][89abAB]..\\u[dD])(?=[c-fC-F]))"
 )
 
-# Fields stay undecoded until they are known to be of a harmless size.
-_decode_fields = msgspec.json.Decoder(
-    TypedDict("_Fields", dict.fromkeys(_FIELDS, Raw), total=False)  # type: ignore[operator]
-).decode
+
+def _decoder(**types: object) -> Any:
+    """Other fields stay undecoded until they are known to be of a harmless size."""
+    fields = dict.fromkeys(_FIELDS, Raw) | types
+    return msgspec.json.Decoder(TypedDict("_Body", fields, total=False)).decode  # type: ignore[operator]
+
+
+_decode_fields = _decoder()
+_decode_conversation = _decoder(
+    tools=list[Tool] | None,
+    system=Content,
+    messages=list[Message] | None,
+    input=str | list[Message] | None,
+)
+_decode_one_text = msgspec.json.Decoder(str | tuple[str]).decode
 
 
 class Prompt(Struct, frozen=True, gc=False):
@@ -86,85 +108,63 @@ class Prompt(Struct, frozen=True, gc=False):
     previous_response_id: str | None = None
 
 
-def read_prompt(body: large_json.Buffer, path: str, content_encoding: str = "") -> Prompt:
-    path = path.rstrip("/")
-    if not content_encoding and len(body) <= SMALL_BODY and path.endswith("/chat/completions"):
-        prompt = _read_usual_chat(body)
-        if prompt is not None:
-            return prompt
-    view = memoryview(body).cast("B")
-    encoding = content_encoding.strip().lower()
-    if encoding in compression.ENCODINGS and (prompt := _read_compressed(view, encoding, path)):
-        return prompt
-    if not _OBJECT.match(view):
-        return _read_upload(view, path)
-    if len(view) < MEDIA_BYTES:
-        return _read_json(view.toreadonly(), len(view), len(view), view, path)
-    abridged = large_json.Abridged(large_json.blocks(view), _MAX_STRINGS)
-    return _read_json(
-        abridged.json, abridged.bytes_read, len(view), view[-large_json.END_BYTES :], path
+def bytes_to_read(body: bytes, content_encoding: str) -> int:
+    """At most. Up to `MAX_DECODED`, reading is too quick to be worth a thread."""
+    return len(body) * _MAX_INFLATION if content_encoding else len(body)
+
+
+def read_prompt(body: bytes, path: str, content_encoding: str = "", hashes: bool = False) -> Prompt:
+    path, encoding = path.rstrip("/"), content_encoding.strip().lower()
+    if encoding == "zstd" or encoding in ZLIB_ENCODINGS:
+        # The work follows the bytes that were sent, not those that they inflate to.
+        limit = min(max(_MAX_INFLATION * len(body), _MIN_INFLATED), _MAX_INFLATED)
+        inflated, start = Inflated(body, encoding, limit), []
+        room = most = min(len(body) + _INFLATED_JSON, MAX_DECODED)
+        for block in inflated:
+            start.append(block)
+            if (room := room - len(block)) < 0:
+                outline = Outline(chain(start, inflated), min(limit // 192, _MAX_STRINGS), most)
+                start.clear()
+                return _read_outline(outline, *inflated.length_and_end(), path)
+        body = b"".join(start) or body  # a middleware before us may have inflated it
+    if not _OBJECT.match(body):
+        return _read_upload(body, path)
+    if len(body) > MAX_DECODED:
+        return _read_outline(Outline(blocks(body), _MAX_STRINGS), len(body), body[-BLOCK:], path)
+    return _read_json(body, path, hashes) or _read_by_length(
+        Outline(blocks(body), _MAX_FIELD_STRINGS), len(body), body[-BLOCK:], path
     )
 
 
-def _read_compressed(body: memoryview, encoding: str, path: str) -> Prompt | None:
-    """None if it is not what its header says, as when a middleware before us has inflated it."""
-    # The work follows the bytes that were sent, not those that they inflate to.
-    length = max(len(body), SMALL_BODY)
-    inflated = compression.Inflated(body, encoding, min(_MAX_INFLATION * length, _MAX_INFLATED))
-    abridged = large_json.Abridged(
-        blocks := iter(inflated),
-        max_strings=min(length // 6, _MAX_STRINGS),
-        max_bytes=min(length + _INFLATED_JSON, large_json.MAX_ABRIDGED),
-    )
-    if not abridged.bytes_read:
-        return None
-    end = inflated.end(blocks)
-    return _read_json(abridged.json, abridged.bytes_read, inflated.likely_length, end, path)
-
-
-def _read_upload(body: memoryview, path: str) -> Prompt:
-    if (form := multipart.read_form(body)) is None:
-        return _unknown(len(body) / 4, path)
+def _read_upload(body: bytes, path: str) -> Prompt:
+    if (form := multipart.read_form(memoryview(body))) is None:
+        return _unknown(Amount(len(body) / 4), path)
     fields, files = form
-    options: dict[str, Any] = {
-        **fields,
-        "stream": fields.get("stream", "").lower() in ("true", "1"),
-    }
-    return _prompt(Part(*rough_tokens(fields.get("prompt", "")), files), options, path)
+    options = {**fields, "stream": fields.get("stream", "").lower() in ("true", "1")}
+    return _prompt(Amount(*rough_tokens(fields.get("prompt", "")), files), 1, options, path)
 
 
-def _read_json(
-    json: large_json.Buffer, bytes_read: int, length: int, end: large_json.Buffer, path: str
-) -> Prompt:
-    """`json` is the first `bytes_read` of a body of that `length` and `end`, perhaps abridged."""
-    opening = _OBJECT.match(json)
-    if opening is None:
-        return _unknown(length / 4, path)
-    json = memoryview(json)[opening.end() - 1 :]
-    if bytes_read >= length:
-        with contextlib.suppress(*UNREADABLE):
-            return _read_fields(json, length, path)
-        with contextlib.suppress(*UNREADABLE):  # half an emoji, as JavaScript's `slice` leaves it
-            return _read_fields(large_json.without_surrogates(json), length, path)
-    tokens = _tokens_by_length(json, length) + max(0, length - bytes_read) / 4
-    if not _NAMES_A_PROMPT.search(json, 0, large_json.BLOCK):
-        return _unknown(tokens, path)
-    found = (*_OPTION.findall(json[: large_json.END_BYTES]), *_OPTION.findall(end))
-    options = {name.decode(): _scalar(value) for name, value in found}
-    return _prompt(Part(tokens, prompts=0), options, path, _generates(path))
+def _read_outline(outline: Outline, length: int, end: bytes, path: str) -> Prompt:
+    is_whole = outline.bytes_read == length
+    prompt = _read_json(bytes(outline.json), path, False, outline.left_out) if is_whole else None
+    return prompt or _read_by_length(outline, length, end, path)
 
 
-def _scalar(json: bytes) -> object:
-    return int(json) if json[-1:].isdigit() else msgspec.json.decode(json)
+def _read_by_length(outline: Outline, length: int, end: bytes, path: str) -> Prompt:
+    """Of a body that cannot be decoded, only the two ends are searched for options."""
+    if not _NAMES_A_PROMPT.search(outline.json, 0, 4 * BLOCK):
+        return _unknown(outline.amount(length), path)
+    found = (*_OPTION.findall(outline.json, 0, BLOCK), *_OPTION.findall(end))
+    options = {name.decode(): msgspec.json.decode(value) for name, value in found}
+    return _prompt(outline.amount(length), 0, options, path, _generates(path))
 
 
-def _tokens_by_length(json: large_json.Buffer, length: int) -> float:
-    whole = as_text(json)
-    return min(whole.text + whole.media * _MEDIA_TOKENS, length / 4)
+def _unknown(amount: Amount, path: str) -> Prompt:
+    return Prompt(Size(text=_unknown_tokens(amount), generates=_generates(path)))
 
 
-def _unknown(tokens: float, path: str) -> Prompt:
-    return Prompt(Size(text=min(tokens, _MAX_UNKNOWN_TOKENS), generates=_generates(path)))
+def _unknown_tokens(amount: Amount) -> float:
+    return min(amount.text + amount.media * MEDIA_TOKENS, _MAX_UNKNOWN_TOKENS)
 
 
 def _generates(path: str, fields: Iterable[str] = ()) -> bool:
@@ -173,76 +173,155 @@ def _generates(path: str, fields: Iterable[str] = ()) -> bool:
     return not path.endswith(_GENERATE_NOTHING)
 
 
-def _read_fields(json: large_json.Buffer, length: int, path: str) -> Prompt:
-    fields: dict[str, Raw] = _decode_fields(json)
-    options: dict[str, Any] = {}
-    parts: dict[str, Part] = {}
-    measurer = Measurer(len(json))
-    for name, raw in fields.items():
-        if name in _OPTION_FIELDS:
-            limit = _MAX_NEST_BYTES if name in _NESTS else _MAX_OPTION_BYTES
-            options[name] = msgspec.json.decode(raw) if len(raw) <= limit else None
-        elif name in _SCHEMA_FIELDS:
-            parts[name] = as_text(raw)
-        else:
-            parts[name] = measurer.measure(name, raw)
-    generates = _generates(path, fields)
-    whole = _together(parts, generates)
-    # A client's own text can look like a note of what was left out.
-    most = length * whole.prompts
-    whole.text, whole.non_ascii = min(whole.text, most), min(whole.non_ascii, most)
-    if not whole.prompts:
-        whole = Part(min(_tokens_by_length(json, length), _MAX_UNKNOWN_TOKENS), prompts=0)
-    return _prompt(whole, options, path, generates)
+def _read_json(
+    json: bytes, path: str, hashes: bool, left_out: Amount | None = None
+) -> Prompt | None:
+    """None if it is not JSON."""
+    json = json.removeprefix(BOM_UTF8)
+    try:
+        return _read_fields(json, path, hashes, left_out)
+    except UNREADABLE:
+        json, repairs = _HALF_AN_EMOJI.subn(rb"\\uf", json, _MAX_REPAIRS)
+    with contextlib.suppress(*UNREADABLE):
+        return _read_fields(json, path, hashes, left_out) if repairs else None
+    return None
 
 
-def _together(parts: dict[str, Part], generates: bool) -> Part:
-    whole = Part(prompts=0)
-    for name, part in parts.items():
-        whole.add(part)
+def _read_fields(json: bytes, path: str, hashes: bool, left_out: Amount | None) -> Prompt:
+    most_objects = _FREE_OBJECTS + len(json) // _BYTES_AN_OBJECT
+    if not (path.endswith(_GENERATE_NOTHING) or large_json.has_more_objects(json, most_objects)):
+        try:
+            return _Body(json, left_out, Rendering()).read(_decode_conversation(json), path, hashes)
+        except msgspec.ValidationError:
+            pass  # a batch, or some other API
+    return _Body(json, left_out, Rendering()).read(_decode_fields(json), path, hashes=False)
+
+
+class _Field(Struct, gc=False):
+    amount: Amount
+    items: int = 1  # 0: it holds nothing
+    kind: type | None = None  # of the first item, if it is a list
+
+    def prompts(self, name: str, generates: bool) -> int:
         if name == "instances" or (not generates and name in (*_CANDIDATE_FIELDS, "inputs")):
-            prompts = part.items
-        elif name in _BATCH_FIELDS or (name == "messages" and not part.is_of_strings):
-            prompts = part.prompts
-        else:
-            prompts = min(part.prompts, name in _PROMPT_FIELDS)
-        whole.prompts = max(whole.prompts, prompts)
-    if not generates and not parts.keys().isdisjoint(_CANDIDATE_FIELDS):
-        for name, part in parts.items():
-            if name not in _CANDIDATE_FIELDS and (part.prompts == 1 or name in MEDIA_FIELDS):
-                whole.add(part, max(whole.prompts - 1, 0))
-    return whole
+            return self.items
+        is_batch = self.kind is list or (self.kind is str and name != "messages")
+        if is_batch and name in _BATCH_FIELDS:
+            return self.items
+        return min(self.items, name in _PROMPT_FIELDS)
 
 
-def _prompt(whole: Part, options: dict[str, Any], path: str, generates: bool = True) -> Prompt:
-    prompts, each, cap, runs_to_cap = whole.prompts, 1, 0, False
+class _Body(Struct, gc=False):
+    _json: bytes
+    _left_out: Amount | None
+    _rendering: Rendering
+    _token_ids: tuple[Raw, ...] = ()
+    _untyped_bytes_left: int = _MAX_UNTYPED_BYTES
+    _is_all_rendered: bool = True
+
+    def read(self, values: dict[str, Any], path: str, hashes: bool) -> Prompt:
+        generates, fields, options = _generates(path, values), {}, {}
+        for name in sorted(values, key=_READING_ORDER.__getitem__):
+            value = values.pop(name)
+            if name not in _OPTIONS:
+                fields[name] = self._measure(name, value)
+            elif len(value) <= (_MAX_UNTYPED_BYTES if name in _NESTS else _MAX_OPTION_BYTES):
+                options[name] = msgspec.json.decode(value)
+            else:
+                options[name] = value
+        whole, prompts = _together(fields, generates)
+        if not prompts:
+            whole = Outline(blocks(self._json), _MAX_FIELD_STRINGS).amount(len(self._json))
+        if self._left_out:
+            whole.add(self._left_out)
+        if not prompts:
+            whole = Amount(_unknown_tokens(whole))
+        prompt = _prompt(whole, prompts, options, path, generates)
+        if hashes and generates and prompts == 1 and self._is_all_rendered:
+            token_ids = chain.from_iterable(map(large_json.packed_ids, self._token_ids))
+            scope = [options.get(name) or None for name in _SCOPES]
+            with contextlib.suppress(*UNREADABLE, OverflowError):  # they were not token ids
+                return replace(prompt, pieces=pieces(scope, token_ids, self._rendering.texts))
+        return prompt
+
+    def _measure(self, name: str, value: Any) -> _Field:
+        if isinstance(value, Raw):
+            if numbers := large_json.numbers(value):
+                self._token_ids += (value,)
+                return _Field(*numbers, list)
+            if (value := self._decoded(raw := value)) is raw:
+                self._is_all_rendered = False
+                amount = Outline(blocks(raw), _MAX_FIELD_STRINGS).amount(len(raw))
+                return _Field(amount, *large_json.list_items(raw))
+        if name == "text" and isinstance(value, dict):  # in Responses, the output's format
+            value = None
+        amount = self._rendering.add_field(name, value)
+        if value and isinstance(value, list):
+            return _Field(amount, len(value), type(value[0]))
+        if value and name == "questions" and isinstance(value, dict):
+            return _Field(amount, len(value))
+        return _Field(amount, isinstance(value, (str, list, dict)))
+
+    def _decoded(self, raw: Raw) -> object:
+        """It stays as it is if it could hold too many values."""
+        if len(raw) <= self._untyped_bytes_left:
+            self._untyped_bytes_left -= len(raw)
+            return msgspec.json.decode(raw)
+        try:
+            text = _decode_one_text(raw)
+        except msgspec.ValidationError:
+            return raw
+        return text if isinstance(text, str) else text[0]
+
+
+def _together(fields: dict[str, _Field], generates: bool) -> tuple[Amount, int]:
+    """With the number of prompts."""
+    whole, prompts = Amount(), 0
+    for name, field in fields.items():
+        whole.add(field.amount)
+        prompts = max(prompts, field.prompts(name, generates))
+    if not generates and not fields.keys().isdisjoint(_CANDIDATE_FIELDS):
+        for name, field in fields.items():
+            is_shared = field.items == 1 or field.kind is dict or name in MEDIA_FIELDS
+            if is_shared and name not in _CANDIDATE_FIELDS:
+                whole.add(field.amount, max(prompts - 1, 0))
+    return whole, prompts
+
+
+def _prompt(
+    whole: Amount, prompts: int, options: dict[str, Any], path: str, generates: bool = True
+) -> Prompt:
+    cap, floor, each, runs_to_cap = 0, 0, 1, False
     for place in _places(options) if generates else ():
+        # Engines differ on which spelling wins, so a small one must not hide a large one.
         for name, value in place.items():
-            if name == "n":
-                each = max(each, _integer(value) or 0)
-            elif name in _CAP_FIELDS:
-                # Engines differ on which spelling wins, so a small one must not hide a large one.
+            if name in _CAPS:
                 cap = max(cap, _integer(value) or 0)
+            elif name in _FLOORS:
+                floor = max(floor, _integer(value) or 0)
+            elif name in _CHOICES:
+                each = max(each, _integer(value) or 0)
             elif name == "ignore_eos":
                 runs_to_cap |= value in (True, "true")
     kept = prompts * (_integer(options.get("truncate_prompt_tokens")) or 0)
     if 0 < kept < whole.text + whole.non_ascii + whole.token_ids:
-        whole = Part(token_ids=kept)
+        whole = Amount(token_ids=kept)
     size = Size(
         text=whole.text,
         non_ascii=whole.non_ascii,
-        media=whole.media * _MEDIA_TOKENS,
-        token_ids=whole.token_ids,
+        media=whole.media * MEDIA_TOKENS,
+        token_ids=int(whole.token_ids),
         prompts=prompts,
         choices=min(max(prompts, 1) * each, _MAX_CHOICES) if generates else 1,
         max_tokens=cap if 0 < cap <= _MAX_CAP else None,
+        min_tokens=floor if floor <= _MAX_CAP else 0,
         runs_to_cap=runs_to_cap,
         generates=generates,
     )
     model, stream, tier = options.get("model"), options.get("stream"), options.get("service_tier")
     if stream is None:
         stream = path.endswith(_STREAM_UNLESS_TOLD)
-    priority = _integer(options.get("priority"))
+    priority, previous = _integer(options.get("priority")), options.get("previous_response_id")
     return Prompt(
         size,
         model=model if isinstance(model, str) else None,
@@ -250,6 +329,7 @@ def _prompt(whole: Part, options: dict[str, Any], path: str, generates: bool = T
         in_background=options.get("background") is True and path.endswith("/responses"),
         service_tier=tier if isinstance(tier, str) else None,
         priority=priority if priority is not None and -(2**63) <= priority < 2**63 else None,
+        previous_response_id=previous[:MAX_ID] if previous and isinstance(previous, str) else None,
     )
 
 
@@ -272,61 +352,3 @@ def _integer(value: object) -> int | None:
         return int(float(value))
     except (ValueError, OverflowError):
         return None
-
-
-# Nearly every request is a chat of plain text. Its type forbids all else that the general reader
-# would act on, so that either gives the same answer.
-
-
-class _Message(Struct, forbid_unknown_fields=True, gc=False):
-    role: str
-    content: str
-
-
-_Cap = Annotated[int, msgspec.Meta(ge=1, le=_MAX_CAP)]
-_USUAL_FIELDS: dict[str, tuple[Any, object]] = {
-    "messages": (list[_Message], None),
-    "tools": (Raw, Raw()),
-    "model": (str | None, None),
-    "max_tokens": (_Cap | None, None),
-    "max_completion_tokens": (_Cap | None, None),
-    "stream": (bool, False),
-    "n": (Annotated[int, msgspec.Meta(ge=1, le=_MAX_CHOICES)], 1),
-    "ignore_eos": (bool, False),
-    "service_tier": (str | None, None),
-    "priority": (Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31)] | None, None),
-}
-_decode_chat = msgspec.json.Decoder(
-    msgspec.defstruct(
-        "_Chat",
-        [
-            *((name, *field) for name, field in _USUAL_FIELDS.items()),
-            *((name, None, None) for name in _FIELDS if name not in _USUAL_FIELDS),
-        ],
-        gc=False,
-    )
-).decode
-
-
-def _read_usual_chat(body: large_json.Buffer) -> Prompt | None:
-    try:
-        chat: Any = _decode_chat(body)
-    except UNREADABLE:
-        return None
-    if chat.messages is None:
-        return None
-    texts = [text for message in chat.messages for text in (message.role, message.content)]
-    whole = "".join(texts)
-    if has_media(texts, whole):
-        return None
-    text, non_ascii = rough_tokens(whole)
-    if chat.tools:
-        tools = as_text(chat.tools)
-        if tools.media or large_json.NOTE.encode() in bytes(chat.tools):
-            return None
-        text, non_ascii = text + tools.text, non_ascii + tools.non_ascii
-    cap = max(chat.max_tokens or 0, chat.max_completion_tokens or 0) or None
-    size = Size(
-        text, non_ascii, prompts=1, choices=chat.n, max_tokens=cap, runs_to_cap=chat.ignore_eos
-    )
-    return Prompt(size, chat.model, chat.stream, False, chat.service_tier, chat.priority)

@@ -6,6 +6,11 @@ from msgspec import Struct
 
 MAX_COUNT = 10**12
 MEDIA_BYTES = 8 << 10  # shorter base64 costs about as much whether it is text or media
+MEDIUM = "data:;base64,"  # stands for base64 that was left out
+MEDIA_TOKENS = 1000  # an image, a clip or a file, until replies tell better
+MAX_ID = 200  # characters of a response's id
+# Opaque proofs of earlier reasoning, which clients send back and no model reads.
+UNREAD_FIELDS = ("signature", "thought_signature", "thoughtSignature", "encrypted_content")
 _LONGEST_LIKELY_TOKEN = 14  # bytes
 _BASE64 = re.compile(r"[\w+/=\\-]+", re.ASCII)  # of either alphabet
 _LINE_END = re.compile(r"\r?\n|(?:\\r)?\\n")  # decoded or not
@@ -42,6 +47,21 @@ class Usage(Struct, frozen=True, gc=False):
         )
 
 
+class Amount(Struct, gc=False):
+    """Of some part of a prompt: rough tokens as `Size` has them, but a number of media."""
+
+    text: float = 0
+    non_ascii: float = 0
+    media: float = 0
+    token_ids: float = 0
+
+    def add(self, other: "Amount", times: float = 1) -> None:
+        self.text += other.text * times
+        self.non_ascii += other.non_ascii * times
+        self.media += other.media * times
+        self.token_ids += other.token_ids * times
+
+
 def first_count(*values: object) -> int | None:
     for value in values:
         if type(value) is int and 0 <= value <= MAX_COUNT:
@@ -69,7 +89,10 @@ def rough_tokens(text: str) -> tuple[float, float]:
 
 def is_base64(text: str) -> bool:
     """Whether nearly all of a long text is."""
-    lines = _LINE_END.split(text[len(text) // 2 :][:256])
+    middle = text[len(text) // 2 : len(text) // 2 + 256]
+    if " " in middle:
+        return False
+    lines = _LINE_END.split(middle)
     sample = "".join(lines)
     if not _BASE64.fullmatch(sample) or any(len(line) < _SHORTEST_LINE for line in lines[1:-1]):
         return False

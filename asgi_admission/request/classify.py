@@ -5,7 +5,9 @@ import contextvars
 import functools
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -13,11 +15,13 @@ from typing import Any
 import anyio
 from starlette.types import Scope
 
-from ..host.concurrency import Workers
-from ..protocols.prompt import SMALL_BODY, Prompt, read_prompt
+from ..host.concurrency import in_background
+from ..protocols.large_json import MAX_DECODED
+from ..protocols.prompt import Prompt, bytes_to_read, read_prompt
 from ..telemetry.log import Log
 
 _HOOK_THREADS = 16
+_MOST_HUNG_HOOKS = 64
 HOOK_TIMEOUT = 5
 _BEATS = 10
 
@@ -42,26 +46,32 @@ class Assessor:
         self._classify = classify
         self._log = log
         # Threads of our own: the app's may be full of the very work that we are limiting.
-        self._readers = Workers("read", 1)
-        self._hooks = Workers("classify", _HOOK_THREADS)
+        self._readers: dict[int, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(1, "admission-read")
+        )
+        self._hook_timers = ThreadPoolExecutor(_HOOK_THREADS, "admission-classify")
+        self._asked: set[Future[object]] = set()
+        self._running_hooks: set[Future[object]] = set()  # also those that were given up on
 
     @property
     def waiting(self) -> int:
         """For a thread to call the hook in."""
-        return self._hooks.waiting
+        return max(0, len(self._asked) - _HOOK_THREADS)
 
     @property
     def would_wait(self) -> bool:
-        return self._hooks.is_busy
+        return len(self._asked) >= _HOOK_THREADS
 
-    def is_instant(self, body: bytes) -> bool:
+    def is_instant(self, body: bytes, encoding: str = "") -> bool:
         """Whether it takes no thread and no hook."""
-        return self._classify is None and len(body) <= SMALL_BODY
+        return self._classify is None and bytes_to_read(body, encoding) <= MAX_DECODED
 
-    async def prompt(self, body: bytes, path: str, encoding: str) -> Prompt:
-        if len(body) <= SMALL_BODY:
-            return read_prompt(body, path, encoding)
-        return await self._readers.call(functools.partial(read_prompt, body, path, encoding))
+    async def prompt(self, body: bytes, path: str, encoding: str, hashes: bool = False) -> Prompt:
+        if (work := bytes_to_read(body, encoding)) <= MAX_DECODED:
+            return read_prompt(body, path, encoding, hashes)
+        # A thread for each power of four, so that no body waits behind a far larger one.
+        reader = self._readers[int(math.log(work, 4))]
+        return await asyncio.wrap_future(reader.submit(read_prompt, body, path, encoding, hashes))
 
     async def demand(self, scope: Scope, body: bytes) -> Demand:
         if self._classify is None:
@@ -73,7 +83,8 @@ class Assessor:
                 call = functools.partial(
                     contextvars.copy_context().run, self._classify, scope, body
                 )
-                answer = await self._hooks.call(call, HOOK_TIMEOUT)
+                asked = self._hook_timers.submit(self._call_in_time, call)
+                answer = await asyncio.wrap_future(_until_done(self._asked, asked))
             if inspect.isawaitable(answer):
                 answer = await _in_time(answer)
         except Exception as error:
@@ -87,6 +98,20 @@ class Assessor:
         if not is_whole:
             self._log.warn("classify_failed", BAD_DEMAND)
         return usable
+
+    def _call_in_time(self, hook: Callable[[], object]) -> object:
+        """The pool's thread only waits, so a hook that hangs holds up neither it nor the exit."""
+        if len(self._running_hooks) >= _HOOK_THREADS + _MOST_HUNG_HOOKS:
+            raise TimeoutError
+        running = _until_done(self._running_hooks, in_background("hook", hook))
+        return running.result(HOOK_TIMEOUT)
+
+
+def _until_done(calls: set[Future[object]], call: Future[object]) -> Future[object]:
+    """Keeps the call among them for that long."""
+    calls.add(call)
+    call.add_done_callback(calls.discard)
+    return call
 
 
 async def _in_time(answer: Awaitable[object]) -> object:

@@ -8,10 +8,13 @@ import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from asgi_admission.gate.estimates import CostModel
 from asgi_admission.gate.ticket import Ticket
+from asgi_admission.protocols.large_json import Outline
 from asgi_admission.protocols.prompt import read_prompt
+from asgi_admission.protocols.tokens import rough_tokens
 
 IMAGE = "A" * 2_000_000
 
@@ -70,7 +73,7 @@ def test_text_in_any_script_whether_escaped_or_not():
     ids=range(6),
 )
 def test_an_image_counts_as_an_image(body):
-    assert (size(**body).media, size(**body).text < 5) == (1000, True)
+    assert (size(**body).media, size(**body).text < 25) == (1000, True)
 
 
 def test_token_ids_batches_choices_and_tools():
@@ -168,6 +171,7 @@ def test_choices_are_the_sequences_generated(body, choices):
 
 
 Q, D = "word" * 100, ["word" * 10] * 3
+PLAIN = {"type": "text", "data": Q}
 
 
 @pytest.mark.parametrize(
@@ -270,8 +274,12 @@ def token_ids(lists, each):
 )
 def test_an_ordinary_batch_is_read_the_same_when_compressed(prompts):
     body = json.dumps({"prompt": prompts(), "model": "m", "max_tokens": 1000}).encode()
-    plain = read_prompt(body, "/")
-    assert (read_prompt(gzip.compress(body, 1), "/", "gzip"), plain.size.choices) == (plain, 128)
+    plain, packed = (
+        read_prompt(body, "/").size,
+        read_prompt(gzip.compress(body, 1), "/", "gzip").size,
+    )
+    assert packed.text == pytest.approx(plain.text, rel=0.001)
+    assert (replace(packed, text=plain.text), plain.choices) == (plain, 128)
 
 
 @pytest.mark.parametrize("encoding", ["", "gzip"])
@@ -321,13 +329,57 @@ def test_an_upload_counts_its_files_and_fields():
     assert (prompt.size.text, prompt.size.media, prompt.size.max_tokens) == (100, 1000, 7)
 
 
+@pytest.mark.parametrize("ascii_only", [False, True])
+@pytest.mark.parametrize("lines", [1000, 400_000])
+def test_a_text_and_an_image_count_the_same_decoded_or_measured(ascii_only, lines):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + IMAGE}}
+    text = {"type": "text", "text": 'Say "語" 😀\n' * lines}
+    body = json.dumps({"messages": message([image, text]), "n": 2}, ensure_ascii=ascii_only)
+    read = read_prompt(body.encode(), "/").size
+    assert (read.media, read.prompts, read.choices) == (1000, 1, 2)
+    assert (read.text, read.non_ascii) == pytest.approx(rough_tokens(text["text"]), rel=0.01)
+
+
+RUNS = st.lists(st.tuples(st.sampled_from('a "\\語\n,'), st.sampled_from([1, 2, 1700])), max_size=4)
+STRINGS = RUNS.map(lambda runs: "".join(character * times for character, times in runs))
+
+
+@given(st.lists(STRINGS, max_size=4), st.integers(7, 5000), st.booleans())
+def test_an_outline_keeps_short_strings_and_measures_long_ones(strings, block, ascii_only):
+    body = json.dumps(strings, ensure_ascii=ascii_only).encode()
+    outline = Outline((body[i : i + block] for i in range(0, len(body), block)), 99)
+    assert json.loads(outline.json) == [string * (len(string) < 1000) for string in strings]
+    long = "".join(string for string in strings if len(string) > 1000)
+    assert outline.left_out.text == pytest.approx(len(long) / 4, rel=0.02)
+
+
 @pytest.mark.parametrize(
-    ("body", "encoding"),
-    [(b"", ""), (b'{"prompt": "a"}', ""), (WORDS, ""), (gzip.compress(WORDS), "gzip")],
-    ids=range(4),
+    ("options", "floor", "choices"),
+    [
+        ({"min_tokens": 50}, 50, 1),
+        ({"sampling_params": {"min_new_tokens": "50", "beam_width": 4, "n": 2}}, 50, 4),
+        ({"min_tokens": 10**12, "beam_width": -1}, 0, 1),
+        ({"n_cmpl": 3}, 0, 3),
+    ],
 )
-def test_any_buffer_is_read_and_let_go(body, encoding):
-    buffer = bytearray(body)
-    for form in (buffer, memoryview(body)):
-        assert read_prompt(form, "/", encoding) == read_prompt(body, "/", encoding)
-    buffer.extend(b"it could not grow while a view of it was held")
+def test_the_least_output_and_the_beams(options, floor, choices):
+    read = size(prompt="a", **options)
+    assert (read.min_tokens, read.choices) == (floor, choices)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "tokens"),
+    [
+        ("/completion", {"prompt": [1, Q, 2], "n_predict": 9}, 101),
+        ("/infill", {"input_prefix": Q, "input_suffix": Q, "input_extra": [{"text": Q}]}, 300),
+        ("/embedding", {"content": Q}, 100),
+        ("/api/generate", {"prompt": Q, "system": Q, "context": [1] * 50}, 250),
+        ("/chat", {"messages": [{"from": "", "value": Q}]}, 100),
+        ("/v1/messages", {"messages": message([{"type": "document", "source": PLAIN}])}, 101),
+    ],
+    ids=range(6),
+)
+def test_the_requests_of_other_servers(path, body, tokens):
+    read = size(path, **body)
+    assert read.text + read.token_ids + read.media == pytest.approx(tokens, abs=1)
+    assert (read.prompts, read.generates) == (1, path != "/embedding")

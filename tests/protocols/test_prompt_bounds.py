@@ -19,6 +19,9 @@ SHAPES = {
     "a huge key": (b'{"prompt":"a","', b"k", b'":1}'),
     "a huge number": (b'{"prompt":"a","n":', b"1", b"}"),
     "tiny objects": (b'{"input":[', b"{},", b"{}]}"),
+    "tiny messages": (b'{"messages":[', b'{"role":"a"},', b"{}]}"),
+    "tiny blocks": (b'{"system":[', b'{ "type":"url"},', b"{}]}"),
+    "tiny images": (b'{"messages":[{"role":"a","images":[', b'"",', b'""]}]}'),
     "tiny strings": (b'{"documents":[', b'"ab",', b'""]}'),
     "tiny options": (b'{"prompt":"a","sampling_params":[', b"{},", b"{}]}"),
     "an unknown field": (b'{"other":[', b"[],", b"[]]}"),
@@ -34,32 +37,20 @@ def build(shape, length):
     return b"".join((opening, unit * (length // len(unit)), closing))
 
 
-def build_in(buffer, shape):
-    """In place, since fresh memory of this size is slow to come by."""
-    opening, unit, closing = SHAPES[shape]
-    piece = unit * (100_000 // len(unit))
-    end = 0
-    for part in (opening, *[piece] * 1000, closing):
-        buffer[end : end + len(part)] = part
-        end += len(part)
-    return buffer[:end]
-
-
 def under_a_cap():
     """Prints the most that the decoder was given at once, which is what pauses the loop."""
     import resource
 
-    decode, longest = prompt._decode_fields, dict.fromkeys(SHAPES, 0)
+    decode, longest = prompt._read_fields, dict.fromkeys(SHAPES, 0)
 
-    def watched(document):
+    def watched(document, *arguments):
         longest[shape] = max(longest[shape], len(document))
-        return decode(document)
+        return decode(document, *arguments)
 
-    prompt._decode_fields = watched
-    buffer = memoryview(bytearray(100_001_000))
+    prompt._read_fields = watched
     limits = resource.getrlimit(resource.RLIMIT_AS)
     for shape in SHAPES:
-        body = build_in(buffer, shape)
+        body = build(shape, 100_000_000)
         with open("/proc/self/statm") as statm:
             used = int(statm.read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + len(body) // 2, limits[1]))
@@ -73,7 +64,7 @@ def test_100_mb_of_any_shape_is_read_in_50_more():
     code = f"from {__name__} import under_a_cap; under_a_cap()"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr
-    assert 0 < max(json.loads(run.stdout).values()) <= large_json.MAX_ABRIDGED + large_json.BLOCK
+    assert 0 < max(json.loads(run.stdout).values()) <= large_json.MAX_DECODED + 2 * large_json.BLOCK
 
 
 def peak_of(body, encoding=""):
@@ -93,5 +84,5 @@ def test_a_middling_body_takes_at_most_twice_its_size_more(shape):
 @pytest.mark.parametrize("shape", ["deep lists", "repeated keys", "one text"])
 def test_a_small_body_is_inflated_only_so_far(shape):
     body = gzip.compress(build(shape, 8_000_000))
-    assert len(body) < prompt.SMALL_BODY
+    assert len(body) < 64 << 10
     assert peak_of(body, "gzip") < 2 << 20

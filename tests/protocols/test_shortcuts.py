@@ -5,13 +5,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
-from asgi_admission.protocols import fast_decoder, large_json
+from asgi_admission.protocols import fast_decoder
 from asgi_admission.protocols.events import Choice, Delta, Event
-from asgi_admission.protocols.prompt import read_prompt
 from asgi_admission.protocols.reply import ReplyReader
-from asgi_admission.protocols.tokens import rough_tokens
 from tests.harness import DONE, event, token
 
 TEXTS = st.none() | st.text(st.sampled_from('ab \n"é語\u2028'), max_size=20)
@@ -87,54 +84,3 @@ def test_a_plain_reply(changes, is_usual):
     in_pieces.close()
     assert facts(whole) == facts(in_pieces)
     assert (fast_decoder.usage_of_reply(body) is not None) == is_usual
-
-
-@pytest.mark.parametrize("ascii_only", [False, True])
-def test_a_long_text_is_abridged_and_an_image_is_still_no_text(ascii_only):
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * (2 << 20)}}
-    text = {"type": "text", "text": 'Say "語" 😀\n' * 200_000}
-    body = json.dumps({"messages": [{"content": [image, text]}]}, ensure_ascii=ascii_only).encode()
-    size = read_prompt(body, "/").size
-    assert (size.media, size.prompts) == (1000, 1)
-    assert (size.text, size.non_ascii) == pytest.approx(rough_tokens(text["text"]), rel=0.01)
-
-
-RUNS = st.lists(st.tuples(st.sampled_from('a "\\語\n,'), st.sampled_from([1, 2, 700])), max_size=4)
-STRINGS = RUNS.map(lambda runs: "".join(character * times for character, times in runs))
-
-
-@given(st.lists(STRINGS, max_size=4), st.integers(7, 3000), st.booleans())
-def test_abridging_keeps_short_strings_and_the_length_of_long_ones(strings, block, ascii_only):
-    body = json.dumps(strings, ensure_ascii=ascii_only).encode()
-    abridged = large_json.Abridged((body[i : i + block] for i in range(0, len(body), block)), 99)
-    for string, kept in zip(strings, json.loads(abridged.json), strict=True):
-        start, is_cut, note = kept.partition(large_json.NOTE)
-        if is_cut:
-            assert string.startswith(start)
-            assert len(start) + int(note.split()[0]) == pytest.approx(len(string), abs=20)
-        else:
-            assert kept == string
-
-
-OPTIONS = dict.fromkeys(
-    (
-        "model",
-        "n",
-        "max_tokens",
-        "max_completion_tokens",
-        "stream",
-        "ignore_eos",
-        "priority",
-        "tools",
-    ),
-    st.sampled_from([None, True, False, 0, 1, 3, -2, 10**8, "3", 2.0]),
-)
-
-
-@given(st.lists(TEXTS, max_size=3), st.fixed_dictionaries({}, optional=OPTIONS))
-def test_a_usual_chat(texts, options):
-    messages = [{"role": "user", "content": text} for text in texts]
-    body = json.dumps({"messages": messages, "service_tier": "flex", **options}).encode()
-    quick, general = read_prompt(body, "/v1/chat/completions"), read_prompt(body, "/")
-    assert quick.size.non_ascii == pytest.approx(general.size.non_ascii)
-    assert replace(quick, size=replace(quick.size, non_ascii=general.size.non_ascii)) == general

@@ -7,7 +7,7 @@ import pytest
 from starlette.responses import Response
 
 from asgi_admission import AdmissionMiddleware, Demand
-from asgi_admission.protocols.prompt import SMALL_BODY
+from asgi_admission.protocols.large_json import MAX_DECODED
 from asgi_admission.request import classify
 from tests.harness import Call, turns, until
 
@@ -48,7 +48,7 @@ async def test_the_wait_for_a_thread_is_not_the_hooks_time(log, monkeypatch):
     assert len(log.all(tenant="known", outcome="completed")) == len(calls)
 
 
-@pytest.mark.parametrize("size", [10, SMALL_BODY + 1])
+@pytest.mark.parametrize("size", [10, MAX_DECODED + 1])
 async def test_that_wait_counts_against_the_queue(log, size):
     hook = Hook()
     app = AdmissionMiddleware(Response(), classify=hook, max_concurrent=100, max_queue=4)
