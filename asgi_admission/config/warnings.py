@@ -281,14 +281,13 @@ def _class_limits(settings: Settings, rules: Rules | None) -> Iterator[str]:
         if each.max_queue == 0 and each.queue_timeout is not None:
             yield f"{table} queue_timeout has no effect, since its max_queue is 0."
     reserved = [each.reserved for each in classes.values()]
-    if limit is not None and max(reserved) <= limit <= sum(reserved):
-        for name, each in classes.items():
-            if sum(reserved) - each.reserved >= limit:
-                yield f"[classes.{name}] may never run: the others reserve all {limit} permits."
-    if limit is None and rules and len(classes) > 1 and sum(reserved) >= rules.max_concurrent:
-        verb = "starts at" if rules.finds_limit else "is"
-        yield (
-            f"Classes reserve {sum(reserved)} permits, and the limit {verb} "
-            f"{rules.max_concurrent}, which leaves none for the others. "
-            f"Reserve fewer, or set {PREFIX}MAX_CONCURRENT."
-        )
+    for name, each in classes.items():
+        by_others = sum(reserved) - each.reserved
+        if limit is not None and max(reserved) <= limit <= by_others:
+            yield f"[classes.{name}] may never run: the others reserve all {limit} permits."
+        elif limit is None and rules and rules.max_concurrent <= by_others:
+            verb = "starts at" if rules.finds_limit else "is"
+            yield (
+                f"[classes.{name}] is left no permit: the others reserve {by_others}, and the "
+                f"limit {verb} {rules.max_concurrent}. Set {PREFIX}MAX_CONCURRENT."
+            )

@@ -64,7 +64,7 @@ def announce(
         if in_force[name] is not None
     }
     fields = {"version": _version(), "settings": in_force, "sources": sources, "limits": scopes}
-    message = _of_limits(rules, engine, routes, scopes) + _of_cache(rules)
+    message = " ".join([_of_limits(rules, engine, routes, scopes), *_of_cache(rules)])
     log.emit("started", {"message": message, **fields, "engine": engine.describe()})
     for code, message in _warnings(configuration, engine, rules, scopes):
         log.warn(code, message)
@@ -102,13 +102,11 @@ def _of_limits(
     return "; ".join(part for part in parts if isinstance(part, str)) + "."
 
 
-def _of_cache(rules: Rules) -> str:
-    said = (
-        f" A prefix cache of {rules.cache_tokens} tokens is mirrored." if rules.cache_tokens else ""
-    )
+def _of_cache(rules: Rules) -> Iterator[str]:
+    if rules.cache_tokens:
+        yield f"A prefix cache of {rules.cache_tokens} tokens is mirrored."
     if why := rules.why_cache_holds_nothing:
-        said += f" Nothing is held for the prefix cache. {why}"
-    return said
+        yield f"Nothing is held for the prefix cache. {why}"
 
 
 def _some(names: list[str]) -> str:
