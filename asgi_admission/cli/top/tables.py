@@ -118,7 +118,7 @@ def request_table(status: DetailedStatus, width: int, height: int | None) -> Gro
         table.add_column(column.heading, justify=column.justify, max_width=fitted, no_wrap=True)
     for row in zip(*cells[: len(widths)], strict=True):
         table.add_row(*row)
-    hidden = Counter(r.phase for r in requests) - Counter(r.phase for r in shown)
+    hidden = Counter[str](r.phase for r in requests) - Counter(r.phase for r in shown)
     hidden += Counter({"not listed by the server": status.requests_omitted})
     rest = ", ".join(f"{count:,} {phase}" for phase, count in hidden.items())
     return Group(table, foreign(f"Also {rest}", "dim")) if hidden else Group(table)
