@@ -5,7 +5,6 @@ Both formats are pure ASCII, so no client's text can break a line, forge one or 
 
 import atexit
 import contextlib
-import functools
 import json
 import os
 import re
@@ -14,6 +13,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
+from datetime import datetime, timezone
 
 import msgspec
 
@@ -24,17 +24,9 @@ Fields = Mapping[str, object] | Record
 
 _PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
 _escaped = json.JSONEncoder(separators=(",", ":"), default=str).encode
-_quick = msgspec.json.Encoder().encode
 
 
 def as_json(time: str, event: str, fields: Fields) -> str:
-    if isinstance(fields, Record):
-        try:  # ten times as fast, but it escapes only what JSON requires
-            encoded = _quick(fields).decode("ascii")
-        except UnicodeError:
-            encoded = "\x7f"
-        if "\x7f" not in encoded:
-            return f'{{"time":"{time}","event":"{event}",{encoded[1:]}'
     return _escaped({"time": time, "event": event, **_as_mapping(fields)})
 
 
@@ -49,9 +41,7 @@ def as_text(time: str, event: str, fields: Fields) -> str:
 
 
 def _as_mapping(fields: Fields) -> Mapping[str, object]:
-    if not isinstance(fields, Record):
-        return fields
-    return dict(zip(Record.__struct_encode_fields__, msgspec.structs.astuple(fields), strict=True))
+    return msgspec.to_builtins(fields) if isinstance(fields, Record) else fields
 
 
 FORMATS: dict[str, Callable[[str, str, Fields], str]] = {"json": as_json, "text": as_text}
@@ -179,13 +169,9 @@ class Log:
         self._sink.close()
 
 
-def _stamp(when: float) -> str:
-    return f"{_second(int(when))}.{int(when % 1 * 1000):03}Z"
-
-
-@functools.lru_cache(maxsize=1)
-def _second(second: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+def _stamp(at: float) -> str:
+    moment = datetime.fromtimestamp(at, timezone.utc)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def tell_operator(message: str) -> None:
