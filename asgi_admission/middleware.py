@@ -13,7 +13,7 @@ from typing import Any, overload
 import anyio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .admin.status import Status
+from .admin.status import StatusReader
 from .config.settings import SettingsError, unknown_variables
 from .engines.link import EngineLink, find_engine
 from .gpu.device import MemoryReading
@@ -207,7 +207,7 @@ def _runtimes() -> Iterator[Runtime]:
     return (each._runtime for each in list(_started) if each._runtime)
 
 
-def _outermost_status() -> Status | None:
+def _outermost_status() -> StatusReader | None:
     """It counts those within it too."""
     statuses = [runtime.status for runtime in _runtimes()]
     return next((s for s in statuses if not any(s in other.inner() for other in statuses)), None)

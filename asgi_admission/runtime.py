@@ -13,7 +13,8 @@ from .admin.commands import Commands
 from .admin.engine_metrics import with_our_metrics
 from .admin.leases import Leases
 from .admin.routes import Admin
-from .admin.status import Status
+from .admin.status import StatusReader
+from .admin.worker import RejectedChange
 from .config import reload
 from .config.classes import Classifier
 from .config.routes import WELL_KNOWN_INFERENCE, Routes, route_path
@@ -39,7 +40,8 @@ from .startup.checks import Configuration
 from .startup.rules import rules_of, with_pauses
 from .stores.link import StoreLink
 from .telemetry.log import FLUSH_SECONDS
-from .telemetry.record import MAX_TEXT, Totals
+from .telemetry.record import MAX_TEXT
+from .telemetry.totals import Totals
 
 _WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
 _REMEMBERED_PATHS = 1024
@@ -86,7 +88,7 @@ class Runtime:
         self._commands.on_pause = self._resize
         if gpu.evictor is not None:
             gpu.evictor.neighbours.protected = self._commands.lease_names
-        self.status = Status(
+        self.status = StatusReader(
             self.services, self.routes, identity, gpu.watch, gpu.evictor, self._leases, link
         )
         self.admin = Admin(self.status, self._commands)
@@ -162,11 +164,13 @@ class Runtime:
     def reload(self, read: Settings | SettingsError) -> None:
         services, log = self.services, self.services.log
         if isinstance(read, SettingsError):
-            return log.warn_again("reload_failed", f"Nothing has changed: {read}")
+            return self._reject(RejectedChange("reload_failed", f"Nothing has changed: {read}"))
         changed, need_restart = reload.changes(services.settings, read)
         if need_restart:
             names = ", ".join(PREFIX + name.upper() for name in need_restart)
-            log.warn_again("restart_needed", f"A change to {names} needs a restart.")
+            self._reject(RejectedChange("restart_needed", f"A change to {names} needs a restart."))
+        else:
+            self.status.rejected_change = None
         if changed:
             settings = reload.with_live_changes(services.settings, read)
             classifier = Classifier(settings)
@@ -180,6 +184,10 @@ class Runtime:
             for message in without_effect(settings, self._configuration.hooks.classify is not None):
                 log.warn("setting_without_effect", message)
         return None
+
+    def _reject(self, change: RejectedChange) -> None:
+        self.status.rejected_change = change
+        self.services.log.warn_again(change.code, change.message)
 
     def _resize(self) -> None:
         with self.controller.lock:

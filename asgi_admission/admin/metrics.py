@@ -14,8 +14,8 @@ from prometheus_client.registry import Collector
 
 from ..gate.rules import DEFAULT, ClassRules
 from ..gate.ticket import GateRefusal
-from ..telemetry.record import BUCKETS, ClassTotals, Histogram, TenantTotals
 from ..telemetry.status import ConfigWarning
+from ..telemetry.totals import BUCKETS, ClassTotals, Histogram, TenantTotals
 from .status import Pool, StatusReader
 from .worker import WorkerStatus, running_and_waiting
 
@@ -25,7 +25,10 @@ _Sample = tuple[Labels, float | None]  # None: it is left out
 _REASONS = {
     "completed": ("",),
     "disconnected": ("", "slow_client"),
-    "failed": ("http_error", "stream_error", "exception", "truncated", "cancelled", "run_timeout"),
+    "failed": (
+        *("http_error", "stream_error", "exception", "truncated"),
+        *("cancelled", "run_timeout", "quota"),
+    ),
     "rejected": (*get_args(GateRefusal), "body_too_large", "body_timeout"),
 }
 _COUNTERS: dict[str, tuple[str, Callable[[WorkerStatus], float]]] = {

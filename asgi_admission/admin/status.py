@@ -284,9 +284,6 @@ class StatusReader:
         )
 
 
-Status = StatusReader
-
-
 def as_json(value: object) -> bytes:
     """Pure ASCII, so that a client's text stays text in a terminal."""
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()

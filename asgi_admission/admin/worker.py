@@ -8,8 +8,9 @@ from msgspec import Struct
 from ..gate.queue import RequestClass, Tenant
 from ..host.workers import Identity
 from ..request.services import Services
-from ..telemetry.record import LiveRow, Totals, milliseconds
-from ..telemetry.status import ConfigWarning, LeaseRow
+from ..telemetry.record import milliseconds
+from ..telemetry.status import ConfigWarning, LeaseRow, LiveRow
+from ..telemetry.totals import Totals
 from .leases import Leases
 
 _WAITERS_ASKED = 500  # what they wait for. The gate stands still meanwhile

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..host.concurrency import call_on, resolve, running_loop
 from ..protocols.refusal import status_of
-from ..telemetry.record import LiveRow
+from ..telemetry.status import LiveRow
 from .answers import Answers
 from .attempt import Attempt
 from .classify import Demand

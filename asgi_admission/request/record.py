@@ -15,7 +15,8 @@ from ..protocols.events import ReplyFacts
 from ..protocols.prompt import Prompt
 from ..protocols.tokens import Usage
 from ..telemetry import spans
-from ..telemetry.record import MAX_TEXT, LiveRow, Record, milliseconds
+from ..telemetry.record import MAX_TEXT, Record, milliseconds
+from ..telemetry.status import LiveRow
 from .classify import Demand
 from .context import LiveRequest
 from .headers import Caller

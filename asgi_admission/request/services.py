@@ -18,7 +18,8 @@ from ..gpu.reclaim import Reclaimer
 from ..host.concurrency import Clock, Turns
 from ..protocols.cors import Cors
 from ..telemetry.log import Log
-from ..telemetry.record import LiveRow, Totals
+from ..telemetry.status import LiveRow
+from ..telemetry.totals import Totals
 from .classify import Assessor
 from .receive import BodyBudget
 

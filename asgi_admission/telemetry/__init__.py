@@ -1,1 +1,1 @@
-"""The record of a request, and the log that it goes to."""
+"""The log, its totals and the status: their schemas, and the log's writer and reader."""

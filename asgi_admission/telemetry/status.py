@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from .record import LiveRow
+from ..gate.rules import DEFAULT
+from .record import Phase
 
 LimitSource = Literal["setting", "engine", "found", "default"]
 ConfigWarning = Literal["reload_failed", "restart_needed"]
@@ -74,6 +75,25 @@ class LeaseRow(Struct):
     name: str
     memory_bytes: int
     expires_in_ms: float | None
+
+
+class LiveRow(Struct, kw_only=True):
+    request_id: str
+    method: str
+    path: str
+    model: str | None
+    tenant: str | None
+    priority: int
+    phase: Phase
+    age_ms: float | None
+    queue_ms: float | None
+    completion_tokens: int | None
+    silent_ms: float | None
+    waiting_for: str | None
+    disconnected: bool
+    stalled: bool
+    worker: str = ""
+    request_class: str = field(default=DEFAULT, name="class")
 
 
 class ServerStatus(Struct):

@@ -8,6 +8,7 @@ import pytest
 from asgi_admission.admin.worker import WorkerStatus
 from tests.engine_adapters import vllm_double
 from tests.engine_adapters.conftest import one_quick_server  # noqa: F401
+from tests.harness import until
 from tests.test_classes import ask, serving, status
 from tests.test_reload import WITH_BATCH, file  # noqa: F401
 
@@ -65,6 +66,30 @@ async def test_every_series_of_a_new_class_and_tenant_starts_at_zero(log, file):
         ("admission_wait_seconds_count", "batch"),
     ):
         assert before[series] == 0 < after[series]
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "named"),
+    [
+        ("max_concurent = 5\n", "reload_failed", "max_concurent"),
+        ('max_queue = 5\nmax_body = "1MiB"\n', "restart_needed", "MAX_BODY"),
+    ],
+)
+async def test_a_rejected_change_shows_until_it_is_undone(log, file, text, code, named):  # noqa: F811
+    async def is_mended():
+        return (await status(app))["config_rejected"] is None
+
+    async with serving(config=file.write("max_queue = 5\n")) as app:
+        assert (await metrics(app))["admission_config_rejected", code] == 0
+        await file.change(text, "warning")
+        assert named in (await status(app))["config_error"]
+        del app.client.headers["authorization"]
+        seen = await status(app)
+        assert (seen["config_rejected"], named in str(seen)) == (code, False)
+        assert (await metrics(app))["admission_config_rejected", code] == 1
+        file.write("max_queue = 5\n")
+        await until(is_mended)
+        assert (await metrics(app))["admission_config_rejected", code] == 0
 
 
 async def test_a_drain_comes_into_force_only_when_observing_ends(log, file):  # noqa: F811

@@ -8,8 +8,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from ...telemetry.record import LiveRow
-from ...telemetry.status import DetailedStatus, GroupStatus, ServerStatus
+from ...telemetry.status import DetailedStatus, GroupStatus, LiveRow, ServerStatus
 from ..drawing import foreign
 from ..wording import duration, number, share
 
