@@ -1,7 +1,7 @@
 """The `asgi-admission` command.
 
-Each command's module has `add_arguments(parser)` and `run(options)`, and imports what only the
-[cli] extra provides once it runs.
+Each command's module has `add_arguments(parser)` and `run(options)`, and imports what only an
+extra provides once it runs.
 """
 
 import argparse
@@ -24,7 +24,7 @@ _COMMANDS = {
     "report": (report, "sum up a log, or tell one request's story"),
     "gpu": (gpu, "show who holds the GPU's memory, and what a request needs"),
 }
-_CLI_EXTRA = ("rich", "uvicorn")
+_EXTRAS = {"rich": "cli", "uvicorn": "cli", "jinja2": "html", "plotly": "html"}  # by package
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,16 +49,16 @@ def _dispatch(arguments: list[str]) -> int:
         return run.launch(arguments[1:])
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a tenant's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     try:
         exit_status: int = options.run(options)
         sys.stdout.flush()
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        if package not in _CLI_EXTRA:
+        if package not in _EXTRAS:
             raise
         raise CommandError(
-            f"{options.command} needs {package}: install this package with its [cli] extra"
+            f"{options.command} needs {package}: pip install 'asgi-admission[{_EXTRAS[package]}]'"
         ) from None
     except KeyboardInterrupt:
         return 130

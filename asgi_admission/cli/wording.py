@@ -1,10 +1,24 @@
 """Figures and other people's text, as they are shown to a person."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 UNKNOWN = "-"
+
+
+class Table(NamedTuple):
+    """For a terminal or a page. Each row is a name, and then a figure under each heading."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
 
 
 def printable(text: str) -> str:
     """With escapes in place of what could steer a terminal, turn a line around or hide in it."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -46,6 +60,12 @@ def duration(ms: float | None) -> str:
         if seconds / length < until:
             return f"{seconds / length:.1f} {unit}"
     return f"{seconds / 86400:,.1f} d"
+
+
+def round_duration(seconds: int) -> str:
+    """In the largest unit that needs no fraction."""
+    units = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+    return next(f"{seconds // length} {unit}" for unit, length in units if seconds % length == 0)
 
 
 def size(value: int | None) -> str:

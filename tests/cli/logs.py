@@ -97,4 +97,4 @@ class Reporter:
         return out
 
     def json(self, *logs, options=()):
-        return json.loads(self.text(*logs, options=("--json", *options)))
+        return json.loads(self.text(*logs, options=(*options, "--json")))

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from asgi_admission import AdmissionMiddleware
-from asgi_admission.cli.report import counters
+from asgi_admission.cli.report import timeline
 from tests.harness import Call, HeldApp, turns
 
 from .logs import abandoned, as_log, event, gave_up, refused, request, started
@@ -93,23 +93,13 @@ def test_load_is_placed_by_arrival(report):
 
 @pytest.mark.parametrize("span", [3000, 86400 * 400])
 def test_any_span_makes_a_short_chart_in_any_order(report, monkeypatch, span):
-    monkeypatch.setattr(counters, "_MAX_HELD", 100)
+    monkeypatch.setattr(timeline, "MAX_SLOTS", 100)
     rng = random.Random(2)
     log = [request(rng.uniform(0, span), queue_depth=n) for n in range(300)]
     load = report.json(log)["load"]
-    assert 20 < len(load["periods"]) <= counters.MAX_PERIODS
+    assert 20 < len(load["periods"]) <= timeline.MAX_PERIODS
     assert sum(period["requests"] for period in load["periods"]) == 300
     assert report.json(sorted(log, key=lambda entry: entry["time"]))["load"] == load
-
-
-def test_a_late_heavy_tenant_is_found_among_too_many(report, monkeypatch):
-    monkeypatch.setattr(counters, "KEPT_NAMES", 10)
-    log = [request(tenant=f"early-{n % 10}") for n in range(50)]
-    log += [request(tenant="heavy" if n % 4 == 0 else f"once-{n}") for n in range(400)]
-    figures = report.json(log)
-    assert (figures["tenant_count"], figures["tenants"][0]["tenant"]) == (None, "heavy")
-    assert 50 < figures["tenants"][0]["requests"] <= 100
-    assert "lower bounds" in report.text(log)
 
 
 def test_made_up_labels_are_bounded(report):
@@ -132,7 +122,7 @@ def waiter(**fields):
         ([refused("queue_full")] * 4, [], ""),
         ([refused("queue_full")] * 5 + [request()] * 500, [], ""),
         ([refused("shared_unavailable")] * 5, ["shared_unavailable"], "100%"),
-        ([started(), *[gave_up()] * 5], ["giving_up"], "Newer versions"),
+        ([started(), *[gave_up()] * 5], ["giving_up"], "POLICY=adaptive"),
         ([started(overload="off"), *[gave_up()] * 5], ["giving_up"], "retry. OVERLOAD=auto"),
         ([waiter(waited_for="pace")] * 20, ["waiting"], "loosen the target"),
         ([waiter(waited_for="class")] * 20, ["waiting"], "class's max_concurrent"),
@@ -152,7 +142,24 @@ def waiter(**fields):
         ([started(), waiter(tenant="b"), *[waiter()] * 19], ["waiting", "one_tenant"], "team"),
         ([started(policy="fair"), waiter(tenant="b"), *[waiter()] * 19], ["waiting"], ""),
         ([abandoned()] * 5, [], ""),
-        ([abandoned(overrun_ms=6000.0)] * 5, ["overruns"], "5 requests"),
+        ([abandoned(overrun_ms=6000.0)] * 5, ["overruns"], "30.0 s of work"),
+        ([abandoned(overrun_ms=900.0)] * 6, ["overruns"], "or set ON_DISCONNECT=cancel"),
+        ([abandoned(overrun_ms=900.0)] * 6 + [request()] * 300, [], ""),
+        (
+            [started(on_disconnect="cancel"), *[abandoned(overrun_ms=900.0)] * 6],
+            ["overruns"],
+            "disconnected` as it generates: ON_DISCONNECT=cancel cannot",
+        ),
+        (
+            [started(observe=True), *[abandoned(overrun_ms=900.0)] * 6],
+            ["overruns"],
+            "Without OBSERVE",
+        ),
+        (
+            [started(policy="adaptive"), waiter(tenant="b"), *[waiter()] * 19],
+            ["waiting", "one_tenant"],
+            "POLICY=fair",
+        ),
         ([request(finish_reason="length")] * 5 + [request()] * 15, ["length"], "25%"),
         ([request(outcome="failed", reason="http_error")] * 5, [], ""),
         ([request(outcome="failed", reason="exception")] * 5, ["failures"], "100%"),
@@ -195,7 +202,9 @@ def test_logged_text_stays_text(report):
 
 
 def test_a_server_that_handles_overload_is_not_told_to(report):
-    (advice,) = report.json([started(overload="auto"), *[gave_up()] * 5])["advice"]
+    (advice,) = report.json([started(policy="adaptive", overload="auto"), *[gave_up()] * 5])[
+        "advice"
+    ]
     assert advice["text"].endswith("when to retry.")
 
 
@@ -213,7 +222,7 @@ def steady(seconds, tenants=12):
 
 def spell(at, tenant="hog"):
     """Four requests take every permit for 40 s, and others wait behind them."""
-    hogs = [request(at + 40, tenant=tenant, total_ms=40_000.0)] * 4
+    hogs = [request(at + 40, tenant=tenant, total_ms=40_000.0, tpot_ms=50.0)] * 4
     waits = {"queue_ms": 30_000.0, "total_ms": 31_000.0}
     return [*hogs, *(waiter(at=at + 41, tenant=f"team-{n}", **waits) for n in range(6))]
 
@@ -228,7 +237,34 @@ def test_the_tenant_behind_a_slow_spell_is_named_however_small_its_totals(report
     assert figures["tenants"][-1]["tenant"] == "hog"
     random.Random(3).shuffle(log)
     assert report.json(log)["slow_spells"] == [found]
-    assert "hog 76%" in report.text(log, options=["--tenant", "team-1"])
+    assert "hog 76%" in " ".join(report.text(log, options=["--tenant", "team-1"]).split())
+
+
+def crowd(at, **fields):
+    """Eight more run for a minute, and nobody waits."""
+    slow = {"tenant": "crowd", "total_ms": 10_000.0, "completion_tokens": 100, **fields}
+    return [request(at + 10 * (n + 1), **slow) for n in range(6)] * 8
+
+
+@pytest.mark.parametrize("fields", [{"tpot_ms": 101.0}, {}, {"ttft_ms": None}], ids=str)
+def test_slow_tokens_alone_make_a_spell(report, fields):
+    usual = [request(n, tenant="chat", tpot_ms=35.0) for n in range(600)]
+    (found,) = report.json([started(observe=True), *usual, *crowd(200, **fields)])["slow_spells"]
+    assert (found["start"], found["end"]) == ("2030-01-01T12:03:20Z", "2030-01-01T12:04:20Z")
+    assert (found["tenant"], found["usual_tpot_ms"]) == ("crowd", 35)
+    assert found["tpot_ms"] == pytest.approx(83, abs=1)  # the usual ones ran too
+
+
+def test_noise_and_one_slow_stream_make_no_spell(report):
+    rng = random.Random(4)
+    log = [request(n / 4, tpot_ms=rng.uniform(25, 50)) for n in range(1000)]
+    assert report.json([*log, request(400, tpot_ms=500.0)])["slow_spells"] == []
+
+
+def test_a_log_that_only_observed_says_so_until_that_is_changed(report):
+    log = [started(observe=True), request(1)]
+    assert "only observed" in report.text(log)
+    assert not report.json([*log, event("reloaded", 2, changed=["observe"])])["observe"]
 
 
 def test_each_spell_has_its_own_cause_and_a_steady_wait_is_none(report):
@@ -248,15 +284,13 @@ def test_each_spell_has_its_own_cause_and_a_steady_wait_is_none(report):
         refused("quota", tenant="heavy"),
     ],
 )
-def test_a_heavy_tenant_with_one_request_is_never_forgotten(report, monkeypatch, heavy):
-    monkeypatch.setattr(counters, "KEPT_NAMES", 10)
-    figures = report.json([heavy, *steady(200, tenants=100)])
-    assert figures["tenant_count"] is None
-    assert [t["requests"] for t in figures["tenants"] if t["tenant"] == "heavy"] == [1]
+def test_a_heavy_tenant_with_one_request_is_shown(report, heavy):
+    text = " ".join(report.text([heavy, *steady(200, tenants=100)]).split())
+    assert "heavy 1 " in text
+    assert "of 101. --usage lists them all" in text
 
 
-def test_named_tenants_are_listed_beside_the_busiest(report, monkeypatch):
-    monkeypatch.setattr(counters, "KEPT_NAMES", 10)
+def test_named_tenants_are_listed_beside_the_busiest(report):
     start = started(tenants={"search": {"weight": 4}, "unused": {}, "default": {}})
     log = [start, request(tenant="search"), *steady(200, tenants=100)]
     listed = {tenant["tenant"]: tenant["requests"] for tenant in report.json(log)["tenants"]}

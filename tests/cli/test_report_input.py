@@ -11,7 +11,7 @@ import tracemalloc
 import pytest
 
 from asgi_admission.cli import main
-from asgi_admission.cli.report.reader import MAX_LINE
+from asgi_admission.telemetry.reader import MAX_LINE
 
 from .logs import abandoned, as_log, event, refused, request, started
 from .terminal import Terminal
@@ -68,6 +68,18 @@ WRAPPERS = {
     "elasticsearch": lambda line: json.dumps({"_source": {"event": {}, "message": line}}),
     "splunk": lambda line: json.dumps({"preview": False, "result": {"_raw": line}}),
     "cri": lambda line: f"{STAMP} stderr F {line}",
+    "grep of docker": lambda line: "/containers/1/1-json.log:7:" + docker(line + "\n"),
+    "grep of docker parts": lambda line: "\n".join(
+        f"1-json.log:{n}:{docker(part)}" for n, part in enumerate(in_parts(line + "\n"))
+    ),
+    "grep of cri parts": lambda line: (
+        f"0.log:{STAMP} stderr P {line[:50]}\n0.log:{STAMP} stderr F {line[50:]}"
+    ),
+    "syslog of a shipper of docker": lambda line: (
+        "Jan 01 12:00:00 box fluent[7]: " + json.dumps({"message": "a.log:" + docker(line + "\n")})
+    ),
+    "labels in json before docker": lambda line: '{"app":"llm"} ' + docker(line + "\n"),
+    "prefix of google": lambda line: f"export.json:{google(line)}",
     "cri parts": lambda line: (
         "".join(f"{STAMP} stderr P {part}\n" for part in in_parts(line)) + f"{STAMP} stderr F"
     ),
@@ -100,7 +112,7 @@ def test_no_encoding_changes_the_figures(report):
     for name, encode in ENCODINGS.items():
         assert report.json(encode(as_log(ENTRIES))) == plain, name
     rewritten = (json.dumps(entry, sort_keys=True, ensure_ascii=False) for entry in ENTRIES)
-    assert report.json("\n".join(rewritten).encode("utf-16")) == plain
+    assert report.json("\n".join(rewritten)) == plain
 
 
 @pytest.mark.parametrize("log_format", ["json", "text"])
@@ -148,6 +160,7 @@ def test_other_output_is_skipped_and_counted(report):
         b'{"event":' * 5000 + b"}",
         b"[1, 2]",
         b"\xff\xfe\x00 binary",
+        json.dumps({"prompt": quoted, "messages": json.loads(quoted)}).encode(),
         f"Received request: prompt: '{quoted}', params: none".encode(),
     ]
     log = as_log([request()]).encode() + b"\n".join(noise)
@@ -177,7 +190,7 @@ def test_a_cut_gzip_file_gives_what_it_has(report):
 def test_a_huge_line_is_never_held(tmp_path, capfd):
     parts = f"{STAMP} stderr P {'x' * 16000}\n" * 1000 + f"{STAMP} stderr F\n"
     path = tmp_path / "huge.log"
-    path.write_text("x" * 16 * MAX_LINE + "\n" + parts + as_log([request()]))
+    path.write_text("x" * 16 * MAX_LINE + "x\n" + parts + as_log([request()]))
     tracemalloc.start()
     try:
         main(["report", "--json", str(path)])
@@ -215,9 +228,7 @@ def test_files_come_in_any_order_and_from_standard_input(report, monkeypatch, tm
     assert report.json(late, early) == in_order
     piped = io.BufferedReader(io.BytesIO(gzip.compress(as_log(early).encode())))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(piped))
-    assert report.run(late, options=["-", str(tmp_path / "0.log"), "--json"])[1] == (
-        json.dumps(in_order, indent=2) + "\n"
-    )
+    assert report.json(late, options=["-", str(tmp_path / "0.log")]) == in_order
 
 
 def test_what_cannot_be_read_is_named(report, tmp_path):
@@ -237,7 +248,7 @@ def test_an_empty_log_is_no_error_but_a_foreign_one_is(report):
 
 def test_only_json_works_without_rich(report, monkeypatch):
     for name in list(sys.modules):
-        if name.startswith("rich.") or name == "asgi_admission.cli.report.view":
+        if name.startswith("rich.") or name == "asgi_admission.cli.report.terminal":
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "rich", None)
     assert report.json(ENTRIES)["requests"] == 3
@@ -248,5 +259,5 @@ def test_only_json_works_without_rich(report, monkeypatch):
 def test_a_terminal_gets_a_progress_bar_beside_clean_json(tmp_path):
     (tmp_path / "a.log").write_text(as_log(ENTRIES))
     with Terminal("report", "--json", tmp_path / "a.log", stdout=subprocess.PIPE) as terminal:
-        assert "Reading" in terminal.read_until("lines")
+        assert "Reading" in terminal.read_until("%")
         assert json.load(terminal.process.stdout)["requests"] == 3

@@ -73,6 +73,20 @@ def test_an_ids_start_is_enough_unless_it_is_ambiguous(report):
     assert (status, "no request 'z' in 4 lines" in err) == (1, True)
 
 
+@pytest.mark.parametrize("wanted", ["chatcmpl-77", "chatcmpl-7", "0af7651916cd"])
+def test_it_is_found_by_its_responses_id_or_its_trace(report, wanted):
+    log = [
+        event("stalled", request_id="a"),
+        event("stalled", request_id="b"),
+        request(1, response_id="chatcmpl-77", trace_id="0af7651916cd43dd8448eb211c80319c"),
+        request(request_id="b", response_id="chatcmpl-88"),
+    ]
+    story = report.json(log, options=["--request", wanted])
+    assert (story["request_id"], story["requests"]) == ("a", 1)
+    assert [entry["event"] for entry in story["entries"]] == ["stalled", "request"]
+    assert story["entries"][1].keys() <= {"class", *log[2]}
+
+
 def test_a_reused_id_is_counted_and_bounded(report):
     story = report.json([request(n) for n in range(120)], options=["--request", "a"])
     assert (story["requests"], len(story["entries"]), story["entries_omitted"]) == (120, 100, 20)

@@ -1,33 +1,40 @@
 """`asgi-admission report`: what a log says about all of its requests, or about one."""
 
 import argparse
+import itertools
 import json
-import sys
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import msgspec
 
+from ...telemetry.entries import LogEntry, LoggedRequest, Notice
+from ...telemetry.log import tell_operator
+from ...telemetry.reader import InputAccount
 from ..errors import CommandError
-from ..wording import counted
+from ..reading import add_files_argument, read_logs, require_entries
+from ..wording import counted, printable
 from .advice import advise
-from .reader import LogReader
+from .sections import doubts_about
 from .selection import Selection, moment
-from .story import Story, find_story
-from .summary import Report, summarise
+from .story import find_story
+from .summary import Report, Summary
+from .tenants import Tenant, write_usage
 
-_NO_ENTRY = (
-    "Each must be on a line of its own, as the middleware writes it. Split one large JSON document "
-    "first: an array with jq -c '.[]', Loki's answer with jq -r '.data.result[].values[][1]', or "
-    "CloudWatch's with jq -c '.events[]'. If another key holds the line, use jq -r '.KEY'."
-)
+_BATCH = 500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files", nargs="+", metavar="FILE", help="logs, in any order; - for standard input"
+    add_files_argument(parser)
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the same as one JSON object")
+    form.add_argument("--html", type=Path, metavar="FILE", help="write one page, with charts")
+    form.add_argument(
+        "--usage", action="store_true", help="print CSV, with a row for each day, tenant and model"
     )
-    parser.add_argument("--json", action="store_true", help="print the same as one JSON object")
     parser.add_argument(
-        "--request", metavar="ID", help="tell one request's story; the id's start is enough"
+        "--request", metavar="ID", help="tell one request's story, by its id or its response's"
     )
     parser.add_argument(
         "--since", type=moment, metavar="TIME", help="such as '2030-01-31 14:05' (UTC), or 2h (ago)"
@@ -45,26 +52,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.json:
-        show = _show_as_json
-    else:
-        from .view import show  # before the reading, in case rich is missing
-
     selection = Selection(options.since, options.until, options.tenants, options.classes)
-    reader = LogReader(options.files)
-    account = reader.account
-    with reader.entries() as entries:
-        if options.request is None:
-            report = summarise(entries, selection, account)
-            report.advice = list(advise(report))
-            result: Report | Story = report
-        else:
-            result = find_story(entries, options.request, selection, account)
-    show(result)
-    if account.lines and account.lines == account.skipped_lines:
-        lines = counted(account.lines, "line")
-        raise CommandError(f"found no entry of the admission log in {lines}. {_NO_ENTRY}", 1)
-    if selection.requests_left_out and not result.requests:
+    entries, account = read_logs(options.files)
+    if options.request is not None:
+        _tell_story(options, entries, selection, account)
+        return 0
+    if options.usage:
+        found = write_usage(map(selection.among, _batches(entries, lambda _notice: None)))
+        for doubt in doubts_about(account):
+            tell_operator(printable(doubt))
+    else:
+        found = _sum_up(options, entries, selection, account).requests
+    require_entries(account)
+    if selection.requests_left_out and not found:
         raise CommandError(
             f"of {counted(selection.requests_left_out, 'request')}, there is none "
             f"{selection.in_words()}. The whole report shows the log's times and names.",
@@ -73,7 +73,86 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _show_as_json(result: Report | Story) -> None:
-    # Unlike msgspec's encoder, this one writes pure ASCII, which is safe on a terminal.
-    json.dump(msgspec.to_builtins(result), sys.stdout, indent=2)
-    print()
+# Views are imported before the reading, in case the extra that they need is missing.
+
+
+def _tell_story(
+    options: argparse.Namespace,
+    entries: Iterable[LogEntry],
+    selection: Selection,
+    account: InputAccount,
+) -> None:
+    if options.html or options.usage:
+        raise CommandError("--request goes with neither --html nor --usage")
+    if options.json:
+        print(_as_json(find_story(entries, options.request, selection, account)))
+    else:
+        from .terminal import show_story
+
+        show_story(find_story(entries, options.request, selection, account))
+
+
+def _sum_up(
+    options: argparse.Namespace,
+    entries: Iterable[LogEntry],
+    selection: Selection,
+    account: InputAccount,
+) -> Report:
+    if options.html:
+        from .html import ReportPage
+
+        page = ReportPage(options.html, options.files)
+    elif not options.json:
+        from .terminal import show_report
+
+    summary = Summary(selection)
+    for batch in _batches(entries, summary.add_notice):
+        selected = summary.add_requests(batch)
+        if options.html:
+            page.add(selected)
+    report = summary.report(account)
+    report.advice = list(advise(report))
+    if options.html:
+        require_entries(account)
+        page.write(report)
+    elif options.json:
+        _print_as_json(report, summary.tenants.every())
+    else:
+        show_report(report)
+    return report
+
+
+def _batches(
+    entries: Iterable[LogEntry], on_notice: Callable[[Notice], None]
+) -> Iterator[list[LoggedRequest]]:
+    batch: list[LoggedRequest] = []
+    for entry in entries:
+        if isinstance(entry, Notice):
+            on_notice(entry)
+            continue
+        batch.append(entry)
+        if len(batch) == _BATCH:
+            yield batch
+            batch = []
+    yield batch
+
+
+def _print_as_json(report: Report, tenants: Iterator[Tenant]) -> None:
+    """The tenants come last, a few at a time, since there can be any number."""
+    figures = _as_json(msgspec.structs.replace(report, tenants=[]))
+    print(figures.removesuffix("]\n}"), end="")
+    separator = "\n    "
+    while some := list(itertools.islice(tenants, _BATCH)):
+        lines = _in_ascii(msgspec.json.Encoder().encode_lines(some))
+        print(separator + lines.rstrip().replace("\n", ",\n    "), end="")
+        separator = ",\n    "
+    print("\n  ]\n}")
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value), indent=2)
+
+
+def _in_ascii(encoded: bytes) -> str:
+    """JSON with escapes for all else, which is safe on a terminal."""
+    return re.sub("[^\0-~]+", lambda run: json.dumps(run[0])[1:-1], encoded.decode())

@@ -10,7 +10,8 @@ _ENOUGH_CASES = 5
 _SLOW_FIRST_TOKEN_MS = 1000
 
 _FOR_WAITING = {
-    "permit": "If the engine has room for a larger batch, raise MAX_CONCURRENT; else add capacity.",
+    "permit": "If MAX_CONCURRENT is set and the engine has room for a larger batch, raise "
+    "MAX_CONCURRENT, or unset it so that the limit is found. Else add capacity.",
     "tokens": "If the KV cache has room, raise TOKEN_BUDGET; else have clients lower max_tokens.",
     "memory": "Free some GPU memory, or check HEADROOM and what each request is taken to need.",
     "tenant": "If permits stood idle meanwhile, raise TENANT_MAX_CONCURRENT.",
@@ -23,7 +24,8 @@ _FOR_WAITING = {
 _FOR_REFUSALS = {
     "queue_full": "For bursts, raise MAX_QUEUE (or MAX_BUFFERED, if bodies are large). "
     "For steady overload, add capacity.",
-    "queue_timeout": "Add capacity, or raise QUEUE_TIMEOUT if clients will wait longer.",
+    "queue_timeout": "If QUEUE_TIMEOUT is set, raise or unset it, or add capacity. If not, the "
+    "queue stood still: look for stalled requests, or a lack of GPU memory.",
     "deadline": "Add capacity, or have clients allow more time.",
     "displaced": "The queue was full, and others ranked higher: raise MAX_QUEUE or add capacity.",
     "tenant_limit": "Slow those tenants down, or raise TENANT_MAX_CONCURRENT.",
@@ -37,10 +39,14 @@ _FOR_REFUSALS = {
     "/admission/live has it restarted.",
     "draining": "Take a server out of the load balancer before it drains.",
 }
+_OFFLOAD = (
+    "If the host has memory to spare, let the engine offload its cache there, which needs no "
+    "waiting: --kv-offloading-size on vLLM, --enable-hierarchical-cache on SGLang."
+)
 
 
 def advise(report: Report) -> Iterator[Advice]:
-    slowness = (_waiting, _engine_queue, _missed_targets)
+    slowness = (_cache, _waiting, _engine_queue, _missed_targets)
     for rule in (*slowness, _refusals, _giving_up, _one_tenant, _overruns, _caps, _faults):
         yield from rule(report)
 
@@ -60,6 +66,33 @@ def _first_tokens_dominate(report: Report) -> bool:
     return after.count >= _ENOUGH_REQUESTS and is_slow and (before.sum or 0) > (after.sum or 0)
 
 
+def _is_history_recomputed(report: Report) -> bool:
+    cache = report.cache
+    is_much = cache.recomputed_tokens >= 0.1 * cache.prefilled_tokens
+    return cache.recomputed_requests >= _ENOUGH_CASES and is_much
+
+
+def _cache(report: Report) -> Iterator[Advice]:
+    cache, held = report.cache, report.cache.held_ms
+    evidence = []
+    if _is_history_recomputed(report):
+        part = share(cache.recomputed_tokens, cache.prefilled_tokens)
+        evidence.append(f"{part} of prefill went to recomputing history that the cache had lost.")
+    if held.count >= _ENOUGH_CASES:
+        evidence.append(
+            f"{counted(held.count, 'request')} were held for room in the cache, "
+            f"for up to {duration(held.max)}."
+        )
+    if not evidence:
+        return
+    text = f"{' '.join(evidence)} {_OFFLOAD}"
+    if report.observe:
+        text += " Without OBSERVE, conversations that do not fit would take turns."
+    elif held.count:
+        text += " CACHE_WAIT shortens the holds, at the cost of more recomputing."
+    yield Advice("cache", text)
+
+
 def _waiting(report: Report) -> Iterator[Advice]:
     if not _waits_dominate(report):
         return
@@ -74,13 +107,15 @@ def _waiting(report: Report) -> Iterator[Advice]:
 
 
 def _engine_queue(report: Report) -> Iterator[Advice]:
-    if _first_tokens_dominate(report):
+    # Recomputed history explains slow first tokens, and a lower limit would not save it.
+    if _first_tokens_dominate(report) and not _is_history_recomputed(report):
+        remedy = "turn OBSERVE off" if report.observe else "set MAX_CONCURRENT near its batch size"
         before, after = report.ttft_ms.sum or 0, report.after_first_token_ms.sum or 0
         yield Advice(
             "engine_queue",
             f"Streams spent {share(before, before + after)} of their running time before the first "
-            "token. Unless their prompts are long, they waited in the engine's own queue: lower "
-            "MAX_CONCURRENT towards its batch size, so that they wait here, where POLICY applies.",
+            "token. Unless their prompts are long, they waited in the engine's own queue: "
+            f"{remedy}, so that they wait here, where POLICY applies.",
         )
 
 
@@ -114,13 +149,14 @@ def _giving_up(report: Report) -> Iterator[Advice]:
         )
         if report.overload == "off":
             text += " OVERLOAD=auto serves those who are still likely to stay."
-        elif report.overload is None and report.policy == "fifo":
-            text += " Newer versions serve those who are still likely to stay (OVERLOAD=auto)."
+        elif report.policy == "fifo":
+            text += " POLICY=adaptive, the default, serves those who are still likely to stay."
         yield Advice("giving_up", text)
 
 
 def _one_tenant(report: Report) -> Iterator[Advice]:
-    if report.policy != "fifo" or len(report.tenants) < 2 or not _waits_dominate(report):
+    ignores_tenants = report.policy in ("adaptive", "fifo")
+    if not ignores_tenants or report.tenant_count < 2 or not _waits_dominate(report):
         return
     heaviest = max(report.tenants, key=lambda tenant: tenant.generation_ms or 0)
     used, generated = heaviest.generation_ms or 0, report.generation_ms.sum or 0
@@ -133,14 +169,23 @@ def _one_tenant(report: Report) -> Iterator[Advice]:
 
 
 def _overruns(report: Report) -> Iterator[Advice]:
-    abandoned = report.abandoned
-    if _is_common(abandoned.long_overruns, abandoned.while_running, 0.1):
-        yield Advice(
-            "overruns",
-            f"{counted(abandoned.long_overruns, 'request')} ran on for over "
-            f"{duration(LONG_OVERRUN_MS)} after the client left. Have the app check "
-            "`current_request().disconnected` as it generates, and see ON_DISCONNECT.",
-        )
+    abandoned, running_ms = report.abandoned, report.generation_ms.sum or 0
+    overrun_ms = abandoned.overrun_ms or 0
+    is_much = overrun_ms >= max(LONG_OVERRUN_MS, 0.02 * running_ms)
+    if not is_much and not _is_common(abandoned.long_overruns, abandoned.while_running, 0.1):
+        return
+    text = (
+        f"{duration(overrun_ms)} of work, {share(overrun_ms, running_ms)} of all, ran for clients "
+        "that had left. "
+    )
+    if report.observe:
+        text += "Without OBSERVE, vLLM, SGLang and the proxy stop such work. "
+    text += "Have your own app check `current_request().disconnected` as it generates"
+    if report.on_disconnect == "cancel" and not report.observe:
+        text += ": ON_DISCONNECT=cancel cannot stop a thread."
+    else:
+        text += ", or set ON_DISCONNECT=cancel if its handlers are safe to cancel."
+    yield Advice("overruns", text)
 
 
 def _caps(report: Report) -> Iterator[Advice]:

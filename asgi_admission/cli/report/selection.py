@@ -8,8 +8,8 @@ from msgspec import Struct, field
 from pydantic import TypeAdapter
 
 from ...config import units
+from ...telemetry.entries import LogEntry, LoggedRequest
 from ..errors import CommandError
-from .entry import Entry
 
 
 class Selection(Struct):
@@ -23,19 +23,30 @@ class Selection(Struct):
         if self.since and self.until and self.since >= self.until:
             raise CommandError("--since must be earlier than --until")
 
-    def takes(self, entry: Entry) -> bool:
-        """An event that is about no tenant or class is about them all."""
-        if self.since or self.until:
-            at = entry.happened_at
-            if at is None or (self.since and at < self.since.timestamp()):
-                return False
-            if self.until and at >= self.until.timestamp():
-                return False
-        is_request = entry.event == "request"
-        if self.tenants and (is_request or entry.tenant) and entry.tenant not in self.tenants:
-            return False
-        has_class = is_request or entry.request_class
-        return not (self.classes and has_class and entry.class_name not in self.classes)
+    def takes(self, entry: LogEntry) -> bool:
+        """A request counts by its arrival. A notice that is about no tenant is about them all."""
+        if not isinstance(entry, LoggedRequest):
+            is_about_others = self.tenants and entry.tenant and entry.tenant not in self.tenants
+            return not is_about_others and self._spans(entry.logged_at)
+        return (
+            (not self.tenants or entry.tenant in self.tenants)
+            and (not self.classes or entry.request_class in self.classes)
+            and self._spans(entry.arrived_at)
+        )
+
+    def among(self, requests: list[LoggedRequest]) -> list[LoggedRequest]:
+        """Those that it takes. The others are counted."""
+        if not (self.since or self.until or self.tenants or self.classes):
+            return requests
+        taken = list(filter(self.takes, requests))
+        self.requests_left_out += len(requests) - len(taken)
+        return taken
+
+    def _spans(self, at: float | None) -> bool:
+        if at is None:
+            return not (self.since or self.until)
+        is_too_early = self.since and at < self.since.timestamp()
+        return not is_too_early and not (self.until and at >= self.until.timestamp())
 
     def in_words(self) -> str:
         parts = (

@@ -1,18 +1,21 @@
 """Finds one request's entries, and tells what they say."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
+from ...telemetry.entries import LogEntry, LoggedRequest, Notice, as_logged, utc
+from ...telemetry.reader import InputAccount
 from ..errors import CommandError
+from ..reading import require_entries
 from ..wording import counted, duration, number, share
-from .entry import Entry, utc
-from .reader import InputAccount
 from .selection import Selection
 
 _MAX_ENTRIES = 100  # a client can send the same id for ever
+_RECENT_NOTICES = 1000
 
 _WAITED_FOR = {
     "permit": "a permit",
@@ -22,6 +25,7 @@ _WAITED_FOR = {
     "engine": "room in the engine",
     "pace": "the engine to be quick enough for more",
     "class": "room for its class",
+    "cache": "room for its conversation in the prefix cache",
 }
 _FINISHES = {
     "stop": "It finished by itself.",
@@ -55,7 +59,7 @@ class Story(msgspec.Struct):
 
 
 def find_story(
-    entries: Iterable[Entry], wanted: str, selection: Selection, account: InputAccount
+    entries: Iterable[LogEntry], wanted: str, selection: Selection, account: InputAccount
 ) -> Story:
     found, requests, omitted = _find(entries, wanted.strip(), selection, account)
     found.sort(key=lambda entry: entry.logged_at or 0)
@@ -63,30 +67,38 @@ def find_story(
     steps.sort(key=lambda step: step.time.timestamp() if step.time else 0)
     if not requests:
         steps.append(Step(None, "The log has no end for it: it may still be running."))
-    fields = [msgspec.to_builtins(entry) for entry in found]
+    fields = [as_logged(entry) for entry in found]
     return Story(found[0].request_id or wanted, requests, steps, fields, omitted, account)
 
 
 def _find(
-    entries: Iterable[Entry], wanted: str, selection: Selection, account: InputAccount
-) -> tuple[list[Entry], int, int]:
+    entries: Iterable[LogEntry], wanted: str, selection: Selection, account: InputAccount
+) -> tuple[list[LogEntry], int, int]:
     """The id itself, else the only one that begins so. Also its requests, and entries left out."""
     chosen = rival = None
-    found: list[Entry] = []
+    found: list[LogEntry] = []
     requests = seen = 0
+    # A notice comes before its request's line, which alone has the response's id.
+    notices: deque[Notice] = deque(maxlen=_RECENT_NOTICES)
     for entry in filter(selection.takes, entries):
-        if not entry.request_id or not entry.request_id.startswith(wanted):
+        name = next((name for name in _ids(entry) if name.startswith(wanted)), None)
+        if name is None:
+            if isinstance(entry, Notice) and entry.request_id:
+                notices.append(entry)
             continue
-        if chosen is None or entry.request_id == wanted != chosen:
-            chosen, found, requests, seen = entry.request_id, [], 0, 0
-        if entry.request_id != chosen:
-            rival = entry.request_id
+        name = wanted if wanted in _ids(entry) else name
+        if chosen is None or name == wanted != chosen:
+            found = [notice for notice in notices if notice.request_id == entry.request_id]
+            chosen, requests, seen = name, 0, len(found)
+        if name != chosen:
+            rival = name
             continue
         seen += 1
-        requests += entry.event == "request"
+        requests += isinstance(entry, LoggedRequest)
         if len(found) < _MAX_ENTRIES:
             found.append(entry)
     if chosen is None:
+        require_entries(account)
         which = f"{wanted!r} {selection.in_words()}".rstrip()
         raise CommandError(
             f"no request {which} in {counted(account.lines, 'line')} "
@@ -98,12 +110,18 @@ def _find(
     return found, requests, seen - len(found)
 
 
-def _steps(entry: Entry) -> Iterator[Step]:
+def _ids(entry: LogEntry) -> list[str]:
+    """Whatever a client or a trace may know a request by."""
+    others = (entry.response_id, entry.trace_id) if isinstance(entry, LoggedRequest) else ()
+    return [name for name in (entry.request_id, *others) if name]
+
+
+def _steps(entry: LogEntry) -> Iterator[Step]:
     def step(ms_before_the_line: float, text: str) -> Step:
         logged_at = entry.logged_at
         return Step(None if logged_at is None else utc(logged_at - ms_before_the_line / 1000), text)
 
-    if entry.event != "request":
+    if isinstance(entry, Notice):
         yield step(0, _event(entry))
         return
     yield step(entry.total_ms or 0, _arrival(entry))
@@ -117,21 +135,23 @@ def _steps(entry: Entry) -> Iterator[Step]:
     yield step(0, " ".join(filter(None, (_ending(entry), *_measures(entry), _verdict(entry)))))
 
 
-def _event(entry: Entry) -> str:
+def _event(entry: Notice) -> str:
     if entry.event == "stalled":
         left = ", and its client had left" if entry.disconnected else ""
         return f"It stalled: it had been silent for {duration(entry.silent_ms)}{left}."
     return f"Warning {entry.code}: {entry.message or entry.error_type or 'no message'}"
 
 
-def _arrival(request: Entry) -> str:
+def _arrival(request: LoggedRequest) -> str:
     details = {
         "model": request.model,
         "tenant": request.tenant,
-        "class": request.class_name != "default" and request.class_name,
+        "class": request.request_class != "default" and request.request_class,
         "priority": request.priority,
         "max_tokens": request.max_tokens,
         "sequences": request.sequences != 1 and request.sequences,
+        "conversation": request.conversation,
+        "timeout": request.timeout_ms and duration(request.timeout_ms),
         "client": request.client,
     }
     known = [f"{name} {value}" for name, value in details.items() if value]
@@ -143,24 +163,24 @@ def _arrival(request: Entry) -> str:
     return text
 
 
-def _admission(request: Entry) -> str:
+def _admission(request: LoggedRequest) -> str:
     if not request.queue_ms and not request.waited_for:
         return "It got a permit at once."
     return f"It started after {_wait(request)}."
 
 
-def _wait(request: Entry) -> str:
+def _wait(request: LoggedRequest) -> str:
     cause = _WAITED_FOR.get(request.waited_for or "", request.waited_for)
     return f"waiting {duration(request.queue_ms)}" + (f" for {cause}" if cause else "")
 
 
-def _departure(request: Entry) -> str:
+def _departure(request: LoggedRequest) -> str:
     if request.reason == "slow_client":
         return "It was abandoned: its client stopped reading."
     return "It was abandoned: its client left."
 
 
-def _ending(request: Entry) -> str:
+def _ending(request: LoggedRequest) -> str:
     status = f" (status {request.status})" if request.status else ""
     after_waiting = f" after {_wait(request)}" if request.queue_ms else ""
     if request.outcome == "rejected":
@@ -182,7 +202,7 @@ def _ending(request: Entry) -> str:
     return f"Its work stopped {duration(request.overrun_ms)} later."
 
 
-def _measures(request: Entry) -> Iterator[str]:
+def _measures(request: LoggedRequest) -> Iterator[str]:
     if request.preemptions:
         yield f"It gave way to more urgent requests {counted(request.preemptions, 'time')}."
     counts = {
@@ -194,6 +214,8 @@ def _measures(request: Entry) -> Iterator[str]:
     known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
     if known:
         yield f"Tokens{'' if request.tokens_exact else ' (estimated)'}: {known}."
+    if request.expected_cached_tokens is not None:
+        yield f"The gate expected {request.expected_cached_tokens:,} to be cached."
     if (ms := request.ms_per_token) is not None:
         yield f"Each after the first took {duration(ms)}."
     if request.within_target is not None:
@@ -202,12 +224,12 @@ def _measures(request: Entry) -> Iterator[str]:
         yield f"The response's id is {request.response_id}."
 
 
-def _verdict(request: Entry) -> str | None:
+def _verdict(request: LoggedRequest) -> str | None:
     running_ms, queue_ms, total_ms = request.running_ms, request.queue_ms, request.total_ms
     if running_ms is None or queue_ms is None or not total_ms:
         return None
     parts = [(queue_ms, "waiting")]
-    if (generating_ms := request.after_first_token_ms) is None:
+    if (generating_ms := request.generating_ms) is None:
         parts.append((running_ms, "running, which includes any wait in the engine's own queue"))
     else:
         parts.append((running_ms - generating_ms, "the engine's own queue and the prompt"))

@@ -1,35 +1,34 @@
-"""Adds entries up, in one pass. The structs' fields are the keys of `--json`."""
+"""Adds a log up, in one pass. The structs' fields are the keys of `--json`.
+
+Requests come in batches, so that most of the work is done by Python's built-in loops.
+"""
 
 import heapq
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from operator import attrgetter
+from typing import Any, TypeVar, get_args
 
 from msgspec import Struct, field
 
-from .counters import (
-    MAX_KINDS,
-    Distribution,
-    Frequent,
-    Labels,
-    Load,
-    Spread,
-    Timeline,
-    higher,
-    plus,
-)
-from .entry import OUTCOMES, Entry, SettingsInForce, utc
-from .reader import InputAccount
+from ...telemetry.entries import LoggedRequest, Notice
+from ...telemetry.reader import InputAccount
+from ...telemetry.record import Outcome
+from .cache import Cache, CacheUse
+from .counters import MAX_KINDS, Distribution, Labels, Spread, plus
 from .selection import Selection
 from .spells import Spell, Spells
+from .tenants import Tenant, Tenants
+from .timeline import Load, Timeline
 
+OUTCOMES: tuple[str, ...] = get_args(Outcome)
 LONG_OVERRUN_MS = 5000
-_BUSIEST_TENANTS = 10
-_HEAVIEST_TENANTS = 3  # by each measure
-_MAX_NAMED_TENANTS = 20_000
+_MAX_NAMED_TENANTS = 500
+_NO_TENANTS = ("default", "(omitted)")  # in the settings, these stand for all the others
 _LISTED_REQUESTS = 5
+
+_T = TypeVar("_T")
 
 
 class Tokens(Struct):
@@ -40,6 +39,15 @@ class Tokens(Struct):
     estimated_requests: int = 0
     unknown_requests: int = 0
 
+    def add(self, requests: list[LoggedRequest]) -> None:
+        known = [r for r in requests if r.has_tokens]
+        self.unknown_requests += len(requests) - len(known)
+        self.estimated_requests += [r.tokens_exact for r in known].count(False)
+        self.prompt = plus(self.prompt, [r.prompt_tokens for r in known])
+        self.completion = plus(self.completion, [r.completion_tokens for r in known])
+        self.reasoning = plus(self.reasoning, [r.reasoning_tokens for r in known])
+        self.cached = plus(self.cached, [r.cached_tokens for r in known])
+
 
 class Abandoned(Struct):
     before_running: int = 0
@@ -49,26 +57,32 @@ class Abandoned(Struct):
     overrun_ms: float | None = None
     long_overruns: int = 0
 
-
-class Tenant(Struct):
-    tenant: str | None
-    requests: int = 0
-    rejected: int = 0
-    disconnected: int = 0
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    generation_ms: float | None = None
-    max_queue_ms: float | None = None
+    def add(self, requests: list[LoggedRequest]) -> None:
+        ran = [r for r in requests if r.ran]
+        self.before_running += len(requests) - len(ran)
+        self.while_running += len(ran)
+        self.tokens.add(ran)
+        self.generation_ms = plus(self.generation_ms, [r.running_ms for r in ran])
+        self.overrun_ms = plus(self.overrun_ms, [r.overrun_ms for r in ran])
+        self.long_overruns += sum((r.overrun_ms or 0) > LONG_OVERRUN_MS for r in ran)
 
 
 class RequestClass(Struct):
     name: str = field(name="class")
     requests: int = 0
     rejected: int = 0
-    queue_ms: Spread = field(default_factory=lambda: Distribution().spread())
+    queue_ms: Spread = field(default_factory=Spread)
     with_target: int = 0
     within_target: int = 0
     preemptions: int = 0
+
+    def add(self, requests: list[LoggedRequest]) -> None:
+        verdicts = [r.within_target for r in requests if r.within_target is not None]
+        self.requests += len(requests)
+        self.rejected += [r.outcome for r in requests].count("rejected")
+        self.with_target += len(verdicts)
+        self.within_target += sum(verdicts)
+        self.preemptions += sum([r.preemptions for r in requests])
 
 
 class TimePerToken(Struct):
@@ -78,7 +92,7 @@ class TimePerToken(Struct):
 
 
 class SlowRequest(Struct):
-    request_id: str | None
+    request_id: str
     outcome: str | None
     total_ms: float | None
     queue_ms: float | None
@@ -91,7 +105,7 @@ class Advice(Struct):
     text: str
 
 
-class Report(Struct):
+class Report(Struct, kw_only=True):
     requests: int
     first_arrival: datetime | None
     last_end: datetime | None
@@ -107,12 +121,11 @@ class Report(Struct):
     total_ms: Spread
     tokens: Tokens
     abandoned: Abandoned
+    cache: Cache
     load: Load
     slow_spells: list[Spell]
     time_per_token: list[TimePerToken]
     classes: list[RequestClass]
-    tenant_count: int | None
-    tenants: list[Tenant]
     slowest: list[SlowRequest]
     events: dict[str, int]
     warnings: dict[str, int]
@@ -121,155 +134,140 @@ class Report(Struct):
     policy: str | None
     max_concurrent: int | None
     overload: str | None
-    advice: list[Advice]
+    on_disconnect: str | None
+    observe: bool
+    advice: list[Advice] = []
     selection: Selection
     input: InputAccount
+    tenant_count: int
+    tenants: list[Tenant]  # the notable ones; `--json` puts every one here
 
 
-def summarise(entries: Iterable[Entry], selection: Selection, account: InputAccount) -> Report:
-    summary = _Summary(selection)
-    for entry in entries:
-        if entry.event == "request":
-            summary.add_request(entry)
-        else:
-            summary.add_event(entry)
-    return summary.report(account)
-
-
-class _Summary:
+class Summary:
     def __init__(self, selection: Selection) -> None:
+        self.tenants = Tenants()
         self._selection = selection
-        self._requests = 0
         self._outcomes: Counter[str | None] = Counter()
-        self._reasons = {outcome: Labels() for outcome in OUTCOMES}
+        self._reasons: defaultdict[str | None, Labels] = defaultdict(Labels)
         self._finish_reasons, self._error_types, self._waited_for = Labels(), Labels(), Labels()
-        self._queue, self._ttft = Distribution(), Distribution()
+        self._queue, self._ttft, self._generating = Distribution(), Distribution(), Distribution()
         self._running, self._total = Distribution(), Distribution()
-        self._after_first_token = Distribution()
         self._per_token: defaultdict[tuple[int, int], Distribution] = defaultdict(Distribution)
         self._classes: dict[str, tuple[RequestClass, Distribution]] = {}
-        self._spells = Spells(selection.since, selection.until)
-        self._tokens = Tokens()
-        self._abandoned = Abandoned()
-        self._timeline = Timeline()
-        self._first_arrival, self._last_end = math.inf, -math.inf
-        self._tenants = _Tenants(selection)
-        self._slowest: list[tuple[float, str, int, Entry]] = []
+        self._tokens, self._abandoned, self._cache = Tokens(), Abandoned(), CacheUse()
+        self._timeline, self._spells = Timeline(), Spells(selection)
+        self._slowest: list[LoggedRequest] = []
         self._events, self._warnings, self._evictions = Labels(), Labels(), Labels()
         self._dropped_lines = 0
-        self._settings, self._started_at = SettingsInForce(), 0.0
+        self._settings: dict[str, Any] = {}
+        self._started_at = self._observe_changed_at = 0.0
+        self._named_tenants = set(selection.tenants)
 
-    def add_request(self, request: Entry) -> None:
-        self._spells.add_running(request)  # whoever slowed those selected may be another
-        if not self._selection.takes(request):
-            self._selection.requests_left_out += 1
-            return
-        self._spells.add_delay(request)
-        self._requests += 1
-        self._outcomes[request.outcome] += 1
-        if request.reason and request.outcome:
-            self._reasons[request.outcome].add(request.reason)
-        self._finish_reasons.add(request.finish_reason)
-        self._error_types.add(request.error_type)
+    def add_requests(self, batch: list[LoggedRequest]) -> list[LoggedRequest]:
+        """Returns those that were selected."""
+        self._spells.add_running(batch)  # whoever slowed those selected may be another
+        requests = self._selection.among(batch)
+        self._spells.add_delays(requests)
+        self._timeline.add(requests)
+        self._cache.add(requests)
+        self.tenants.add(requests)
+        self._add_endings(requests)
+        self._add_to_classes(requests)
         # A refusal takes no time, and would make an overloaded server look quick.
-        if request.ran:
-            self._waited_for.add(request.waited_for)
-            self._queue.add(request.queue_ms)
-            self._ttft.add(request.ttft_ms)
-            self._after_first_token.add(request.after_first_token_ms)
-            self._running.add(request.running_ms)
-            if request.peak_in_flight and (ms := request.ms_per_token) is not None:
-                self._per_token[_band(request.peak_in_flight)].add(ms)
-            self._total.add(request.total_ms)
-            _add_tokens(self._tokens, request)
-        if request.outcome == "disconnected":
-            self._add_abandoned(request)
-        self._tenants.add(request)
-        self._add_to_class(request)
-        self._place_in_time(request)
-        self._keep_if_slow(request)
+        self._add_runs([r for r in requests if r.ran])
+        timed = [r for r in requests if r.total_ms is not None and r.method != "WS"]
+        rank = attrgetter("total_ms", "request_id")
+        self._slowest = heapq.nlargest(_LISTED_REQUESTS, self._slowest + timed, key=rank)
+        return requests
 
-    def add_event(self, entry: Entry) -> None:
-        if entry.settings:
-            self._add_start(entry.settings, entry.logged_at or 0)
-        if not self._selection.takes(entry):
+    def add_notice(self, notice: Notice) -> None:
+        until, at = self._selection.until, notice.logged_at or 0
+        if until is None or at < until.timestamp():  # one before `--since` may still be in force
+            self._note_settings(notice, at)
+        if not self._selection.takes(notice):
             return
-        self._events.add(entry.event)
-        if entry.event == "warning":
-            self._warnings.add(entry.code)
-            self._dropped_lines += entry.dropped or 0
-        elif entry.event == "evicted":
-            self._evictions.add(f"{entry.consumer}: {entry.result or 'unknown'}")
+        self._events.add([notice.event])
+        if notice.event == "warning":
+            self._warnings.add([notice.code])
+            self._dropped_lines += notice.dropped or 0
+        elif notice.event == "evicted":
+            self._evictions.add([f"{notice.consumer}: {notice.result or 'unknown'}"])
 
-    def _add_start(self, settings: SettingsInForce, at: float) -> None:
-        """A start before `--since` still says what was in force."""
-        if (until := self._selection.until) is None or at < until.timestamp():
-            self._tenants.name(settings.tenants or ())
-            if at >= self._started_at:
-                self._settings, self._started_at = settings, at
-
-    def _add_abandoned(self, request: Entry) -> None:
-        abandoned = self._abandoned
-        if not request.ran:
-            abandoned.before_running += 1
+    def _note_settings(self, notice: Notice, at: float) -> None:
+        if "observe" in (notice.changed or ()):
+            self._observe_changed_at = max(self._observe_changed_at, at)
+        if notice.settings is None:
             return
-        abandoned.while_running += 1
-        _add_tokens(abandoned.tokens, request)
-        abandoned.generation_ms = plus(abandoned.generation_ms, request.running_ms)
-        abandoned.overrun_ms = plus(abandoned.overrun_ms, request.overrun_ms)
-        abandoned.long_overruns += (request.overrun_ms or 0) > LONG_OVERRUN_MS
+        if at >= self._started_at:
+            self._settings, self._started_at = notice.settings, at
+        if (
+            isinstance(named := notice.settings.get("tenants"), dict)
+            and not self._selection.tenants
+        ):
+            room = max(0, _MAX_NAMED_TENANTS - len(self._named_tenants))
+            self._named_tenants.update([name for name in named if name not in _NO_TENANTS][:room])
 
-    def _add_to_class(self, request: Entry) -> None:
-        name = request.class_name
-        if name not in self._classes and len(self._classes) >= MAX_KINDS:
-            name = "other"
-        if name not in self._classes:
-            self._classes[name] = RequestClass(name), Distribution()
-        figures, waits = self._classes[name]
-        figures.requests += 1
-        figures.rejected += request.outcome == "rejected"
-        figures.with_target += request.within_target is not None
-        figures.within_target += bool(request.within_target)
-        figures.preemptions += request.preemptions or 0
-        if request.ran:
-            waits.add(request.queue_ms)
+    def _add_endings(self, requests: list[LoggedRequest]) -> None:
+        for outcome, alike in _grouped(requests, attrgetter("outcome")).items():
+            self._outcomes[outcome] += len(alike)
+            self._reasons[outcome].add([r.reason for r in alike])
+            if outcome == "disconnected":
+                self._abandoned.add(alike)
+        self._finish_reasons.add([r.finish_reason for r in requests])
+        self._error_types.add([r.error_type for r in requests])
 
-    def _place_in_time(self, request: Entry) -> None:
-        if (arrived_at := request.happened_at) is not None:
-            self._timeline.add(request, arrived_at)
-            self._first_arrival = min(self._first_arrival, arrived_at)
-            self._last_end = max(self._last_end, request.logged_at or 0)
+    def _add_runs(self, ran: list[LoggedRequest]) -> None:
+        self._waited_for.add([r.waited_for for r in ran])
+        self._queue.add([r.queue_ms for r in ran])
+        self._ttft.add([r.ttft_ms for r in ran])
+        self._generating.add([r.generating_ms for r in ran])
+        self._running.add([r.running_ms for r in ran])
+        self._total.add([r.total_ms for r in ran])
+        self._tokens.add(ran)
+        timed = [r for r in ran if r.peak_in_flight and r.ms_per_token is not None]
+        for in_flight, alike in _grouped(timed, attrgetter("peak_in_flight")).items():
+            self._per_token[_band(in_flight)].add([r.ms_per_token for r in alike])
 
-    def _keep_if_slow(self, request: Entry) -> None:
-        if request.total_ms is not None and request.method != "WS":  # a long session is not slow
-            ranked = (request.total_ms, request.request_id or "", self._requests, request)
-            is_full = len(self._slowest) == _LISTED_REQUESTS
-            (heapq.heappushpop if is_full else heapq.heappush)(self._slowest, ranked)
+    def _add_to_classes(self, requests: list[LoggedRequest]) -> None:
+        for name, alike in _grouped(requests, attrgetter("request_class")).items():
+            if name not in self._classes and len(self._classes) >= MAX_KINDS:
+                name = "other"
+            figures, waits = self._classes.setdefault(name, (RequestClass(name), Distribution()))
+            figures.add(alike)
+            waits.add([r.queue_ms for r in alike if r.ran])
+
+    def _setting(self, name: str, kind: type[_T]) -> _T | None:
+        value = self._settings.get(name)
+        if kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)  # a log service makes every number a float
+        return value if type(value) is kind else None
 
     def report(self, account: InputAccount) -> Report:
-        has_times = self._first_arrival < math.inf
+        first_arrival, last_end = self._timeline.span()
         spells = self._spells.worst()
         for figures, waits in self._classes.values():
             figures.queue_ms = waits.spread()
         classes = [figures for figures, _ in self._classes.values()]
-        self._abandoned.generation_ms = _rounded(self._abandoned.generation_ms)
-        self._abandoned.overrun_ms = _rounded(self._abandoned.overrun_ms)
+        tenant_count = self.tenants.finish(self._named_tenants)
+        of_interest = self._named_tenants | {spell.tenant for spell in spells if spell.tenant}
+        is_observe_as_started = self._observe_changed_at <= self._started_at
         return Report(
-            requests=self._requests,
-            first_arrival=utc(self._first_arrival) if has_times else None,
-            last_end=utc(self._last_end) if has_times else None,
+            requests=self._outcomes.total(),
+            first_arrival=first_arrival,
+            last_end=last_end,
             outcomes={outcome: self._outcomes[outcome] for outcome in OUTCOMES},
-            reasons={outcome: labels.counts() for outcome, labels in self._reasons.items()},
+            reasons={outcome: self._reasons[outcome].counts() for outcome in OUTCOMES},
             finish_reasons=self._finish_reasons.counts(),
             error_types=self._error_types.counts(),
             waited_for=self._waited_for.counts(),
             queue_ms=self._queue.spread(),
             ttft_ms=self._ttft.spread(),
-            after_first_token_ms=self._after_first_token.spread(),
+            after_first_token_ms=self._generating.spread(),
             generation_ms=self._running.spread(),
             total_ms=self._total.spread(),
             tokens=self._tokens,
             abandoned=self._abandoned,
+            cache=self._cache.figures(self._setting("cache_tokens", int)),
             load=self._timeline.load(),
             slow_spells=spells,
             time_per_token=[
@@ -277,67 +275,30 @@ class _Summary:
                 for band in sorted(self._per_token)
             ],
             classes=sorted(classes, key=lambda figures: (-figures.requests, figures.name)),
-            tenant_count=self._tenants.count,
-            tenants=self._tenants.listed(spell.tenant for spell in spells),
-            slowest=[_slow(ranked[-1]) for ranked in sorted(self._slowest, reverse=True)],
+            slowest=[_slow(request) for request in self._slowest],
             events=self._events.counts(),
             warnings=self._warnings.counts(),
             evictions=self._evictions.counts(),
             dropped_lines=self._dropped_lines,
-            policy=self._settings.policy,
-            max_concurrent=self._settings.max_concurrent,
-            overload=self._settings.overload,
-            advice=[],
+            policy=self._setting("policy", str),
+            max_concurrent=self._setting("max_concurrent", int),
+            overload=self._setting("overload", str),
+            on_disconnect=self._setting("on_disconnect", str),
+            observe=is_observe_as_started and bool(self._setting("observe", bool)),
             selection=self._selection,
             input=account,
+            tenant_count=tenant_count,
+            tenants=self.tenants.notable(also=of_interest),
         )
 
 
-class _Tenants:
-    """Lists the busiest, the heaviest, and those that the settings or the command line name."""
-
-    def __init__(self, selection: Selection) -> None:
-        self._selected = selection.tenants
-        self._named = set(selection.tenants)
-        self._seen: Frequent[Tenant] = Frequent(lambda name: Tenant(name or None), self._notable)
-
-    @property
-    def count(self) -> int | None:
-        return len(self._seen.rows) if self._seen.is_complete else None
-
-    def name(self, names: Iterable[str]) -> None:
-        if not self._selected and len(self._named) < _MAX_NAMED_TENANTS:
-            self._named.update(set(names) - {"default"})  # that one stands for all the others
-
-    def add(self, request: Entry) -> None:
-        tenant = self._seen.see(request.tenant or "")
-        tenant.requests += 1
-        tenant.rejected += request.outcome == "rejected"
-        tenant.disconnected += request.outcome == "disconnected"
-        tenant.prompt_tokens = plus(tenant.prompt_tokens, request.prompt_tokens)
-        tenant.completion_tokens = plus(tenant.completion_tokens, request.completion_tokens)
-        tenant.generation_ms = plus(tenant.generation_ms, request.running_ms)
-        tenant.max_queue_ms = higher(tenant.max_queue_ms, request.queue_ms)
-
-    def listed(self, also: Iterable[str | None]) -> list[Tenant]:
-        rows = self._seen.rows
-        names = self._notable() | {name for name in also if name and name in rows}
-        tenants = [rows.get(name) or Tenant(name) for name in names]
-        for tenant in tenants:
-            tenant.generation_ms = _rounded(tenant.generation_ms)
-        return sorted(tenants, key=_busiest_first)
-
-    def _notable(self) -> set[str]:
-        rows = sorted(self._seen.rows.values(), key=_busiest_first)
-        chosen = rows[:_BUSIEST_TENANTS]
-        for measure in ("generation_ms", "prompt_tokens", "completion_tokens", "rejected"):
-            measured = [tenant for tenant in rows if getattr(tenant, measure)]
-            chosen += heapq.nlargest(_HEAVIEST_TENANTS, measured, key=attrgetter(measure))
-        return self._named | {tenant.tenant or "" for tenant in chosen}
-
-
-def _busiest_first(tenant: Tenant) -> tuple[int, str]:
-    return -tenant.requests, tenant.tenant or ""
+def _grouped(
+    requests: Iterable[LoggedRequest], key: Callable[[LoggedRequest], _T]
+) -> dict[_T, list[LoggedRequest]]:
+    groups: defaultdict[_T, list[LoggedRequest]] = defaultdict(list)
+    for request in requests:
+        groups[key(request)].append(request)
+    return groups
 
 
 def _band(in_flight: int) -> tuple[int, int]:
@@ -347,28 +308,12 @@ def _band(in_flight: int) -> tuple[int, int]:
     return first, first + width - 1
 
 
-def _add_tokens(tokens: Tokens, request: Entry) -> None:
-    if request.prompt_tokens is None and request.completion_tokens is None:
-        tokens.unknown_requests += 1
-        return
-    tokens.estimated_requests += not request.tokens_exact
-    tokens.prompt = plus(tokens.prompt, request.prompt_tokens)
-    tokens.completion = plus(tokens.completion, request.completion_tokens)
-    tokens.reasoning = plus(tokens.reasoning, request.reasoning_tokens)
-    tokens.cached = plus(tokens.cached, request.cached_tokens)
-
-
-def _slow(request: Entry) -> SlowRequest:
+def _slow(request: LoggedRequest) -> SlowRequest:
     return SlowRequest(
         request_id=request.request_id,
         outcome=request.outcome,
         total_ms=request.total_ms,
         queue_ms=request.queue_ms,
-        generation_ms=_rounded(request.running_ms),
+        generation_ms=request.running_ms and round(request.running_ms, 1),
         completion_tokens=request.completion_tokens,
     )
-
-
-def _rounded(ms: float | None) -> float | None:
-    """Sums of floats end in noise that depends on the order of the lines."""
-    return ms and round(ms, 1)

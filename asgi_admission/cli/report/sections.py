@@ -1,0 +1,229 @@
+"""The report in words and tables, which the terminal and the page both show."""
+
+from collections.abc import Iterator, Mapping
+
+from ...telemetry.reader import InputAccount
+from ..wording import UNKNOWN, Table, counted, duration, number, share, short_number
+from .summary import Report, Tokens
+
+_LISTED_LABELS = 8
+_LABEL_LENGTH = 60
+
+
+def headline(report: Report) -> str:
+    text = counted(report.requests, "request")
+    if (first := report.first_arrival) and (last := report.last_end):
+        end = f"{last:%H:%M:%S}" if last.date() == first.date() else f"{last:%Y-%m-%d %H:%M:%S}"
+        span = duration((last - first).total_seconds() * 1000)
+        text += f" in {span}, {first:%Y-%m-%d %H:%M:%S} to {end} UTC"
+    return text
+
+
+def caveats(report: Report) -> Iterator[str]:
+    if report.observe:
+        yield "The server only observed: it made nothing wait, and refused or stopped nothing."
+    if selected := report.selection.in_words():
+        yield f"Only those {selected}; {report.selection.requests_left_out:,} left out."
+    yield from doubts_about(report.input)
+
+
+def lines_read(account: InputAccount) -> str:
+    read = f"Read {counted(account.lines, 'line')}, skipped {account.skipped_lines:,}"
+    return read + (" (other output, or damaged)." if account.skipped_lines else ".")
+
+
+def doubts_about(account: InputAccount) -> Iterator[str]:
+    if count := account.lines_with_bad_fields:
+        yield f"Ignored unusable fields in {counted(count, 'line')}."
+    for name in account.damaged_files:
+        yield f"{name} is cut short or damaged; read up to there."
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    items = [f"{label[:_LABEL_LENGTH]} {count:,}" for label, count in counts.items()]
+    if (hidden := len(items) - _LISTED_LABELS) > 0:
+        items[_LISTED_LABELS:] = [f"and {hidden} more"]
+    return ", ".join(items)
+
+
+def outcomes(report: Report) -> Table:
+    rows = []
+    for outcome, count in report.outcomes.items() if report.requests else ():
+        reasons = list(report.reasons[outcome].items())[:_LISTED_LABELS]
+        for label, part in ((outcome, count), *((f"  {reason}", n) for reason, n in reasons)):
+            rows.append((label, number(part), share(part, report.requests)))
+    return Table("Outcomes", ("requests", "share"), rows)
+
+
+def times(report: Report) -> Table:
+    whole = (report.queue_ms.sum or 0) + (report.generation_ms.sum or 0)
+    rows = [
+        (label, *map(duration, (spread.p50, spread.p90, spread.p99, spread.max)), part)
+        for label, spread, part in (
+            ("waiting", report.queue_ms, share(report.queue_ms.sum, whole)),
+            ("running", report.generation_ms, share(report.generation_ms.sum, whole)),
+            ("  to first token", report.ttft_ms, ""),
+            ("  generating after it", report.after_first_token_ms, ""),
+            ("total", report.total_ms, ""),
+        )
+        if spread.count
+    ]
+    before = "Time to the first token" if report.ttft_ms.count else "Running"
+    return Table(
+        f"Time of the {report.total_ms.count:,} that ran",
+        ("p50", "p90", "p99", "max", "share"),
+        rows,
+        f"{before} includes any wait in the engine's own queue.",
+    )
+
+
+def slow_spells(report: Report) -> Table:
+    days = {time.date() for time in (report.first_arrival, report.last_end) if time}
+    rows = [
+        (
+            spell.tenant or UNKNOWN,
+            share(spell.share, 1),
+            f"{spell.start:%H:%M:%S}" if len(days) == 1 else f"{spell.start:%b %d %H:%M:%S}",
+            duration((spell.end - spell.start).total_seconds() * 1000),
+            duration(spell.max_delay_ms),
+            duration(spell.tpot_ms),
+        )
+        for spell in report.slow_spells
+    ]
+    note = "Each is named for the tenant that ran the most in it."
+    if report.slow_spells and (usual := report.slow_spells[0].usual_tpot_ms):
+        note += f" A token usually took {duration(usual)}."
+    return Table("Slow spells", ("ran", "from", "for", "longest delay", "a token"), rows, note)
+
+
+def time_per_token(report: Report) -> Table:
+    rows = []
+    for band in report.time_per_token:
+        least, most, spread = band.min_in_flight, band.max_in_flight, band.tpot_ms
+        in_flight = f"{least:,}" if least == most else f"{least:,}-{most:,}"
+        figures = map(duration, (spread.p50, spread.p90, spread.p99))
+        rows.append((f"{in_flight} in flight", number(spread.count), *figures))
+    note = "A TPOT_TARGET below a row's p50 cannot be kept with that many in flight."
+    return Table("Time per token", ("requests", "p50", "p90", "p99"), rows, note)
+
+
+def classes(report: Report) -> Table:
+    are_in_use = any(each.name != "default" or each.with_target for each in report.classes)
+    rows = [
+        (
+            each.name,
+            *map(number, (each.requests, each.rejected)),
+            *map(duration, (each.queue_ms.p50, each.queue_ms.p99)),
+            share(each.within_target, each.with_target),
+            number(each.preemptions),
+        )
+        for each in report.classes
+    ]
+    headings = ("requests", "refused", "wait p50", "wait p99", "on target", "preempted")
+    return Table("Classes", headings, rows if are_in_use else [])
+
+
+def tenants(report: Report) -> Table:
+    rows = [
+        (
+            tenant.tenant or UNKNOWN,
+            *map(number, (tenant.requests, tenant.rejected, tenant.disconnected)),
+            short_number(tenant.prompt_tokens),
+            number(tenant.completion_tokens),
+            share(tenant.generation_ms, report.generation_ms.sum),
+            duration(tenant.max_queue_ms),
+        )
+        for tenant in report.tenants
+        if tenant.requests
+    ]
+    notes = []
+    if report.tenant_count > len(rows):
+        notes.append(f"These are {len(rows)} of {report.tenant_count:,}. --usage lists them all.")
+    if idle := [tenant.tenant or "" for tenant in report.tenants if not tenant.requests]:
+        notes.append(f"No request from {', '.join(idle)}.")
+    headings = ("requests", "refused", "left", "prompt", "output", "running", "max wait")
+    are_named = any(tenant.tenant for tenant in report.tenants)
+    return Table("Tenants", headings, rows if are_named else [], " ".join(notes))
+
+
+def slowest(report: Report) -> Table:
+    rows = [
+        (
+            request.request_id or UNKNOWN,
+            request.outcome or UNKNOWN,
+            *map(duration, (request.queue_ms, request.generation_ms)),
+            number(request.completion_tokens),
+        )
+        for request in report.slowest
+    ]
+    return Table("Slowest", ("outcome", "waiting", "running", "tokens"), rows)
+
+
+def facts(report: Report) -> Iterator[tuple[str, str]]:
+    """Each has a label. One that is indented belongs to the fact above."""
+    if tokens := _tokens(report.tokens):
+        yield "Tokens", tokens
+    yield from _cache(report)
+    if report.outcomes["disconnected"]:
+        yield from _waste(report)
+    for label, counts in (
+        ("Finish reasons", report.finish_reasons),
+        ("Waited for", report.waited_for),
+        ("Errors", report.error_types),
+        ("Other events", report.events),
+        ("Evictions", report.evictions),
+        ("Warnings", report.warnings),
+    ):
+        if counts:
+            yield label, _listed(counts)
+    if report.policy and report.max_concurrent and not report.observe:
+        yield "Last start", f"{counted(report.max_concurrent, 'permit')}, policy {report.policy}"
+
+
+def _tokens(tokens: Tokens) -> str:
+    counts = {
+        name: getattr(tokens, name) for name in ("prompt", "cached", "completion", "reasoning")
+    }
+    known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
+    doubts = {"estimated": tokens.estimated_requests, "unknown": tokens.unknown_requests}
+    notes = [f"{doubt} for {counted(count, 'request')}" for doubt, count in doubts.items() if count]
+    return "; ".join(filter(None, (known, *notes)))
+
+
+def _cache(report: Report) -> Iterator[tuple[str, str]]:
+    cache, held = report.cache, report.cache.held_ms
+    if cache.prompt_tokens:
+        text = f"{share(cache.cached_tokens, cache.prompt_tokens)} of prompt tokens were cached"
+        if cache.expected_requests:
+            text += f"; by the gate's estimate for {counted(cache.expected_requests, 'request')}"
+        yield "Cache", text
+    elif held.count or cache.conversation_tokens:
+        yield "Cache", "the log does not say how much was cached"
+    if cache.recomputed_tokens:
+        part = share(cache.recomputed_tokens, cache.prefilled_tokens)
+        turns = counted(cache.recomputed_requests, "turn")
+        text = f"{cache.recomputed_tokens:,} tokens of evicted history in {turns}"
+        yield "  recomputed", f"{text}, {part} of all prefill"
+    if cache.conversation_tokens:
+        text = f"{cache.conversation_tokens:,} tokens each, on average"
+        if (fit := cache.conversations_that_fit) is not None:
+            text += f"; about {fit:,} fit in the cache's {cache.size_tokens:,}"
+        yield "  conversations", text
+    if held.count:
+        text = f"{counted(held.count, 'request')}, for {duration(held.p50)} (p50)"
+        text += f" and up to {duration(held.max)}"
+        if cache.left_while_held:
+            text += f"; {counted(cache.left_while_held, 'client')} left meanwhile"
+        yield "  held", text
+
+
+def _waste(report: Report) -> Iterator[tuple[str, str]]:
+    abandoned, running_ms = report.abandoned, report.generation_ms.sum
+    before, meanwhile = abandoned.before_running, abandoned.while_running
+    yield "Abandoned", f"{before:,} before running, {meanwhile:,} while running"
+    if (ms := abandoned.generation_ms) is not None:
+        yield "  wasted time", f"{duration(ms)} of running ({share(ms, running_ms)} of all)"
+    if (ms := abandoned.overrun_ms) is not None:
+        yield "  ran on", f"{duration(ms)} after clients left ({share(ms, running_ms)} of all)"
+    if tokens := _tokens(abandoned.tokens):
+        yield "  wasted tokens", tokens

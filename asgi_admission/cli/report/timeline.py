@@ -1,0 +1,131 @@
+"""Load over time, in periods that grow longer as the log's span does."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Generic, Protocol, TypeVar
+
+from msgspec import Struct
+
+from ...telemetry.entries import LoggedRequest, utc
+
+MAX_PERIODS = 54  # beside its labels, the chart then fits 80 columns
+MAX_SLOTS = 2000
+_MINUTE, _HOUR, _DAY = 60, 3600, 86400
+_ROUND_LENGTHS = (
+    *(1, 2, 3, 5, 10, 15, 20, 30),
+    *(_MINUTE * n for n in (1, 2, 3, 5, 10, 15, 20, 30)),
+    *(_HOUR * n for n in (1, 2, 3, 4, 6, 12)),
+    *(_DAY * 2**n for n in range(16)),
+)
+# Each divides every round length that its span could be shown at.
+_SLOT_LENGTHS = (1, 30, 5 * _MINUTE, _HOUR, *(_DAY * 2**n for n in range(16)))
+
+_Slot = TypeVar("_Slot", bound="_Mergeable")
+
+
+class _Mergeable(Protocol):
+    def merge(self: _Slot, other: _Slot) -> None: ...
+
+
+class Slots(Generic[_Slot]):
+    """Equal stretches of time. Each length divides the next, so slots merge exactly."""
+
+    def __init__(self, new_slot: Callable[[], _Slot], lengths: Iterable[int]) -> None:
+        self._new_slot, self._lengths = new_slot, iter(lengths)
+        self.seconds = next(self._lengths)
+        self.by_index: defaultdict[int, _Slot] = defaultdict(new_slot)
+
+    def make_room(self, least_seconds: float = 0) -> None:
+        while len(self.by_index) > MAX_SLOTS or self.seconds < least_seconds:
+            longer = next(self._lengths)
+            self.by_index, self.seconds = self.merged(longer), longer
+
+    def merged(self, seconds: int) -> defaultdict[int, _Slot]:
+        merged: defaultdict[int, _Slot] = defaultdict(self._new_slot)
+        for index, slot in self.by_index.items():
+            merged[index * self.seconds // seconds].merge(slot)
+        return merged
+
+
+def round_length(first: float, last: float, most_periods: int, multiple_of: int = 1) -> int:
+    """The shortest period, in seconds, that shows this span in so many."""
+    return next(
+        length
+        for length in _ROUND_LENGTHS
+        if length % multiple_of == 0 and last // length - first // length < most_periods
+    )
+
+
+class Period(Struct, gc=False):
+    start: datetime = utc(0)  # set when it is shown
+    requests: int = 0
+    failed: int = 0
+    disconnected: int = 0
+    rejected: int = 0
+    peak_in_flight: int | None = None
+    peak_queue_depth: int | None = None
+    max_queue_ms: float | None = None
+
+    def merge(self, other: "Period") -> None:
+        self.requests += other.requests
+        self.failed += other.failed
+        self.disconnected += other.disconnected
+        self.rejected += other.rejected
+        self.raise_peaks(other.peak_in_flight, other.peak_queue_depth, other.max_queue_ms)
+
+    def raise_peaks(self, in_flight: int | None, depth: int | None, wait: float | None) -> None:
+        if in_flight is not None and in_flight >= (self.peak_in_flight or 0):
+            self.peak_in_flight = in_flight
+        if depth is not None and depth >= (self.peak_queue_depth or 0):
+            self.peak_queue_depth = depth
+        if wait is not None and wait >= (self.max_queue_ms or 0):
+            self.max_queue_ms = wait
+
+
+class Load(Struct):
+    period_seconds: int
+    periods: list[Period]
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._slots = Slots(Period, _SLOT_LENGTHS)
+        self._first_arrival, self._last_end = math.inf, -math.inf
+
+    def add(self, requests: list[LoggedRequest]) -> None:
+        periods, seconds = self._slots.by_index, self._slots.seconds
+        for request in requests:
+            if (arrived_at := request.arrived_at) is None or request.logged_at is None:
+                continue
+            if arrived_at < self._first_arrival:
+                self._first_arrival = arrived_at
+            if request.logged_at > self._last_end:
+                self._last_end = request.logged_at
+            period = periods[math.floor(arrived_at / seconds)]
+            period.requests += 1
+            if request.outcome != "completed":
+                period.failed += request.outcome == "failed"
+                period.disconnected += request.outcome == "disconnected"
+                period.rejected += request.outcome == "rejected"
+            period.raise_peaks(request.peak_in_flight, request.queue_depth, request.queue_ms)
+        self._slots.make_room()
+
+    def span(self) -> tuple[datetime, datetime] | tuple[None, None]:
+        """From the first arrival to the last end."""
+        if not self._slots.by_index:
+            return None, None
+        return utc(self._first_arrival), utc(self._last_end)
+
+    def load(self) -> Load:
+        slots = self._slots
+        if not slots.by_index:
+            return Load(slots.seconds, [])
+        first, last = min(slots.by_index) * slots.seconds, max(slots.by_index) * slots.seconds
+        seconds = round_length(first, last, MAX_PERIODS, multiple_of=slots.seconds)
+        periods = slots.merged(seconds)
+        indexes = range(first // seconds, last // seconds + 1)
+        for index in indexes:
+            periods[index].start = utc(index * seconds)
+        return Load(seconds, [periods[index] for index in indexes])

@@ -1,0 +1,259 @@
+"""Reads logs back, in either `LOG_FORMAT`, holding little of a file at a time.
+
+One rule finds an entry among other output: it is the first thing in a line that reaches the
+line's end. Whatever stands before it is a prefix. If that thing is a collector's wrapping, the
+same rule is applied to what it wraps. An entry that a logged prompt quotes does not end its line.
+"""
+
+import contextlib
+import errno
+import functools
+import gzip
+import io
+import itertools
+import json
+import os
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from .entries import LogEntry, LoggedRequest, Notice
+
+MAX_LINE = 1 << 20  # far more than an entry takes
+_MAX_STARTS = 32  # tried in one line
+_MAX_LAYERS = 6
+_LINES_BETWEEN_UPDATES = 4096
+_GZIP = b"\x1f\x8b"
+_UNPACKERS = {
+    b"BZh9": "bzcat",
+    b"\xfd7zX": "xzcat",
+    b"\x28\xb5\x2f\xfd": "zstdcat",
+    b"PK\x03\x04": "unzip -p",
+    b"LPKS": "journalctl --file",
+}
+
+_STAMP = r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-][\d:]{4,5})"
+_START = re.compile(
+    r'(?P<json>\{\s*")'
+    rf"|(?P<time>{_STAMP}) (?:"
+    r"(?P<stream>stdout|stderr) (?P<part>[PF])(?: |$)"  # as Kubernetes' runtimes write a line
+    r"|(?P<event>[a-z]+)(?= [a-z_]+=))"
+)
+_PAIR = re.compile(r' (\w+)=(?:([^\s"\[{][^\s"]*)|(?=["\[{]))')
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+# Where collectors put a line, as text or parsed. Another key may hold a client's prompt.
+_PAYLOAD_KEYS = (
+    *("jsonPayload", "textPayload", "line", "_source", "result", "_raw", "_msg", "@message"),
+    *("LogMessage", "body", "log", "MESSAGE", "message", "msg", "attributes"),
+)
+_DOCKER_KEYS = {"log", "stream", "time", "attrs"}
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+
+_decode_request = msgspec.json.Decoder(LoggedRequest, strict=False).decode
+_decode_value = json.JSONDecoder().raw_decode
+
+
+class InputAccount(msgspec.Struct):
+    lines: int = 0
+    skipped_lines: int = 0
+    lines_with_bad_fields: int = 0
+    damaged_files: list[str] = []
+
+
+class LogReader:
+    """The entries of some files, in the order of their lines. `-` is standard input.
+
+    A file that cannot be read raises an OSError, and a missing one does so at once.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        # A file that two patterns match is still read once.
+        unique = {os.path.realpath(name): name for name in names}.values()
+        self._sizes = {name: 0 if name == "-" else os.path.getsize(name) for name in unique}
+        self.total_bytes = sum(self._sizes.values())
+        self.account = InputAccount()
+
+    def entries(self, on_progress: Callable[[int], None] = lambda _: None) -> Iterator[LogEntry]:
+        """`on_progress` is told now and then how many of `total_bytes` have been read."""
+        account, earlier_bytes = self.account, 0
+        for name, size in self._sizes.items():
+            with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
+                for entry in _Finder(account).entries(self._lines(name, file)):
+                    if size and account.lines % _LINES_BETWEEN_UPDATES == 0 and not file.closed:
+                        on_progress(earlier_bytes + file.tell())
+                    account.lines += 1
+                    if entry is None:
+                        account.skipped_lines += 1
+                    else:
+                        yield entry
+            earlier_bytes += size
+
+    def _lines(self, name: str, file: Any) -> Iterator[str]:
+        """Of a line over `MAX_LINE`, only its end."""
+        head = file.peek(4)[:4]
+        if unpacker := _UNPACKERS.get(head):
+            cause = f"it is neither text nor gzip. Pipe it in: {unpacker} FILE | ... -"
+            raise OSError(errno.EINVAL, cause, name)
+        stream = gzip.GzipFile(fileobj=file) if head.startswith(_GZIP) else file
+        with io.TextIOWrapper(stream, "utf-8-sig", errors="replace") as text:
+            try:
+                while line := text.readline(MAX_LINE):
+                    if len(line) < MAX_LINE:
+                        yield line
+            except (EOFError, zlib.error, gzip.BadGzipFile):
+                self.account.damaged_files.append(name)
+
+
+class _Unfinished(Exception):
+    """The rest of this line is still to come."""
+
+
+class _Finder:
+    """Applies the rule to one file's lines, and joins those that a collector has split."""
+
+    def __init__(self, account: InputAccount) -> None:
+        self._account = account
+        self._parts: dict[str, str] = {}  # by the stream that they came on
+        self._margin = 0  # of the indented object that is being joined
+
+    def entries(self, lines: Iterator[str]) -> Iterator[LogEntry | None]:
+        """None stands for a line that holds no entry."""
+        for line in lines:
+            try:
+                yield _decode_request(line)  # nearly every line of a plain log
+            except _UNREADABLE:
+                # Entries are ASCII, so zeros and byte order marks are never part of one.
+                bare = line.replace("\0", "").lstrip("\ufeff\ufffd").removesuffix("\n")
+                for whole in self._unindented(bare):
+                    try:
+                        yield self._find(whole)
+                    except _Unfinished:
+                        continue
+        for rest in list(self._parts.values()):
+            with contextlib.suppress(_Unfinished):
+                yield self._find(rest)
+
+    def _unindented(self, line: str) -> Iterator[str]:
+        """Makes one line of each indented object, as `jq` and log services write them."""
+        text = line.strip()
+        if not text:
+            return
+        indent = len(line) - len(line.lstrip())
+        if "indented" in self._parts:
+            if indent > self._margin:
+                self._hold("indented", text)
+                return
+            is_closed = text in ("}", "},")
+            yield self._parts.pop("indented") + "}" * is_closed
+            if is_closed:
+                return
+        if text == "{":
+            self._parts["indented"], self._margin = text, indent
+        elif text not in ("[", "]"):
+            yield line
+
+    def _find(self, line: str, depth: int = 0) -> LogEntry | None:
+        if depth > _MAX_LAYERS:
+            return None
+        if "\x1b" in line:
+            line = _COLOUR.sub("", line)
+        for start in itertools.islice(_START.finditer(line), _MAX_STARTS):
+            if start["stream"]:
+                part, is_last = line[start.end() :], start["part"] == "F"
+                return self._find(self._joined(start["stream"], part, is_last), depth + 1)
+            text = _text_as_json(start) if start["event"] else line[start.start() :]
+            if text is None:
+                continue
+            with contextlib.suppress(*_UNREADABLE):
+                return _decode_request(text)
+            with contextlib.suppress(*_UNREADABLE):
+                return self._open(json.loads(text.rstrip().removesuffix(",")), depth)
+        return None
+
+    def _open(self, fields: dict[str, Any], depth: int) -> LogEntry | None:
+        """An object is an entry, or a wrapping around one."""
+        if entry := self._as_entry(fields):
+            return entry
+        for key in _PAYLOAD_KEYS:
+            payload = fields.get(key)
+            if isinstance(payload, list):  # journald's form for a line with colours in it
+                payload = bytes(msgspec.convert(payload, list[int])).decode(errors="replace")
+            if isinstance(payload, str):
+                # Log shippers use Docker's keys too, but add their own and drop the newline.
+                if fields.get("stream") in ("stdout", "stderr") and fields.keys() <= _DOCKER_KEYS:
+                    stream = f"docker {fields['stream']}"
+                    payload = self._joined(stream, payload, payload.endswith("\n"))
+                entry = self._find(payload, depth + 1)
+            elif isinstance(payload, dict):
+                # Google Cloud Logging moves an entry's `time` out, to its own `timestamp`.
+                entry = self._open({"time": fields.get("timestamp")} | payload, depth + 1)
+            if entry:
+                return entry
+        return None
+
+    def _as_entry(self, fields: dict[str, Any]) -> LogEntry | None:
+        """A field whose value is unusable counts as unknown."""
+        if "event" not in fields:
+            return None
+        kind = LoggedRequest if fields["event"] == "request" else Notice
+        usable, has_bad_fields = {}, False
+        for name, expected in _types(kind).items():
+            if (value := fields.get(name)) is None:
+                continue
+            if isinstance(value, str):
+                value = value[:1000].encode(errors="replace").decode()  # half a surrogate pair
+            try:
+                usable[name] = msgspec.convert(value, expected, strict=False)
+            except _UNREADABLE:
+                has_bad_fields = True
+        try:
+            entry: LogEntry = msgspec.convert(usable, kind)
+        except _UNREADABLE:
+            return None
+        self._account.lines_with_bad_fields += has_bad_fields
+        return entry
+
+    def _joined(self, stream: str, part: str, is_last: bool) -> str:
+        self._hold(stream, part)
+        if not is_last:
+            raise _Unfinished
+        return self._parts.pop(stream)
+
+    def _hold(self, stream: str, part: str) -> None:
+        held = self._parts.pop(stream, "")
+        if len(held) < MAX_LINE:
+            held += part
+        self._parts[stream] = held
+
+
+@functools.cache
+def _types(kind: type[LogEntry]) -> dict[str, Any]:
+    return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
+
+
+def _text_as_json(start: re.Match[str]) -> str | None:
+    """The `name=value` pairs from here to the end of the line, if it has nothing else."""
+    pairs = start.string[start.end() :].rstrip()
+    # Text has no closing brace to show that it is whole, but a request always gets this far.
+    if start["event"] == "request" and " bytes_sent=" not in pairs:
+        return None
+    fields = {"time": start["time"], "event": start["event"]}
+    if '"' not in pairs and "[" not in pairs and "{" not in pairs:  # then every value is one word
+        words = f"time={fields['time']} event={fields['event']}{pairs}"
+        return '{"' + words.replace("=", '":"').replace(" ", '","') + '"}'
+    position = 0
+    while position < len(pairs):
+        if (pair := _PAIR.match(pairs, position)) is None:
+            return None
+        try:
+            word = pair[2]
+            fields[pair[1]], position = (
+                (word, pair.end()) if word else _decode_value(pairs, pair.end())
+            )
+        except _UNREADABLE:
+            return None
+    return json.dumps(fields)
