@@ -2,33 +2,25 @@
 
 import itertools
 import re
-import zlib
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from codecs import BOM_UTF8
 
 MAX_DOCUMENT = 2 << 20
 _EDGE = 32 << 10
-_MAX_INFLATED = 64 << 20
 _MAX_FIGURES = 8192
 # Inside a JSON string the quote would be escaped, so generated text cannot match.
-_FIGURE = re.compile(rb'_(?:tokens|count|reason)" ?: ?(?:\d{1,15}|(?:\{"type": ?)?"\w{1,40}")')
+_FIGURE = re.compile(
+    rb'_(?:tokens|count|reason|evaluated|predicted)" ?: ?(?:\d{1,15}|(?:\{"type": ?)?"\w{1,40}")'
+)
 _LONGEST_FIGURE = 128
-
-
-class Document(NamedTuple):
-    data: bytes
-    whole: bool  # else it is condensed
-    event: bytes = b""  # the name that SSE gave it
-
-
-class Framer(Protocol):
-    def feed(self, chunk: bytes) -> Iterator[Document]: ...
-
-    def close(self) -> Iterator[Document]: ...
+_ERROR = b'{"type":"error"}'  # what an event of that name says, whatever its data
+_NEWLINE = ord("\n")
 
 
 def condense(data: bytes | bytearray) -> bytearray:
-    """Both ends of a JSON document, and the counts and finish reasons from between them."""
+    """Both ends of a JSON document, and the counts and finish reasons from between them.
+
+    A null byte marks each cut, so that no decoder takes the result for whole.
+    """
     if len(data) <= 3 * _EDGE:
         return bytearray(data)
     # No figure holds a comma, so none is cut there.
@@ -40,124 +32,64 @@ def condense(data: bytes | bytearray) -> bytearray:
         for found in itertools.islice(_FIGURE.finditer(data, start, end), _MAX_FIGURES)
         if b'"' in data[found.start() - 40 : found.start()]
     ]
-    return bytearray(b",").join([data[:start], *figures, data[end:]])
-
-
-class _Clipped:
-    """Collects bytes, and condenses them whenever they pass the limit."""
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-        self.whole = True
-
-    def __bool__(self) -> bool:
-        return bool(self._data)
-
-    def add(self, piece: bytes) -> None:
-        self._data += piece
-        if len(self._data) > MAX_DOCUMENT:
-            self._data, self.whole = condense(self._data), False
-
-    def take(self) -> Document:
-        document = Document(bytes(self._data), self.whole)
-        self._data, self.whole = bytearray(), True
-        return document
+    return bytearray(b",\0").join([data[:start], *figures, data[end:]])
 
 
 class WholeBody:
     def __init__(self) -> None:
-        self._body = _Clipped()
+        self._open = bytearray()  # the document that has not ended yet
 
-    def feed(self, chunk: bytes) -> Iterator[Document]:
-        self._body.add(chunk)
-        return iter(())
+    def feed(self, chunk: bytes) -> list[bytes]:
+        self._open += chunk
+        if len(self._open) > MAX_DOCUMENT:
+            self._open = condense(self._open)
+        return []
 
-    def close(self) -> Iterator[Document]:
-        if self._body:
-            yield self._body.take()
+    def close(self) -> list[bytes]:
+        return self._documents(bytes(self._open)) if self._open else []
 
-
-class Lines:
-    """NDJSON, and the lines of SSE. Only CR and LF end a line: U+2028 is text."""
-
-    def __init__(self) -> None:
-        self._partial = _Clipped()
-        self._after_cr = False
-
-    @property
-    def is_between_lines(self) -> bool:
-        return not (self._partial or self._after_cr)
-
-    def feed(self, chunk: bytes) -> Iterator[Document]:
-        if not chunk:
-            return
-        if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        lines = chunk.splitlines()
-        rest = b"" if not lines or chunk.endswith((b"\n", b"\r")) else lines.pop()
-        for line in lines:
-            if self._partial:
-                self._partial.add(line)
-                yield self._partial.take()
-            else:
-                yield Document(line, True)
-        self._partial.add(rest)
-
-    def close(self) -> Iterator[Document]:
-        if self._partial:
-            yield self._partial.take()
+    def _documents(self, ended: bytes) -> list[bytes]:
+        return [ended]
 
 
-class ServerSentEvents:
-    def __init__(self) -> None:
-        self._lines = Lines()
-        self._data = _Clipped()
-        self._event = b""
+class Lines(WholeBody):
+    """NDJSON. Only CR and LF end a line: U+2028 is text."""
 
-    @property
-    def is_between_events(self) -> bool:
-        return self._lines.is_between_lines and not (self._data or self._event)
+    _separator = b"\n"
+    _is_after_cr = False
 
-    def feed(self, chunk: bytes) -> Iterator[Document]:
-        return self._events(self._lines.feed(chunk))
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if chunk and (self._is_after_cr or b"\r" in chunk):
+            chunk = chunk.removeprefix(b"\n") if self._is_after_cr else chunk
+            self._is_after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if self._open.endswith(b"\n"):  # half of a separator
+            chunk = b"\n" + chunk
+            self._open.pop()
+        ended, separator, rest = chunk.rpartition(self._separator)
+        if not separator:
+            return super().feed(chunk)
+        if self._open:
+            ended = bytes(self._open) + ended
+        self._open = bytearray(rest)
+        return self._documents(ended)
 
-    def close(self) -> Iterator[Document]:
-        return self._events(iter((*self._lines.close(), Document(b"", True))))
-
-    def _events(self, lines: Iterator[Document]) -> Iterator[Document]:
-        for line, whole, _ in lines:
-            field = line.removeprefix(b"\xef\xbb\xbf")
-            if field.startswith(b"data:"):
-                if self._data:
-                    self._data.add(b"\n")
-                self._data.add(field[5:])
-                self._data.whole &= whole
-            elif field.startswith(b"event:"):
-                self._event = field[6:70].strip()
-            elif not line:
-                if self._data:
-                    data, whole, _ = self._data.take()
-                    yield Document(data, whole, self._event)
-                self._event = b""
+    def _documents(self, ended: bytes) -> list[bytes]:
+        return ended.split(self._separator)
 
 
-class Inflater:
-    """Undoes gzip or deflate, a piece at a time. It gives up on a body past the limit."""
+class ServerSentEvents(Lines):
+    _separator = b"\n\n"
 
-    def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        self._left = _MAX_INFLATED
-
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
-        while chunk and self._left > 0:
-            if self._zlib.eof:  # gzip allows one member after another
-                self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 32)
-            try:
-                piece = self._zlib.decompress(chunk, 1 << 18)
-            except zlib.error:
-                self._left = 0
-                return
-            chunk = self._zlib.unused_data if self._zlib.eof else self._zlib.unconsumed_tail
-            self._left -= len(piece)
-            yield piece
+    def _documents(self, ended: bytes) -> list[bytes]:
+        before, *documents = (b"\n\n" + ended).split(b"\n\ndata:")
+        if not before and _NEWLINE not in b"".join(documents):  # each is one line, as is usual
+            return documents
+        documents = []
+        for event in ended.split(self._separator):
+            lines = event.removeprefix(BOM_UTF8).split(b"\n")
+            if data := [line[5:] for line in lines if line.startswith(b"data:")]:
+                documents.append(b"\n".join(data))
+                if b"event: error" in lines or b"event:error" in lines:
+                    documents.append(_ERROR)
+        return documents

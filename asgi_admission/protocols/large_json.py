@@ -109,10 +109,13 @@ def _as_text(json: bytes) -> Amount:
 
 
 def has_more_objects(json: bytes, most: int) -> bool:
-    # `replace` finds braces three times as fast as `count`. Few of those in text match _OBJECT.
-    if len(json) < most or len(json) - len(json.replace(b"{", b"", most)) < most:
-        return False
-    return any(islice(_OBJECT.finditer(json), most, None))
+    """Braces in its strings count too, but only if they look like an object's."""
+    braces = 0
+    for block in blocks(json) if len(json) > most else ():
+        braces += len(block) - len(block.replace(b"{", b""))  # three times as fast as `count`
+        if braces > most:
+            return any(islice(_OBJECT.finditer(json), most, None))
+    return False
 
 
 def numbers(raw: Raw) -> tuple[Amount, int] | None:

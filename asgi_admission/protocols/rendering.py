@@ -1,11 +1,10 @@
 """A prompt as the text that a model reads, in its order, and the hashes of that text's pieces."""
 
-import io
 import secrets
 import struct
 from array import array
 from collections.abc import Iterable
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Any
 
 import msgspec
@@ -26,9 +25,11 @@ _MEDIA_TYPES = frozenset(
 )
 _UNREAD_KEYS = frozenset(("type", "cache_control", *UNREAD_FIELDS))
 _BILLING_BLOCK = "x-anthropic-billing-header"  # Claude Code's: it varies, and vLLM drops it
+_QUOTE = ord('"')
 _PADDING = " " * (4 * MEDIA_TOKENS)
 _MAX_PADDED_MEDIA = 500
 _PIECE = struct.Struct(f"{PIECE_BYTES}s")
+_BATCH = 256  # texts that are encoded at a time
 _PROCESS_KEY = secrets.randbits(64)
 
 # The shapes of chat, Messages, Responses and Ollama. A field that is not named here is skipped,
@@ -121,13 +122,11 @@ class Rendering(Struct, gc=False):
             self._add(value)
         elif value:
             self._add_json(msgspec.json.encode(value))
-        characters = sum(map(len, self.texts))
-        if MEDIUM in self.texts or (
-            characters >= MEDIA_BYTES and max(map(len, self.texts)) >= MEDIA_BYTES
-        ):
+        lengths = [0, *map(len, self.texts)]
+        if max(lengths) >= MEDIA_BYTES or MEDIUM in self.texts:
             self._replace_base64()
-            characters = sum(map(len, self.texts))
-        amount.text += characters / 4
+            lengths = list(map(len, self.texts))
+        amount.text += sum(lengths) / 4
         for text in filterfalse(str.isascii, self.texts):
             amount.non_ascii += (len(text.encode()) - len(text)) / 3
         self.texts, self._amount = before + self.texts, Amount()
@@ -148,16 +147,16 @@ class Rendering(Struct, gc=False):
         elif isinstance(value, str):
             self.texts.append(value)
         elif isinstance(value, Block):
-            self._add_blocks((value,))
+            self._add_blocks(value)
         elif isinstance(value, dict):
             self._add_object(value)
 
     def _add_json(self, json: Raw | bytes) -> None:
         """A schema or a call's arguments, which reach the model as JSON."""
-        if json:
-            json = msgspec.json.format(json, indent=-1)
+        if json and memoryview(json)[0] != _QUOTE:
             # With a slash for each quote it is one valid string, whose escapes can be decoded.
-            self.texts.append(_decode_string(b'"%b"' % json.replace(b'"', b"/")))
+            json = b'"%b"' % msgspec.json.format(json, indent=-1).replace(b'"', b"/")
+        self.texts.append(_decode_string(json) if json else "")
 
     def _add_messages(self, messages: list[Message]) -> None:
         append = self.texts.append
@@ -177,7 +176,7 @@ class Rendering(Struct, gc=False):
             if type(content) is str:
                 append(content)
             elif content:
-                self._add(content)
+                self._add_blocks(content)
             elif json := message.arguments or message.input or message.action:
                 self._add_json(json)
             if message.function_call:
@@ -186,13 +185,15 @@ class Rendering(Struct, gc=False):
                 append(call.function.name)
                 self._add_json(call.function.arguments)
 
-    def _add_blocks(self, blocks: Iterable[Block]) -> None:
-        for block in blocks:
+    def _add_blocks(self, blocks: Any) -> None:
+        for block in blocks if type(blocks) is list else (blocks,):
             if text := block.text or block.thinking:
                 if not text.startswith(_BILLING_BLOCK):
                     self.texts.append(text)
+            elif type(block.content) is str:
+                self.texts.append(block.content)
             elif block.content:
-                self._add(block.content)
+                self._add_blocks(block.content)
             elif block.name:
                 self.texts.append(block.name)
                 self._add_json(block.input)
@@ -242,12 +243,14 @@ def _flattened(media: object) -> list[object]:
     return [] if media is None else [media]
 
 
-def pieces(scope: object, token_ids: Iterable[bytes], texts: Iterable[str]) -> "array[int]":
+def pieces(scope: object, token_ids: Iterable[bytes], texts: list[str]) -> "array[int]":
     """Each hash covers all the text before it too. Prompts of different scopes share none."""
-    rendered = io.BytesIO()
-    rendered.writelines(token_ids)
-    rendered.writelines(map(str.encode, texts))
-    rendered.truncate(rendered.tell() // PIECE_BYTES * PIECE_BYTES)
+    hashes, rest = array("Q"), b""
     digest = xxh3_64_intdigest(msgspec.json.encode(scope), _PROCESS_KEY)
-    whole_pieces = _PIECE.iter_unpack(rendered.getvalue())
-    return array("Q", [digest := xxh3_64_intdigest(piece, digest) for (piece,) in whole_pieces])
+    batches = ("".join(texts[at : at + _BATCH]).encode() for at in range(0, len(texts), _BATCH))
+    for batch in chain(token_ids, batches):
+        text = memoryview(rest + batch)
+        end = len(text) - len(text) % PIECE_BYTES
+        whole, rest = _PIECE.iter_unpack(text[:end]), bytes(text[end:])
+        hashes.fromlist([digest := xxh3_64_intdigest(piece, digest) for (piece,) in whole])
+    return hashes

@@ -21,13 +21,15 @@ _FINISH_REASONS = {
     **dict.fromkeys(
         ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"
     ),
+    "word": "stop",  # these two are llama.cpp's
+    "limit": "length",
     **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
     **dict.fromkeys(("content_filter", "refusal"), "content_filter"),
     **dict.fromkeys(("abort", "cancelled"), "abort"),
 }
 
 
-class Usage(Struct, frozen=True, gc=False):
+class Usage(Struct, gc=False):
     """What one source has reported. None is unknown."""
 
     prompt_tokens: int | None = None
@@ -103,15 +105,10 @@ def is_base64(text: str) -> bool:
     return (is_mixed or is_blank) and text.count(" ") < len(text) / 500
 
 
-def delta_tokens(text: str) -> int:
-    """Most events carry one token; a slow reader gets several merged."""
-    if len(text.encode(errors="replace")) <= _LONGEST_LIKELY_TOKEN:
-        return max(1, len(text.split()))
-    return round(sum(rough_tokens(text)))
-
-
-def deltas_tokens(texts: list[str]) -> int:
-    """The sum of `delta_tokens`, without a call for each where all are short."""
-    if max(map(len, map(str.encode, texts)), default=0) > _LONGEST_LIKELY_TOKEN:
-        return sum(map(delta_tokens, texts))
-    return len(" ".join(texts).split()) + sum(map(str.isspace, texts))
+def delta_tokens(texts: list[str]) -> int:
+    """Most events carry one token, or a few short words; a slow reader gets many merged."""
+    merged = [text for text in texts if len(text.encode()) > _LONGEST_LIKELY_TOKEN]
+    if merged:
+        texts = [text for text in texts if len(text.encode()) <= _LONGEST_LIKELY_TOKEN]
+    words = len(" ".join(texts).split()) + sum(map(str.isspace, texts))
+    return words + sum(round(sum(rough_tokens(text))) for text in merged)

@@ -1,11 +1,14 @@
-"""Huge requests and replies, beside a tenth of each: time, peak memory and pauses of the loop."""
+"""Large requests and replies: CPU, peak memory, pauses of the loop, and others' waits."""
 
 import json
 import statistics
+import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from ..load import CHAT
-from .client import Clients, http_request
+from .client import Clients, Connection, http_request
 from .contenders import BARE, OURS
 from .figures import print_table
 from .large_app import START_WATCH, STOP_WATCH
@@ -31,20 +34,90 @@ def _asking_for(reply):
     return lambda size: http_request("POST", f"{CHAT}?reply={reply}&size={size}", chat_body())
 
 
-WORKLOADS = {
+_HUGE = {
     "long-prompt": ("50 MB request, one prompt", _one_prompt, 50 * MB),
     "many-messages": ("50 MB request, 100,000 messages", _many_messages, 50 * MB),
     "whole-reply": ("100 MB reply, one send", _asking_for("whole"), 100 * MB),
     "chunked-reply": ("100 MB reply, 64 KiB sends", _asking_for("pieces"), 100 * MB),
     "long-stream": ("100,000-chunk stream", _asking_for("stream"), 100_000),
 }
+WORKLOADS = (*_HUGE, "agent-prompts", "behind-huge")
 
 
 def measure(names, workloads, rounds):
     plans = {name: {"contender": name, "app": "large_app"} for name in (BARE, *names)}
+    if huge := [workload for workload in workloads if workload in _HUGE]:
+        _measure_huge(plans, huge, rounds)
+    if "agent-prompts" in workloads:
+        _measure_agent_prompts(plans, rounds)
+    if "behind-huge" in workloads:
+        _measure_wait_behind_huge(plans, rounds)
+
+
+def _agent_prompt(size, api):
+    """Each step calls a tool, whose result is 1 KB of source code."""
+    source, messages = Path(json.decoder.__file__).read_text(), []
+    for step in range(size // 1280):
+        call, arguments = f"call_{step}", {"path": f"src/file_{step}.py"}
+        result = source[step % 10 * 1000 :][:1000]
+        if api == "chat":
+            function = {"name": "read", "arguments": json.dumps(arguments)}
+            calls = [{"id": call, "type": "function", "function": function}]
+            messages.append({"role": "assistant", "content": None, "tool_calls": calls})
+            messages.append({"role": "tool", "tool_call_id": call, "content": result})
+        else:
+            use = {"type": "tool_use", "id": call, "name": "read", "input": arguments}
+            block = {"type": "tool_result", "tool_use_id": call, "content": result}
+            messages.append({"role": "assistant", "content": [use]})
+            messages.append({"role": "user", "content": [block]})
+    body = json.dumps({"model": "m", "messages": messages}).encode()
+    return http_request("POST", f"{CHAT}?parse=1", body)
+
+
+def _measure_agent_prompts(plans, rounds):
+    hashing = {"contender": OURS, "app": "large_app", "cache_tokens": 10**8}
+    rows = []
+    with running({**plans, f"{OURS}, hashing": hashing}) as servers:
+        for api in ("chat", "Messages"):
+            request, seconds = _agent_prompt(2 * MB, api), defaultdict(list)
+            for _ in range(4 * rounds):
+                for name, server in servers.items():
+                    seconds[name].append(_serve(server, request, times=10)[0] / 10)
+            for name, own in seconds.items():
+                ratio = statistics.median(a / b for a, b in zip(own, seconds[BARE], strict=True))
+                rows.append([api, name, f"{statistics.median(own) * 1000:.1f}", f"{ratio:.2f}"])
+    title = "An agent's prompt of 2 MB, to an app that only parses it"
+    print_table(title, ["", "", "CPU ms", "Times bare"], rows)
+
+
+def _measure_wait_behind_huge(plans, rounds):
+    huge, rows = _many_messages(100 * MB), []
+    with running(plans) as servers:
+        for size in (MB // 10, 5 * MB):
+            for name, server in servers.items():
+                waits = [_wait_behind(server, huge, _one_prompt(size)) for _ in range(rounds)]
+                rows.append([f"{size / MB} MB", name, f"{statistics.median(waits) * 1000:.0f}"])
+    print_table("A prompt sent just after three of 100 MB", ["", "", "Answered after, ms"], rows)
+
+
+def _wait_behind(server, huge, request):
+    senders = [Connection(server.port) for _ in range(3)]
+    with ThreadPoolExecutor() as threads, Clients(server.port, 1) as client:
+        list(threads.map(lambda sender: sender.send(huge), senders))
+        began = time.perf_counter()
+        client.repeat(request, 1)
+        waited = time.perf_counter() - began
+    for sender in senders:
+        with sender.socket:
+            while not sender.read():
+                pass
+    return waited
+
+
+def _measure_huge(plans, workloads, rounds):
     rows = []
     for workload in workloads:
-        title, request_of, size = WORKLOADS[workload]
+        title, request_of, size = _HUGE[workload]
         with running(plans) as servers:  # afresh, since a process has only one peak
             rows += ([title, *row] for row in _compare(servers, request_of, size, rounds))
     print_table(
@@ -78,11 +151,11 @@ def _compare(servers, request_of, size, rounds):
         ]
 
 
-def _serve(server, request):
+def _serve(server, request, times=1):
     """The CPU seconds that it took, and the loop's longest pause."""
     with Clients(server.port, 1) as client:
         server.get(START_WATCH)
         before = server.cpu_seconds()
-        client.repeat(request, 1)
+        client.repeat(request, times)
         pause = server.get(STOP_WATCH)  # behind what was left to do after the last byte
         return server.cpu_seconds() - before, pause

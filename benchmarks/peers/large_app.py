@@ -1,4 +1,7 @@
-"""An app that does next to nothing with huge bodies, so that a pause is the middleware's."""
+"""An app that does next to nothing with huge bodies, so that a pause is the middleware's.
+
+Asked to, it parses the body first, as every real server does.
+"""
 
 import asyncio
 import time
@@ -38,7 +41,9 @@ def add_routes(app, gated):
     app.get(STOP_WATCH)(watch.stop)
 
 
-async def chat(request: Request, reply: str = "whole", size: int = 0):
+async def chat(request: Request, reply: str = "whole", size: int = 0, parse: bool = False):
+    if parse:
+        await request.json()
     async for _ in request.stream():
         pass
     if reply == "stream":

@@ -1,4 +1,4 @@
-"""Responses recorded from vLLM, SGLang and `transformers serve`, with their chunk boundaries."""
+"""Responses recorded from real servers, with their chunk boundaries."""
 
 import gzip
 import json
@@ -15,6 +15,15 @@ FOLDER = Path(__file__).parent / "recorded"
 _ = None
 # Prompt, completion, reasoning and cached tokens, and the finish reason.
 EXACT = {
+    "llamacpp_chat": (94, 3, _, 0, "length"),
+    "llamacpp_chat_stream": (94, 3, _, 93, "length"),
+    "llamacpp_chat_stream_n2": (94, 6, _, 93, "length"),
+    "llamacpp_chat_stream_usage": (94, 3, _, 93, "length"),
+    "llamacpp_completion_batch": (40, 6, _, 30, "length"),
+    "llamacpp_completion_stream": (31, 3, _, 30, "length"),
+    "llamacpp_messages_stream": (94, 3, _, 93, "length"),
+    "ollama_chat": (44, 3, _, _, "length"),
+    "ollama_generate_stream": (17, 3, _, _, "length"),
     "sglang_chat": (37, 8, 0, _, "stop"),
     "sglang_chat_reasoning_stream": (37, 8, 8, _, "stop"),
     "sglang_chat_stream_aborted": (37, 4, 4, _, "abort"),
@@ -53,6 +62,7 @@ EXACT = {
 }
 # Completion tokens and the finish reason.
 ESTIMATED = {
+    "llamacpp_chat_n2": (2, "length"),  # its `usage` is that of the first choice alone
     "sglang_chat_stream": (7, "stop"),
     "sglang_completions_stream": (5, "length"),
     "sglang_ollama_chat_stream": (3, "stop"),
@@ -65,6 +75,7 @@ ESTIMATED = {
 }
 # The reason and the error's type.
 FAILED = {
+    "llamacpp_error_too_long": ("http_error", "exceed_context_size_error"),
     "sglang_error_chat_stream_too_long": ("http_error", "BadRequestError"),
     "sglang_error_chat_too_long": ("http_error", "BadRequestError"),
     "sglang_error_chat_validation": ("http_error", "Bad Request"),
@@ -183,4 +194,4 @@ def test_the_replys_own_id_is_read(name):
         reader.feed(piece)
     reader.close(last)
     first_id = re.search(r'"id": ?"([^"]+)"', "".join(recording["chunks"]))
-    assert reader.facts.response_id == (None if "ollama" in name else first_id[1])
+    assert reader.facts.response_id == (first_id and first_id[1])

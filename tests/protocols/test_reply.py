@@ -2,19 +2,22 @@
 
 import gzip
 import json
+from operator import attrgetter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asgi_admission.protocols.events import Delta, Event
+from asgi_admission.protocols.events import ReplyFacts
 from asgi_admission.protocols.framing import MAX_DOCUMENT, Lines, ServerSentEvents, WholeBody
 from asgi_admission.protocols.reply import ReplyReader
+from asgi_admission.protocols.shapes import Delta, Event
 from asgi_admission.protocols.tokens import Usage
 from tests.harness import event, token
 
 SSE, JSON, NDJSON = "text/event-stream", "application/json", "application/x-ndjson"
 USAGE = {"prompt_tokens": 7, "completion_tokens": 9}
+CACHED = {"cached_tokens": 5}
 
 
 def read(content_type, *chunks, encoding=""):
@@ -153,8 +156,8 @@ def test_a_document_never_grows_past_the_limit(framer, piece):
     for _ in range(4 * MAX_DOCUMENT // len(piece)):
         assert list(framer.feed(piece)) == []
     (document,) = framer.close()
-    assert not document.whole
-    assert len(document.data) <= MAX_DOCUMENT
+    assert b"\0" in document, "it is marked as cut"
+    assert len(document) <= MAX_DOCUMENT
 
 
 def test_unreadable_encodings_give_no_counts():
@@ -280,3 +283,59 @@ def test_anthropics_cached_tokens_may_come_before_its_fresh_ones():
     first = {"usage": {"input_tokens": None, "cache_read_input_tokens": 990}}
     last = event(type="message_delta", usage={"input_tokens": 10, "output_tokens": 1})
     assert read(SSE, event(type="message_start", message=first), last).usage.prompt_tokens == 1000
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"output_tokens_details": {"thinking_tokens": 4}, "cache_read_input_tokens": 5},
+        {"completion_tokens_details": {"thinking_tokens": 4}, "prompt_cache_hit_tokens": 5},
+        {"thinking_tokens": 4, "cached_tokens": 5},
+        {"reasoning_tokens": 4, "completion_tokens_details": {}, "num_cached_tokens": 5},
+        {"output_tokens_details": {"reasoning_tokens": 4}, "input_token_details": CACHED},
+        {"reasoning_tokens": 4, "prompt_tokens_details": CACHED, "cache_read_input_tokens": 0},
+    ],
+)
+def test_the_dialects_of_reasoning_and_cached_tokens(more):
+    assert read(JSON, {"usage": USAGE | more}).reported() == Usage(7, 9, 4, 5)
+
+
+@pytest.mark.parametrize("filler", ["", "x" * 2 * MAX_DOCUMENT], ids=["small", "huge"])
+@pytest.mark.parametrize(
+    "counts",
+    [
+        {"done": True, "prompt_eval_count": 7, "prompt_eval_cached_count": 5, "eval_count": 9},
+        {"tokens_evaluated": 7, "tokens_predicted": 9, "timings": {"cache_n": 5, "prompt_n": 2}},
+    ],
+    ids=["Ollama", "llama.cpp"],
+)
+def test_a_servers_own_names_for_its_counts(counts, filler):
+    assert read(JSON, {"response": filler, **counts}).reported() == Usage(7, 9, cached_tokens=5)
+
+
+def test_ollamas_embeddings():
+    assert read(JSON, {"embeddings": [[0.5]], "prompt_eval_count": 7}).reported() == Usage(7, 0)
+
+
+TEXTS = st.none() | st.text(st.sampled_from('ab \n"é語\u2028'), max_size=20)
+DELTAS = st.fixed_dictionaries({}, optional=dict.fromkeys(("content", "reasoning"), TEXTS))
+ODD_EVENTS = [
+    event(choices=[{"delta": {}, "finish_reason": "length"}]),
+    event(choices=[{"delta": {"content": "a"}}], usage={"completion_tokens": 9}),
+    b"event: error\n" + token(),
+    token()[:-2] + b"," + token()[6:],
+    token().replace(b",", b",\ndata:", 1),
+    b": ping\n\n",
+    b"\n",
+    b"data: [DONE]\n\n",
+]
+
+
+@given(st.lists(DELTAS.map(lambda fields: delta(**fields)) | st.sampled_from(ODD_EVENTS)))
+def test_events_say_the_same_in_a_batch_as_one_by_one(events):
+    batched, one_by_one = read(SSE, token(), *events), ReplyReader(SSE, "")
+    for each in (token(), *events):
+        one_by_one.feed(each)
+        one_by_one.catch_up()
+    for fact in (ReplyFacts.reported, ReplyFacts.estimated_output, attrgetter("ended", "failed")):
+        assert fact(batched) == fact(one_by_one.facts)
