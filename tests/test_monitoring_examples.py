@@ -118,7 +118,8 @@ def test_each_alert_fires_for_its_own_trouble_and_none_on_a_healthy_server(serie
     (group,) = yaml.safe_load(RULES.read_text())["groups"]
     assert [rule["alert"] for rule in group["rules"]] == list(troubles)
     cases = (case(each, {firing(name): 1, firing(): 1}) for name, each in troubles.items())
-    evaluate(tmp_path, case(series, {firing(): 0}), *cases)
+    observing = changed(troubles["Overloaded"], "^admission_observe", "1x20")
+    evaluate(tmp_path, case(series, {firing(): 0}), case(observing, {firing(): 0}), *cases)
 
 
 def test_each_class_is_judged_by_its_own_bound_on_waits(log, tmp_path):

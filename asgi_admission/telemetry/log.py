@@ -18,7 +18,7 @@ from datetime import datetime, timezone
 import msgspec
 
 from .record import Record
-from .sinks import Line, Sink, StandardStream
+from .sinks import LogLine, Sink, StandardStream
 
 Fields = Mapping[str, object] | Record
 
@@ -149,7 +149,7 @@ class Log:
 
     def _write(self, items: list[_Item]) -> int:
         """Returns how many were lost."""
-        lines: deque[Line] = deque()
+        lines: deque[LogLine] = deque()
         try:
             lines += [(event, self._format(_stamp(at), event, what)) for at, event, what in items]
             self._sink.write(lines)

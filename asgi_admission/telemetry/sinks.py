@@ -10,14 +10,14 @@ import sys
 from collections import deque
 from typing import Protocol
 
-Line = tuple[str, str]  # its event, and its text
+LogLine = tuple[str, str]  # its event, and its text
 _ATOMIC_BYTES = getattr(select, "PIPE_BUF", 512)
 
 
 class Sink(Protocol):
     is_stderr: bool
 
-    def write(self, lines: deque[Line]) -> None:
+    def write(self, lines: deque[LogLine]) -> None:
         """Takes each line out once it is written."""
 
     def close(self) -> None:
@@ -29,7 +29,7 @@ class _Descriptor:
 
     is_stderr = _torn = False
 
-    def _write_to(self, descriptor: int, lines: deque[Line]) -> None:
+    def _write_to(self, descriptor: int, lines: deque[LogLine]) -> None:
         # Only a pipe splits a long write, and each write hands the interpreter's lock around.
         is_file = len(lines) > 1 and stat.S_ISREG(os.fstat(descriptor).st_mode)
         while lines:
@@ -48,7 +48,7 @@ class _Descriptor:
                     lines.popleft()
 
 
-def _first_group(lines: deque[Line], limit: float) -> bytes:
+def _first_group(lines: deque[LogLine], limit: float) -> bytes:
     group: list[str] = []
     size = 0
     for _, text in lines:
@@ -63,7 +63,7 @@ class StandardStream(_Descriptor):
     def __init__(self, name: str) -> None:
         self._name, self.is_stderr = name, name == "stderr"
 
-    def write(self, lines: deque[Line]) -> None:
+    def write(self, lines: deque[LogLine]) -> None:
         stream = getattr(sys, self._name)
         try:
             # Not `stream.write`: vLLM replaces that with one that prefixes every line.
@@ -92,7 +92,7 @@ class File(_Descriptor):
             if os.path.isfile(self._path):  # a pipe's reader would take a close for the end
                 self.close()
 
-    def write(self, lines: deque[Line]) -> None:
+    def write(self, lines: deque[LogLine]) -> None:
         if self._descriptor is not None and self._rotated(self._descriptor):
             self.close()
         self._write_to(self._open() if self._descriptor is None else self._descriptor, lines)
@@ -122,7 +122,7 @@ class Logger:
         if self._logger.level == logging.NOTSET:  # the root's level would hide every line
             self._logger.setLevel(logging.INFO)
 
-    def write(self, lines: deque[Line]) -> None:
+    def write(self, lines: deque[LogLine]) -> None:
         if not self._logger.hasHandlers():
             StandardStream("stderr").write(lines)
         while lines:

@@ -47,7 +47,7 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the class {{ $labels.class }} at {{ $labels.job }} miss their targets."
       - alert: Overloaded
-        expr: admission_limit{reason="overload"}
+        expr: admission_limit{reason="overload"} unless ignoring (reason) admission_observe == 1
         for: 10m
         labels: {severity: warning}
         annotations:
