@@ -27,6 +27,7 @@ _NUMBERS = re.compile(rb"((?:\[\s{0,64}){1,6})-?\d+([.e])?")
 _FIRST_ITEM = re.compile(rb'\[\s{0,256}(["\[{])')
 _KINDS_AND_SEPARATORS = {b'"': (str, b'","'), b"[": (list, b"],["), b"{": (dict, b"},{")}
 _WHITESPACE = b" \t\r\n"
+_END_AS_COMMA = bytes.maketrans(b"]", b",")
 _decode_ids = msgspec.json.Decoder(list[int]).decode
 
 
@@ -139,8 +140,8 @@ def packed_ids(raw: Raw) -> Iterator[bytes]:
     """One prompt's token ids, as four bytes each."""
     rest, count = b"", 0
     for block in blocks(raw):
-        ids, _, rest = (rest + block.replace(b"]", b",").replace(b"[", b"")).rpartition(b",")
-        packed = array("I", _decode_ids(b"[%b]" % ids.strip(b"," + _WHITESPACE)))
+        ids, _, rest = (rest + block.translate(_END_AS_COMMA, b"[" + _WHITESPACE)).rpartition(b",")
+        packed = array("I", _decode_ids(b"[%b]" % ids.strip(b",")))
         yield packed.tobytes()
         if (count := count + len(packed)) >= _MAX_PACKED_IDS:
             return

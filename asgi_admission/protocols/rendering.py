@@ -3,7 +3,7 @@
 import secrets
 import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain, filterfalse
 from typing import Any
 
@@ -27,9 +27,9 @@ _UNREAD_KEYS = frozenset(("type", "cache_control", *UNREAD_FIELDS))
 _BILLING_BLOCK = "x-anthropic-billing-header"  # Claude Code's: it varies, and vLLM drops it
 _QUOTE = ord('"')
 _PADDING = " " * (4 * MEDIA_TOKENS)
-_MAX_PADDED_MEDIA = 500
+_MAX_RENDERED_MEDIA = 1000
 _PIECE = struct.Struct(f"{PIECE_BYTES}s")
-_BATCH = 256  # texts that are encoded at a time
+_BATCH_TEXTS, _BATCH_CHARACTERS = 128, 64 << 10
 _PROCESS_KEY = secrets.randbits(64)
 
 # The shapes of chat, Messages, Responses and Ollama. A field that is not named here is skipped,
@@ -111,7 +111,7 @@ class Tool(Struct, omit_defaults=True, gc=False):
 class Rendering(Struct, gc=False):
     texts: list[str] = []
     _amount: Amount = msgspec.field(default_factory=Amount)  # of the field that is being added
-    _padded_media: int = 0
+    _media_left: int = _MAX_RENDERED_MEDIA
 
     def add_field(self, name: str, value: object) -> Amount:
         """Returns what that field of the body amounts to."""
@@ -127,8 +127,8 @@ class Rendering(Struct, gc=False):
             self._replace_base64()
             lengths = list(map(len, self.texts))
         amount.text += sum(lengths) / 4
-        for text in filterfalse(str.isascii, self.texts):
-            amount.non_ascii += (len(text.encode()) - len(text)) / 3
+        if wide := list(filterfalse(str.isascii, self.texts)):
+            amount.non_ascii = (sum(map(len, _in_utf8(wide))) - sum(map(len, wide))) / 3
         self.texts, self._amount = before + self.texts, Amount()
         return amount
 
@@ -171,7 +171,7 @@ class Rendering(Struct, gc=False):
                 append(message.name)
             if message.images:
                 images = msgspec.json.format(message.images, indent=-1)
-                self._add_medium(images, count=images.count(b'"') // 2)
+                self._add_medium(xxh3_64_hexdigest(images), count=images.count(b'"') // 2)
             content = message.content or message.output or message.summary or message.parts
             if type(content) is str:
                 append(content)
@@ -216,13 +216,12 @@ class Rendering(Struct, gc=False):
 
     def _add_medium(self, medium: object, count: int = 1) -> None:
         """Its digest stands for it, padded to about its tokens."""
-        padded = min(count, _MAX_PADDED_MEDIA - self._padded_media)
-        json = medium if isinstance(medium, bytes) else msgspec.json.encode(medium)
-        digest = xxh3_64_hexdigest(json) if count else ""
-        self.texts += digest, *[_PADDING] * padded
-        self._padded_media += padded
         self._amount.media += count
-        self._amount.text -= (len(digest) + padded * len(_PADDING)) / 4
+        if padded := min(count, self._media_left):
+            self._media_left -= padded
+            digest = xxh3_64_hexdigest(msgspec.json.encode(medium))
+            self.texts += digest, *[_PADDING] * padded
+            self._amount.text -= (len(digest) + padded * len(_PADDING)) / 4
 
     def _replace_base64(self) -> None:
         texts, self.texts = self.texts, []
@@ -243,13 +242,21 @@ def _flattened(media: object) -> list[object]:
     return [] if media is None else [media]
 
 
+def _in_utf8(texts: list[str]) -> Iterator[bytes]:
+    """Many short texts at a time, and a long one in slices, so that none is copied whole."""
+    for start in range(0, len(texts), _BATCH_TEXTS):
+        batch = texts[start : start + _BATCH_TEXTS]
+        for text in ["".join(batch)] if sum(map(len, batch)) <= _BATCH_CHARACTERS else batch:
+            for at in range(0, len(text), _BATCH_CHARACTERS):
+                yield text[at : at + _BATCH_CHARACTERS].encode()
+
+
 def pieces(scope: object, token_ids: Iterable[bytes], texts: list[str]) -> "array[int]":
     """Each hash covers all the text before it too. Prompts of different scopes share none."""
     hashes, rest = array("Q"), b""
     digest = xxh3_64_intdigest(msgspec.json.encode(scope), _PROCESS_KEY)
-    batches = ("".join(texts[at : at + _BATCH]).encode() for at in range(0, len(texts), _BATCH))
-    for batch in chain(token_ids, batches):
-        text = memoryview(rest + batch)
+    for more in chain(token_ids, _in_utf8(texts)):
+        text = memoryview(rest + more)
         end = len(text) - len(text) % PIECE_BYTES
         whole, rest = _PIECE.iter_unpack(text[:end]), bytes(text[end:])
         hashes.fromlist([digest := xxh3_64_intdigest(piece, digest) for (piece,) in whole])

@@ -1,6 +1,7 @@
 """Token counts: reported ones, and rough ones for text that no tokenizer has seen."""
 
 import re
+from string import ascii_letters
 
 from msgspec import Struct
 
@@ -13,7 +14,8 @@ MAX_ID = 200  # characters of a response's id
 UNREAD_FIELDS = ("signature", "thought_signature", "thoughtSignature", "encrypted_content")
 _LONGEST_LIKELY_TOKEN = 14  # bytes
 _BASE64 = re.compile(r"[\w+/=\\-]+", re.ASCII)  # of either alphabet
-_LINE_END = re.compile(r"\r?\n|(?:\\r)?\\n")  # decoded or not
+_LINE_END = re.compile(r"\r\n|\n|\\r\\n|\\n")  # decoded or not
+_CASES = str.maketrans(ascii_letters, "a" * 26 + "A" * 26)
 _SHORTEST_LINE = 60  # of base64 that is wrapped
 
 _FINISH_REASONS = {
@@ -99,7 +101,8 @@ def is_base64(text: str) -> bool:
     if not _BASE64.fullmatch(sample) or any(len(line) < _SHORTEST_LINE for line in lines[1:-1]):
         return False
     # Names and paths are mostly lower case, and hex or DNA is of one case.
-    upper, lower = sum(map(str.isupper, sample)), sum(map(str.islower, sample))
+    cases = sample.translate(_CASES)
+    upper, lower = cases.count("A"), cases.count("a")
     is_mixed = 0 < lower <= 3 * upper
     is_blank = sample.count("A") + sample.count("/") > len(sample) / 2  # bytes of 0 or 255
     return (is_mixed or is_blank) and text.count(" ") < len(text) / 500

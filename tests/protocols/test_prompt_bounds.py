@@ -70,7 +70,7 @@ def test_100_mb_of_any_shape_is_read_in_50_more():
 def peak_of(body, encoding=""):
     tracemalloc.start()
     try:
-        prompt.read_prompt(body, "/", encoding)
+        prompt.read_prompt(body, "/", encoding, hashes=True)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -79,6 +79,14 @@ def peak_of(body, encoding=""):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_middling_body_takes_at_most_twice_its_size_more(shape):
     assert peak_of(build(shape, 1_000_000)) < 2_000_000
+
+
+@pytest.mark.parametrize("text", ["word ", "line\n", "a → b"])
+@pytest.mark.parametrize("messages", [1, 1000])
+def test_a_conversation_takes_at_most_twice_its_size_and_2_mb_more(messages, text):
+    message = {"role": "tool", "content": text * (200_000 // messages)}
+    body = json.dumps({"messages": [message] * messages}).encode()
+    assert peak_of(body) < 2 * len(body) + 2_000_000
 
 
 @pytest.mark.parametrize("shape", ["deep lists", "repeated keys", "one text"])

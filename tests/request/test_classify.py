@@ -72,3 +72,22 @@ async def test_clients_that_leave_during_the_hook_do_not_make_it_look_hung(log):
     hook.may_return.release(101)
     await patient
     assert (log.only(request_id="patient")["tenant"], len(hook.calls)) == ("known", THREADS + 1)
+
+
+async def test_a_large_body_does_not_wait_behind_far_larger_ones(monkeypatch):
+    may_end, threads = threading.Event(), {}
+
+    def read(body, *_):
+        threads[len(body)] = threading.current_thread()
+        return len(body) <= 2 * MAX_DECODED or may_end.wait(30)
+
+    monkeypatch.setattr(classify, "read_prompt", read)
+    assessor = classify.Assessor(None, None)
+    huge = asyncio.ensure_future(assessor.prompt(bytes(20 * MAX_DECODED), "/", ""))
+    await until(lambda: threads)
+    for size in (MAX_DECODED, 2 * MAX_DECODED):
+        await assessor.prompt(bytes(size), "/", "")
+    assert not huge.done()
+    assert threads[MAX_DECODED] is threading.current_thread(), "an everyday one takes no thread"
+    may_end.set()
+    await huge
