@@ -123,16 +123,19 @@ class _Finder:
     def entries(self, lines: Iterator[str]) -> Iterator[LogEntry | None]:
         """None stands for a line that holds no entry."""
         for line in lines:
-            try:
-                yield _decode_request(line)  # nearly every line of a plain log
-            except _UNREADABLE:
-                # Entries are ASCII, so zeros and byte order marks are never part of one.
-                bare = line.replace("\0", "").lstrip("\ufeff\ufffd").removesuffix("\n")
-                for whole in self._unindented(bare):
-                    try:
-                        yield self._find(whole)
-                    except _Unfinished:
-                        continue
+            if line.startswith('{"time"'):  # as nearly every line of a plain log does
+                try:
+                    yield _decode_request(line)
+                    continue
+                except _UNREADABLE:
+                    pass
+            # Entries are ASCII, so zeros and byte order marks are never part of one.
+            bare = line.replace("\0", "").lstrip("\ufeff\ufffd").removesuffix("\n")
+            for whole in self._unindented(bare):
+                try:
+                    yield self._find(whole)
+                except _Unfinished:
+                    continue
         for rest in list(self._parts.values()):
             with contextlib.suppress(_Unfinished):
                 yield self._find(rest)
@@ -168,10 +171,11 @@ class _Finder:
             text = _text_as_json(start) if start["event"] else line[start.start() :]
             if text is None:
                 continue
-            with contextlib.suppress(*_UNREADABLE):
+            try:
                 return _decode_request(text)
-            with contextlib.suppress(*_UNREADABLE):
-                return self._open(json.loads(text.rstrip().removesuffix(",")), depth)
+            except _UNREADABLE:
+                with contextlib.suppress(*_UNREADABLE):
+                    return self._open(json.loads(text.rstrip().removesuffix(",")), depth)
         return None
 
     def _open(self, fields: dict[str, Any], depth: int) -> LogEntry | None:
@@ -241,11 +245,10 @@ def _text_as_json(start: re.Match[str]) -> str | None:
     # Text has no closing brace to show that it is whole, but a request always gets this far.
     if start["event"] == "request" and " bytes_sent=" not in pairs:
         return None
-    fields = {"time": start["time"], "event": start["event"]}
     if '"' not in pairs and "[" not in pairs and "{" not in pairs:  # then every value is one word
-        words = f"time={fields['time']} event={fields['event']}{pairs}"
+        words = f"time={start['time']} event={start['event']}{pairs}"
         return '{"' + words.replace("=", '":"').replace(" ", '","') + '"}'
-    position = 0
+    fields, position = {"time": start["time"], "event": start["event"]}, 0
     while position < len(pairs):
         if (pair := _PAIR.match(pairs, position)) is None:
             return None

@@ -155,4 +155,7 @@ def _as_json(value: object) -> str:
 
 def _in_ascii(encoded: bytes) -> str:
     """JSON with escapes for all else, which is safe on a terminal."""
-    return re.sub("[^\0-~]+", lambda run: json.dumps(run[0])[1:-1], encoded.decode())
+    text = encoded.decode()
+    if text.isascii() and "\x7f" not in text:
+        return text
+    return re.sub("[^\0-~]+", lambda run: json.dumps(run[0])[1:-1], text)

@@ -1,11 +1,11 @@
 """Ways to count whose memory does not grow with the log."""
 
-import bisect
 import itertools
-import math
 import sqlite3
-from collections import Counter
+from bisect import bisect, bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from math import floor
 from typing import Generic, TypeVar
 
 from msgspec import Struct, structs
@@ -36,26 +36,34 @@ class Spread(Struct):
 class Distribution:
     """Counts values to three significant digits, so a percentile is within 0.5%."""
 
+    _STEPS = tuple(10.0**power for power in range(-1, 10))  # each serves up to 1,000 times itself
+    _BOUNDS = tuple(1000 * step for step in _STEPS[:-1])
+
     def __init__(self) -> None:
-        self._counts: Counter[float] = Counter()
+        self._counts: defaultdict[int, list[int]] = defaultdict(lambda: [0] * 1001)  # by step
         self._max = self._sum = 0.0
 
     def add(self, values: Iterable[float | None]) -> None:
         known = [ms for ms in values if ms is not None]
-        self._counts.update([float(f"{ms:.3g}") if ms >= 0.05 else 0.0 for ms in known])
+        counts, steps, bounds = self._counts, self._STEPS, self._BOUNDS
+        for ms in known:
+            scale = bisect(bounds, ms)
+            counts[scale][floor(ms / steps[scale] + 0.5)] += 1
         self._sum += sum(known)
         self._max = max(self._max, max(known, default=0))
 
     def spread(self) -> Spread:
         if not self._counts:
             return Spread()
-        values = sorted(self._counts)
-        ranks = list(itertools.accumulate(self._counts[value] for value in values))
-        p50, p90, p99 = (
-            min(values[bisect.bisect_left(ranks, math.ceil(ranks[-1] * percent / 100))], self._max)
-            for percent in (50, 90, 99)
-        )
-        return Spread(ranks[-1], *(round(ms, 1) for ms in (p50, p90, p99, self._max, self._sum)))
+        scales = sorted(self._counts)
+        ranks = list(itertools.accumulate(itertools.chain(*(self._counts[s] for s in scales))))
+
+        def percentile(percent: int) -> float:
+            place, steps = divmod(bisect_left(ranks, ranks[-1] * percent / 100), 1001)
+            return min(steps * self._STEPS[scales[place]], self._max)
+
+        figures = (*map(percentile, (50, 90, 99)), self._max, self._sum)
+        return Spread(ranks[-1], *(round(ms, 1) for ms in figures))
 
 
 class Labels:

@@ -3,6 +3,7 @@
 Requests come in batches, so that most of the work is done by Python's built-in loops.
 """
 
+import functools
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -155,7 +156,7 @@ class Summary:
         self._per_token: defaultdict[tuple[int, int], Distribution] = defaultdict(Distribution)
         self._classes: dict[str, tuple[RequestClass, Distribution]] = {}
         self._tokens, self._abandoned, self._cache = Tokens(), Abandoned(), CacheUse()
-        self._timeline, self._spells = Timeline(), Spells(selection)
+        self._timeline, self._spells = Timeline(), Spells()
         self._slowest: list[LoggedRequest] = []
         self._events, self._warnings, self._evictions = Labels(), Labels(), Labels()
         self._dropped_lines = 0
@@ -165,9 +166,8 @@ class Summary:
 
     def add_requests(self, batch: list[LoggedRequest]) -> list[LoggedRequest]:
         """Returns those that were selected."""
-        self._spells.add_running(batch)  # whoever slowed those selected may be another
         requests = self._selection.among(batch)
-        self._spells.add_delays(requests)
+        self._spells.add(requests, among=batch)
         self._timeline.add(requests)
         self._cache.add(requests)
         self.tenants.add(requests)
@@ -175,9 +175,7 @@ class Summary:
         self._add_to_classes(requests)
         # A refusal takes no time, and would make an overloaded server look quick.
         self._add_runs([r for r in requests if r.ran])
-        timed = [r for r in requests if r.total_ms is not None and r.method != "WS"]
-        rank = attrgetter("total_ms", "request_id")
-        self._slowest = heapq.nlargest(_LISTED_REQUESTS, self._slowest + timed, key=rank)
+        self._keep_slowest(requests)
         return requests
 
     def add_notice(self, notice: Notice) -> None:
@@ -224,9 +222,12 @@ class Summary:
         self._running.add([r.running_ms for r in ran])
         self._total.add([r.total_ms for r in ran])
         self._tokens.add(ran)
-        timed = [r for r in ran if r.peak_in_flight and r.ms_per_token is not None]
-        for in_flight, alike in _grouped(timed, attrgetter("peak_in_flight")).items():
-            self._per_token[_band(in_flight)].add([r.ms_per_token for r in alike])
+        by_band = defaultdict(list)
+        for request in ran:
+            if request.peak_in_flight and request.ms_per_token is not None:
+                by_band[_band(request.peak_in_flight)].append(request.ms_per_token)
+        for band, token_times in by_band.items():
+            self._per_token[band].add(token_times)
 
     def _add_to_classes(self, requests: list[LoggedRequest]) -> None:
         for name, alike in _grouped(requests, attrgetter("request_class")).items():
@@ -235,6 +236,14 @@ class Summary:
             figures, waits = self._classes.setdefault(name, (RequestClass(name), Distribution()))
             figures.add(alike)
             waits.add([r.queue_ms for r in alike if r.ran])
+
+    def _keep_slowest(self, requests: list[LoggedRequest]) -> None:
+        """A long WebSocket session is not a slow request."""
+        is_full = len(self._slowest) == _LISTED_REQUESTS
+        least = (self._slowest[-1].total_ms or 0) if is_full else 0
+        slow = [r for r in requests if r.total_ms and r.total_ms >= least and r.method != "WS"]
+        rank = attrgetter("total_ms", "request_id")
+        self._slowest = heapq.nlargest(_LISTED_REQUESTS, self._slowest + slow, key=rank)
 
     def _setting(self, name: str, kind: type[_T]) -> _T | None:
         value = self._settings.get(name)
@@ -301,6 +310,7 @@ def _grouped(
     return groups
 
 
+@functools.lru_cache(maxsize=1024)
 def _band(in_flight: int) -> tuple[int, int]:
     """1, 2, 3, 4, 5 to 6, 7 to 8, 9 to 12, and so on: two bands to each doubling."""
     width = 1 << max(0, (in_flight - 1).bit_length() - 2)
