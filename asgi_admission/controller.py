@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable
 from contextvars import Context
 
+from .control.assembly import Limits
 from .control.progress import Progress
-from .gate.core import Gate
 from .gate.limits import EngineQueue
-from .gate.memory import Memory
+from .gate.memory import Memory, Reading
 from .gate.rules import Rules
 from .gate.sharing import Sharing
 from .gate.ticket import Served, State, Ticket
@@ -30,8 +30,8 @@ class Controller:
         memory: Memory | None = None,
         sharing: Sharing | None = None,
     ) -> None:
-        self.gate = self.limits = Gate(rules, memory, sharing)
-        self.now = clock
+        self.limits = Limits(rules, memory, sharing)
+        self.gate, self.now = self.limits.gate, clock
         self.lock = threading.RLock()  # for whoever reads the gate
         self.observers: list[Callable[[], None]] = []  # called under the lock, after each step
         self.terminating = False
@@ -62,8 +62,15 @@ class Controller:
     def refund(self, ticket: Ticket) -> None:
         """Its quota, if a store has charged that and it never entered."""
         with self.lock:
-            self.gate.quotas.forget(ticket, self.now())
+            self.limits.quotas.dropped(ticket, self.now())
             self.step(self.gate.decide)
+
+    def spend(self, ticket: Ticket, served: Served) -> bool:
+        """Charges what it has used so far. Whether its tenant's quota has anything left."""
+        with self.lock:
+            has_more = self.limits.quotas.spend(ticket, served, self.now())
+            self.step(self.gate.decide)
+            return has_more or self.gate.rules.observes
 
     def spare(self, ticket: Ticket) -> None:
         """It has begun to answer, so it can no longer be preempted."""
@@ -75,19 +82,17 @@ class Controller:
     def leave(self, ticket: Ticket, served: Served) -> int | None:
         """Returns `peak_in_flight`."""
         with self.lock:
-            peak = self.gate.permits.peak_since(ticket)
             decided = self.gate.leave(ticket, served, self.now())
             self._on_preempt.pop(ticket, None)
             if self._decisions or self.observers:
                 self._carry_out([ticket, *decided])
-            return peak
+            return ticket.peak
 
-    def first_token(self, ticket: Ticket) -> Progress | None:
-        """Returns where its stream is to count its chunks, if a target needs them."""
-        if not self.gate.pace.is_in_use:
-            return None
-        self.step(functools.partial(self.gate.first_token, ticket))
-        return self.gate.pace.progress
+    def first_token(self, ticket: Ticket) -> Progress:
+        """Returns where its stream is to count its chunks."""
+        if self.limits.pace.is_in_use or self.wants_pieces:
+            self.step(functools.partial(self.gate.first_token, ticket))
+        return self.limits.progress
 
     def peak_in_flight(self, ticket: Ticket) -> int | None:
         """The most permits out since it got its own, while it still has that."""
@@ -101,11 +106,18 @@ class Controller:
 
     def resize(self, rules: Rules) -> None:
         with self.lock:
-            self.gate.resize(rules)
-            self.step(self.limits.sharing.ask_again if self.limits.sharing else self.gate.decide)
+            self.limits.resize(rules)
+            self.step(self.limits.ask_store_again)
 
     def read_engine(self, queue: EngineQueue) -> None:
-        self.step(functools.partial(self.gate.read_engine, queue))
+        with self.lock:
+            self.limits.backlog.read(queue)
+            self.step(self.gate.decide)
+
+    def read_memory(self, reading: Reading | None, began: float) -> None:
+        with self.lock:
+            self.limits.read_memory(reading, began)
+            self.step(self.gate.decide)
 
     @property
     def wants_pieces(self) -> bool:
@@ -131,7 +143,7 @@ class Controller:
     def _tick(self) -> None:
         with self.lock:
             self._timers.pop(asyncio.get_running_loop(), None)
-            self.step(self.gate.tick)
+            self.step(self.gate.decide)
 
     def _carry_out(self, decided: list[Ticket]) -> None:
         if self._decisions:

@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 
-from asgi_admission.gate.core import Gate
+from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.policies import POLICIES
 from asgi_admission.gate.rules import ClassRules, Rules, TenantRules
 from asgi_admission.gate.ticket import Served, Size, State, Ticket
@@ -20,7 +20,9 @@ class Crowd:
     def __init__(self, policy, classes, tenants, waiters):
         named = {str(n): ClassRules(priority=n % 10) for n in range(classes)}
         weights = {str(n): TenantRules(weight=1 + n % 4) for n in range(tenants)}
-        self._gate = Gate(Rules(PERMITS, 10**6, 1e9, 1e9, policy, classes=named, tenants=weights))
+        self._gate = Limits(
+            Rules(PERMITS, 10**6, 1e9, 1e9, policy, classes=named, tenants=weights)
+        ).gate
         self._classes, self._tenants, self._waiters = classes, tenants, waiters
         self._rng, self._running, self._tickets, self._now = random.Random(1), [], [], 0.0
         for _ in range(waiters + PERMITS):
@@ -54,7 +56,7 @@ class Crowd:
             self._arrive()
             self._note(gate.leave(self._take_a_waiter(), Served("failed"), self._now))
             self._note(gate.leave(self._running.pop(0), Served("completed", 100, 50), self._now))
-            self._note(gate.tick(self._now))
+            self._note(gate.decide(self._now))
         assert gate.queued == self._waiters
         return (time.process_time() - began) / CYCLES * 1e6
 

@@ -152,7 +152,7 @@ def test_register_metrics(log, monkeypatch):
 
 def test_a_new_limit():
     driver = Driver(8)
-    driver.gate.add_limit(run("class OneWithMedia")["OneWithMedia"]())
+    driver.limits.add(run("class OneWithMedia")["OneWithMedia"]())
     first, text, second = (driver.arrive(size=Size(media=each)) for each in (1000, 0, 1000))
     assert driver.started == [first, text]
     driver.leave(first)

@@ -24,8 +24,8 @@ LAYERS = [
     ["engines", "gpu", "stores"],
     ["controller", "telemetry", "config"],
     ["protocols"],
-    ["gate", "host"],
     ["control"],
+    ["gate", "host"],
 ]
 HEIGHT = {part: -line for line, parts in enumerate(LAYERS) for part in parts}
 PURE = {
@@ -65,7 +65,12 @@ def test_imports_run_one_way():
 
 
 def test_the_gate_has_no_clock_no_loop_and_no_io():
-    used = {name.split(".")[0] for path in PACKAGE.glob("gate/*.py") for name in imports_of(path)}
+    used = {
+        name.split(".")[0]
+        for part in ("gate", "control")
+        for path in PACKAGE.glob(f"{part}/*.py")
+        for name in imports_of(path)
+    }
     assert used - PURE == {"asgi_admission", "msgspec", "sortedcontainers", "typing"}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ..gate.queue import RequestClass, Tenant
+from ..gate.ticket import RequestClass, Tenant
 from ..host.workers import Identity
 from ..request.services import Services
 from ..telemetry.record import milliseconds

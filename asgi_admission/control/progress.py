@@ -6,6 +6,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.chunks = 0  # each stream adds its own, with no lock: a lost one does no harm
+        self.engine_output = 0  # it grows while an engine makes tokens, also for plain replies
         self.streams = 0
         self._counted = 0
         self._steps = self._seconds = self._at = self.moved_at = 0.0

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from ..gate.limits import Limit
-from ..gate.ticket import GateRefusal, Served, Ticket
+from ..gate.limit import Answer, Limit, go_if
+from ..gate.ticket import GateRefusal, Ticket
 
 
 class EngineHealth(Protocol):
@@ -15,24 +15,18 @@ class EngineHealth(Protocol):
 
 
 class Availability(Limit):
-    """Keeps requests out of an engine that is asleep or dead. A lease needs no engine."""
+    """Keeps requests out of an engine that is asleep or dead."""
 
     name = "engine"
 
     def __init__(self, engine: EngineHealth) -> None:
         self._engine = engine
 
-    def fits(self, ticket: Ticket, now: float) -> bool:
-        return not (ticket.claim.permits and (self._engine.is_asleep or self._engine.is_dead))
+    def answer(self, ticket: Ticket, now: float) -> Answer:
+        return go_if(not (self._engine.is_asleep or self._engine.is_dead))
 
-    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
-        return False
+    def freed_by_preemption(self, waiter: Ticket) -> None:
+        return None
 
     def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
-        return "engine_unavailable" if ticket.claim.permits and self._engine.is_dead else None
-
-    def take(self, ticket: Ticket, now: float) -> None:
-        pass
-
-    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
-        pass
+        return "engine_unavailable" if self._engine.is_dead else None

@@ -1,6 +1,7 @@
 """Keeps the gate, and the other API processes, informed of how the engine is."""
 
 import asyncio
+import functools
 import time
 from contextvars import Context
 
@@ -38,7 +39,7 @@ class EngineWatch:
         self._reader: asyncio.Task[None] | None = None
         self._resets_seen = server.cache_resets
         with controller.lock:
-            controller.gate.add_limit(Availability(health))
+            controller.limits.add(Availability(health))
         self._looker = Context().run(asyncio.create_task, self._keep_looking())
 
     def stop(self) -> None:
@@ -93,24 +94,21 @@ class EngineWatch:
             if self._server.is_shared:
                 self.follow_resets()
                 self._server.set_waiting(waiting_of(self.own_waiters()))
+            if self._server.is_shared or controller.gate.queued:
                 with self._faults.guarded("jobs"):
                     self._server.add_progress(self._engine.take_progress())
+                controller.limits.progress.engine_output = self._server.all_progress()
             if self._health.is_dead:
                 self._refuse_waiters()
             elif self._health.is_asleep and self._sleeper is not None:
                 self._sleeper.look_soon(is_needed=bool(self.own_waiters() or self._engine.jobs))
-            if not self._faults.can_read_queue and controller.limits.backlog is not None:
+            if not self._faults.can_read_queue:
                 controller.limits.backlog.switch_off()
             if controller.gate.queued:  # it may have woken, or recovered
                 controller.step(controller.gate.decide)
 
     def _refuse_waiters(self) -> None:
-        gate = self._controller.gate
-
-        def refuse(now: float) -> list[Ticket]:
-            gate.refuse_waiters("engine_unavailable", now)
-            return gate.decide(now)
-
+        refuse = functools.partial(self._controller.gate.refuse_waiters, "engine_unavailable")
         self._controller.step(refuse)
         if not self._controller.terminating:  # then it was told to stop
             message = f"{self._engine.name} has stopped working, so requests are refused."

@@ -4,130 +4,100 @@
       |       |           |-> GONE              (its client left)
       '-------'-----------'-> REFUSED
 
-A ticket starts when its claim fits every limit in `limits`. Each method that takes an event
-returns the tickets that it moved to RUNNING or REFUSED, for the caller to wake.
+A ticket starts when every limit answers GO. Each method that takes an event returns the tickets
+that it moved to RUNNING or REFUSED, for the caller to wake.
 """
 
 import itertools
-import math
+from collections.abc import Iterable, Sequence
 
-from .deadlines import Deadlines, Forecast
-from .estimates import History
-from .limits import (
-    Cap,
-    ClassCap,
-    EngineBacklog,
-    EngineQueue,
-    Limit,
-    Permits,
-    Reservations,
-    TenantCap,
-    TokenBudget,
-)
-from .memory import Memory, Reading
-from .overload import Overload
-from .policies import POLICIES
+from .leases import LeaseQueue
+from .limit import Answer, Limit, Listener, in_the_way
+from .limits import Permits
+from .lines import Lines
 from .preemption import Preemption
-from .queue import MAX_LEASES, Lines, Queue, RequestClass, Tenant
-from .quotas import Quotas
+from .queue import Queue
 from .rules import Rules
-from .sharing import Sharing
-from .slowdown import Slowdown
-from .targets import Lateness, Pace
-from .ticket import Blocker, Claim, GateRefusal, Served, Standing, State, Ticket
+from .ticket import Blocker, GateRefusal, Served, Standing, State, Ticket
 
 _SHARE_FOR_THE_STARVED = 0.1
 _PREEMPTED = Served("preempted")
 
 
 class Gate:
-    def __init__(
-        self, rules: Rules, memory: Memory | None = None, sharing: Sharing | None = None
-    ) -> None:
+    rules: Rules
+
+    def __init__(self, limits_on_leases: Sequence[Limit] = ()) -> None:
         self.draining = False
-        self.lines = lines = Lines(lambda name: POLICIES[name]())
-        self.queue = Queue(lines)
-        self.permits = permits = Permits()
-        self.tokens = TokenBudget(permits)
-        slowdown = Slowdown(lambda: max(self.rules.processes, sharing.processes if sharing else 1))
-        self.overload = Overload(permits, lines, slowdown)
-        self.pace = Pace(permits, lines, slowdown)
-        self.quotas = Quotas()
-        self._reservations = reservations = Reservations(permits, lines)
-        self.backlog = None
-        if rules.engine_reserve is not None:
-            self.backlog = EngineBacklog(permits, rules.engine_reserve, rules.engine_tokens)
-        self.memory, self.sharing = memory, sharing
-        # In the order in which they are asked. The store is last, since asking it takes time.
-        limits = (
-            *(self.quotas, TenantCap(lines), ClassCap(lines), permits, reservations),
-            *(self.tokens, self.overload, self.backlog, memory, self.pace, sharing),
-        )
-        self._all_limits: list[Limit] = [limit for limit in limits if limit is not None]
-        self.limits: list[Limit] = []
-        if memory is not None:
-            memory.spoken_for = lambda ticket: self.queue.spoken_for(
-                ticket, memory.missing_alone, memory.leases.promised
-            )
-        if sharing is not None:
-            sharing.gate = self
-        self.history = History()
-        self._forecast = Forecast(self.history, permits, lines, self.overload)
-        self._deadlines = Deadlines(self._forecast, self.queue, lines)
-        self._lateness = Lateness(lines, self.pace)
-        self.preemption = Preemption(permits, self.pace.last_start)
+        self.lines = Lines()
+        self.queue = Queue(self.lines)
+        self.permits = Permits()
+        self.preemption = Preemption(self.permits)
+        self.leases = LeaseQueue(limits_on_leases, lambda lease: self._decided.append(lease))
+        self.listeners: list[Listener] = []  # in the order in which they are told and asked
+        self._told: list[Listener] = []
+        self._limits: list[Limit] = []
         self._numbers = itertools.count(1)
         self._decided: list[Ticket] = []
+        self._asking: set[Ticket] = set()
         self._blocker: Blocker = "permit"
-        self._preempt_for: tuple[Ticket, Limit] | None = None
+        self._preempt_for: tuple[Ticket, int] | None = None
         self._starved_running: set[Ticket] = set()
         self._starved_went_last = False
-        self.resize(rules)
 
-    def add_limit(self, limit: Limit) -> None:
-        """Before any request. It is asked first."""
-        self._all_limits.insert(0, limit)
-        self.resize(self.rules)
-
-    def resize(self, rules: Rules) -> None:
+    def resize(self, rules: Rules, own_share: Rules) -> None:
         """Nothing that runs is cut. Call `decide` after it, for the waiters that now fit."""
         self.rules = rules
-        in_force = rules if self.sharing is None else self.sharing.share_of(rules)
-        self.lines.set_rules(in_force)
+        self.lines.set_rules(own_share)
         self.queue.follow_rules()
-        for limit in self._all_limits:
-            limit.resize(in_force)
-        self._lateness.follow_rules(self.queue.requests)
+        for listener in self.listeners:
+            listener.resize(own_share)
         # One that has been in use stays, since it may have claims to give back.
-        self.limits = [each for each in self._all_limits if each.is_in_use or each in self.limits]
+        self._told = [each for each in self.listeners if each.is_in_use or each in self._told]
+        self._limits = [each for each in self._told if isinstance(each, Limit)]
 
     # Events
 
     def arrive(self, ticket: Ticket, now: float) -> list[Ticket]:
         ticket.number, ticket.queue_depth = next(self._numbers), self.queued
         ticket.arrived = ticket.queued_at = now
-        self._work_out_claim(ticket, now)
-        if code := self._refusal_at_once(ticket, now):
+        is_draining = self.draining and not self.rules.observes
+        if ticket.lease is not None:
+            self.leases.arrive(ticket, is_draining, now)
+            return self.decide(now)
+        self.lines.join(ticket)
+        for listener in self._told:
+            listener.arrived(ticket, now)
+        if code := "draining" if is_draining else self._refusal(ticket, now):
             self._refuse(ticket, code, now)
-            return self._conclude(now)
-        self.overload.review(now)
-        if self.rules.never_waits and ticket.lease is None:
-            self.start(ticket, now)
-        elif self.has_waiters:
-            self.enqueue(ticket, now)
-        elif (limit := self.in_the_way(ticket, now)) is None:
-            self.start(ticket, now)
-        elif isinstance(limit, Sharing):
-            limit.ask_about(ticket)
+            return self.decide(now)
+        may_have_to_wait = self.has_waiters or in_the_way(self._limits, ticket, now)
+        if may_have_to_wait and not self.rules.never_waits:
+            self._enqueue(ticket, now)
         else:
-            self.enqueue(ticket, now)
+            self._start(ticket, now)
         return self._conclude(now)
+
+    def reconsider(self, tickets: Iterable[Ticket], now: float) -> list[Ticket]:
+        """A limit has had an answer about these from elsewhere. They start if they now fit."""
+        for ticket in tickets:
+            if ticket.lease is not None:
+                self.leases.reconsider(ticket, now)
+            elif ticket in self._asking or ticket in self.lines:
+                if not in_the_way(self._limits, ticket, now):
+                    self._start(ticket, now)
+                elif ticket in self._asking:
+                    self._enqueue(ticket, now)
+        return self.decide(now)
 
     def leave(self, ticket: Ticket, served: Served, now: float) -> list[Ticket]:
         """Give up a place, a permit or a lease. Leaving twice is harmless."""
-        if ticket.state is State.RUNNING:
+        if ticket.lease is not None:
+            self.leases.leave(ticket, served, now)
+        elif ticket.state is State.RUNNING:
             self._finish(ticket, served, now)
-            self._part(ticket, State.GONE)
+            ticket.state = State.GONE
+            self.lines.part(ticket)
         elif ticket.state in (State.WAITING, State.ASKING):
             ticket.was_abandoned = served.ending == "abandoned"
             self._drop(ticket, State.GONE, now)
@@ -139,54 +109,37 @@ class Gate:
         ticket.preemptions += 1
         ticket.state, ticket.standing, ticket.queued_at = State.WAITING, Standing.PREEMPTED, now
         self.queue.add(ticket)
-        if self.draining:
-            self._refuse(ticket, "draining", now)
-        elif self.sharing is not None and (code := self.sharing.refusal(ticket, now)):
+        if code := "draining" if self.draining else self._refusal(ticket, now):
             self._refuse(ticket, code, now)
-        else:
-            self._check_deadline(ticket, now)
         self._starved_went_last = True  # or they would take the permit that was freed for another
-        self._grant(now)
-        ticket.waited_for = ticket.waited_for or self.waiting_for(ticket)
+        self._pass(now)
+        self._let_wait(ticket, now)
         return self._conclude(now)
 
     def first_token(self, ticket: Ticket, now: float) -> list[Ticket]:
         if ticket.state is State.RUNNING:
-            self.pace.first_token(ticket, now)
-        return self.decide(now)
-
-    def tick(self, now: float) -> list[Ticket]:
-        while late := self.queue.timed_out(now):
-            for_memory = self.waiting_for(late) == "memory"
-            self._refuse(late, "insufficient_memory" if for_memory else "queue_timeout", now)
-        for ticket in self._deadlines.to_check(now):
-            self._check_deadline(ticket, now)
-        for ticket in self._lateness.to_refuse(now):
-            self._refuse(ticket, "deadline", now)
+            for listener in self._told:
+                listener.first_token(ticket, now)
         return self.decide(now)
 
     def drain(self, now: float) -> list[Ticket]:
         self.draining = True
-        self.refuse_waiters("draining", now)
-        for lease in list(self.queue.leases):
-            self._refuse(lease, "draining", now)
-        return self.decide(now)
+        for lease in list(self.leases.waiting):
+            self.leases.refuse(lease, "draining", now)
+        return self.refuse_waiters("draining", now)
 
     def resume(self, now: float) -> list[Ticket]:
         self.draining = False
         return []
 
-    def read_engine(self, queue: EngineQueue, now: float) -> list[Ticket]:
-        if self.backlog is not None:
-            self.backlog.read(queue)
+    def refuse_waiters(self, code: GateRefusal, now: float) -> list[Ticket]:
+        for ticket in sorted((*self.queue.requests, *self._asking), key=lambda t: -t.number):
+            self._refuse(ticket, code, now)
         return self.decide(now)
 
-    def read_memory(self, reading: Reading | None, began: float, now: float) -> list[Ticket]:
-        assert self.memory is not None
-        self.memory.read(reading, began)
-        if self.sharing is not None and "memory" in (self._blocker, self.sharing.name):
-            self.sharing.refused.clear()
-        return self.decide(now)
+    def decide(self, now: float) -> list[Ticket]:
+        self._pass(now)
+        return self._conclude(now)
 
     # Questions
 
@@ -196,83 +149,70 @@ class Gate:
 
     @property
     def has_waiters(self) -> bool:
-        return bool(self.queue.requests or self.queue.leases)
+        return bool(self.queue.requests or self.leases.waiting)
 
     def next_tick(self) -> float:
-        looks = (self._deadlines.next_look(), self._lateness.next_look(), self.pace.look_at)
-        return min(
-            self.queue.next_timeout(), self.preemption.look_at, self.overload.look_at, *looks
-        )
+        """When to `decide`, if nothing else happens."""
+        looks = (limit.look_at for limit in self._limits if self.has_waiters)
+        timeouts = self.queue.next_timeout(), self.leases.next_timeout()
+        return min(*timeouts, self.preemption.look_at, *looks)
 
     def limit(self, now: float) -> tuple[int, str]:
         """How many may run now, and why no more."""
-        if now < self.pace.held_back_at + 2 and not self.overload.is_full:
-            return max(1, self.permits.taken), "target"
-        if self.overload.size is not None and self.overload.size < self.permits.size:
-            return self.overload.size, "overload"
-        return self.permits.size, "max_concurrent"
-
-    def in_the_way(self, ticket: Ticket, now: float) -> Limit | None:
-        for limit in self.limits:
-            if not limit.fits(ticket, now):
-                return limit
-        return None
+        bounds = filter(None, (limit.bound(now) for limit in self._limits))
+        return min(bounds, key=lambda bound: bound[0])
 
     def waiting_for(self, ticket: Ticket) -> Blocker | None:
         if ticket.state is not State.WAITING:
             return None
-        if ticket not in self.lines:
-            return "memory"
+        if ticket in self.queue.aside:
+            return self.queue.aside[ticket]
         if not ticket.line.tenant.is_open:
             return "tenant"
         return self._blocker if ticket.line.request_class.is_open else "class"
 
     # The pass
 
-    def decide(self, now: float) -> list[Ticket]:
-        self._grant(now)
-        return self._conclude(now)
-
-    def _conclude(self, now: float) -> list[Ticket]:
-        """Preemption comes last, so that nothing is stopped for a newcomer that is then refused."""
-        if self._preempt_for is not None:
-            (waiter, limit), self._preempt_for = self._preempt_for, None
-            free = self.permits.size - self.permits.taken if limit is self.permits else 0
-            self.preemption.for_waiters(waiter, max(0, free), now)
-        decided, self._decided = self._decided, []
-        return decided
-
-    def _grant(self, now: float) -> None:
-        if self.sharing is not None:
-            self.sharing.wanted = None
-        self.pace.look_at = self.preemption.look_at = math.inf
+    def _pass(self, now: float) -> None:
         self._preempt_for = None
         if not self.has_waiters:
             return
-        self.overload.review(now)
-        if self.memory is not None:
-            while hopeless := self.queue.too_large(self.memory.can_never_fit):
-                self._refuse(hopeless, "too_large", now)
-            for ticket in self.queue.call_back(self.memory.missing_alone):
-                self._forecast.waiting(ticket, now)
-        self.queue.next_lacks_memory = None
-        while self.lines.open_by_turn and self._move_one(now):
-            pass
-        for lease in list(self.queue.leases):
-            if (limit := self.in_the_way(lease, now)) is None:
-                self.start(lease, now)
-            elif self.sharing is not None:
-                self.sharing.want(lease, limit)
+        if self.rules.never_waits:
+            for ticket in list(self.queue.requests):
+                self._start(ticket, now)
+        while late := self.queue.timed_out(now):
+            for_memory = self.waiting_for(late) == "memory"
+            self._refuse(late, "insufficient_memory" if for_memory else "queue_timeout", now)
+        while True:
+            has_called_back = self._review(now)
+            while self.lines.open_by_turn and self._move_one(now):
+                pass
+            if not has_called_back:
+                break
+        self.leases.grant(now)
+
+    def _review(self, now: float) -> bool:
+        """Whether anybody was called back, whose start may change what the limits say."""
+        has_called_back = False
+        for limit in self._limits:
+            for ticket, code in limit.review(now):
+                if code is None:
+                    self.queue.call_back(ticket)
+                    has_called_back = True
+                elif ticket in self.leases.waiting:
+                    self.leases.refuse(ticket, code, now)
+                else:
+                    self._refuse(ticket, code, now)
+        return has_called_back
 
     def _move_one(self, now: float) -> bool:
-        """Nobody slips past the next in turn, or a large request would never see enough room.
-        Only a class that has permits reserved does."""
-        first = self.overload.next_of(self.lines.open_by_turn[0], now)
+        """Nobody slips past the next in turn, but for a class that has permits reserved."""
+        first = self.lines.next_of(self.lines.open_by_turn[0])
         if starved := self._starved_before(first, now):
-            limit = self._try(starved, now)
-            # What holds back its class alone must not hold back the first.
-            if limit is None or limit.name not in ("class", "pace"):
-                return limit is None or self._wait_for(limit, starved, first, now)
+            if (limit := self._try(starved, now)) is None:
+                return True
+            if not limit.goes_by_class:
+                return self._wait_for(limit, starved, first, now)
         return (limit := self._try(first, now)) is None or self._wait_for(limit, first, first, now)
 
     def _starved_before(self, first: Ticket, now: float) -> Ticket | None:
@@ -293,186 +233,142 @@ class Gate:
 
     def _try(self, ticket: Ticket, now: float) -> Limit | None:
         """None if it has started, or is out of the way."""
-        limit = self.in_the_way(ticket, now)
-        if isinstance(limit, Cap):
-            self.lines.close(limit.group_of(ticket))
-        elif isinstance(limit, Memory) and limit.missing_alone(ticket):
-            self.queue.set_aside(ticket)
-            self._forecast.stopped_waiting(ticket)
-        elif limit in (None, self.sharing) and self._deadlines.missed_its_turn(ticket, now):
-            self._refuse(ticket, "deadline", now)
-        elif limit is None:
-            self.start(ticket, now)
-        else:
-            return limit
+        match in_the_way(self._limits, ticket, now):
+            case None:
+                self._start(ticket, now)
+            case limit, Answer.WAIT:
+                return limit
+            case _, Answer.SKIP_TENANT:
+                self.lines.close(ticket.line.tenant)
+            case _, Answer.SKIP_CLASS:
+                self.lines.close(ticket.line.request_class)
+            case limit, Answer.STEP_ASIDE:
+                self.queue.set_aside(ticket, limit.name)
+                limit.stepped_aside(ticket, now)
+            case _, Answer.TOO_LATE:
+                self._refuse(ticket, "deadline", now)
         return None
 
     def _wait_for(self, limit: Limit, ticket: Ticket, most_urgent: Ticket, now: float) -> bool:
+        """Whether a class with a reservation has moved all the same."""
         self._blocker = limit.name
-        self.queue.next_lacks_memory = ticket if limit.name == "memory" else None
-        if self.sharing is not None:
-            self.sharing.want(ticket, limit)
+        self._tell_of_hold(ticket, limit)
         for request_class in list(self.lines.open_with_reservation):
-            if (entitled := self.overload.next_of(request_class, now)) is ticket:
-                continue
-            if (its_limit := self._try(entitled, now)) is None:
-                return True
-            if self.sharing is not None:
-                self.sharing.want(entitled, its_limit)
-        if limit.is_eased_by_preemption(ticket):
-            self._preempt_for = most_urgent, limit
+            if (entitled := self.lines.next_of(request_class)) is not ticket:
+                if (its_limit := self._try(entitled, now)) is None:
+                    return True
+                self._tell_of_hold(entitled, its_limit)
+        if (free := limit.freed_by_preemption(ticket)) is not None:
+            self._preempt_for = most_urgent, free
         return False
+
+    def _tell_of_hold(self, ticket: Ticket, by: Limit) -> None:
+        for limit in self._limits:
+            limit.next_is_held(ticket, by)
+
+    def _conclude(self, now: float) -> list[Ticket]:
+        """Preemption comes last, so that nothing is stopped for a newcomer that is then refused."""
+        self.preemption.make_room(self._preempt_for, now)
+        decided, self._decided, self._preempt_for = self._decided, [], None
+        return decided
 
     # Joining the queue
 
-    def _work_out_claim(self, ticket: Ticket, now: float) -> None:
-        if ticket.lease is not None:
-            ticket.claim = Claim(0, 0, ticket.declared_memory)
-            return
-        self.lines.join(ticket)
-        self._forecast.arrived(now)
-        ticket.cost = self.history.of(ticket).costs.estimate(ticket)
-        sequences = 1 if self.rules.slack is None else ticket.size.choices
-        whole = self.rules.max_concurrent - self._reservations.of_others(ticket.line.request_class)
-        permits = min(ticket.declared_permits or sequences, max(1, whole))
-        memory = None if self.memory is None else self.memory.need_of(ticket)
-        ticket.claim = Claim(permits, round(ticket.cost.prompt + ticket.longest_output), memory)
+    def _refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
+        if not self.rules.observes:
+            for limit in self._limits:
+                if code := limit.refusal(ticket, now):
+                    return code
+        return None
 
-    def _refusal_at_once(self, ticket: Ticket, now: float) -> GateRefusal | None:
-        # Every limit hears of it, so that a quota that a store has charged is given back.
-        codes = [limit.refusal(ticket, now) for limit in self.limits]
-        if ticket.lease is not None and self.memory is not None:
-            is_full = len(self.queue.leases) + len(self.memory.leases) >= MAX_LEASES
-            codes.append("queue_full" if is_full else None)
-        return "draining" if self.draining else next(filter(None, codes), None)
-
-    def enqueue(
-        self,
-        ticket: Ticket,
-        now: float,
-        held: Tenant | RequestClass | None = None,
-        asked: bool = False,
-    ) -> None:
-        """Its tenant or class is `held` if other processes have the rest of its cap."""
-        ticket.state, displaced = State.WAITING, None
-        if ticket.lease is None and self.queue.room_for(ticket.line.request_class) <= 0:
+    def _enqueue(self, ticket: Ticket, now: float) -> None:
+        is_new, displaced = ticket.state is State.NEW, None
+        if self.queue.room_for(ticket.line.request_class) <= 0:
             displaced = self.queue.displaced_by(ticket)
+        self._asking.discard(ticket)
+        ticket.state = State.WAITING
         self.queue.add(ticket)
-        if held is not None:
-            self.lines.hold(held)
-        self._grant(now)
+        self._pass(now)
         if ticket.state is not State.WAITING:
             return
-        if self.sharing is not None and self.sharing.wanted is ticket and not asked:
-            # It is first in line, so whether it has to wait is for the store to say.
-            self._end_wait(ticket, now)
-            self.sharing.ask_about(ticket)
-        else:
-            self._keep_or_refuse(ticket, displaced, now)
-            if ticket.state is State.WAITING and displaced is None:
-                return
-        self._grant(now)
-
-    def _keep_or_refuse(self, ticket: Ticket, displaced: Ticket | None, now: float) -> None:
-        if ticket.lease is not None:
-            if now >= ticket.finish_by:
-                self._refuse(ticket, "insufficient_memory", now)
+        if is_new and any(limit.takes_over(ticket) for limit in self._limits):
+            self.queue.remove(ticket)
+            ticket.state = State.ASKING
+            self._asking.add(ticket)
+        elif self._keep_or_refuse(ticket, displaced, now):
             return
-        tenant, request_class = ticket.line.tenant, ticket.line.request_class
-        blocker, max_queue = self.waiting_for(ticket), self.queue.size_for(request_class)
-        overfull = self.queue.room_for(request_class) < 0
-        if displaced is not None and displaced.state is not State.WAITING:
+        self._pass(now)
+
+    def _keep_or_refuse(self, ticket: Ticket, displaced: Ticket | None, now: float) -> bool:
+        """Whether nobody was refused."""
+        own = ticket.line.request_class
+        is_overfull = self.queue.room_for(own) < 0
+        if not (is_overfull and displaced and displaced.state is State.WAITING):
             displaced = None
-        if ticket in self.lines:
-            self._forecast.waiting(ticket, now)
-        if self._is_over_its_share(tenant, max_queue) or (tenant.held and not max_queue):
-            self._refuse(ticket, "tenant_limit", now)
-        elif overfull and displaced is None:
-            never_waits = blocker == "memory" and not max_queue
-            self._refuse(ticket, "insufficient_memory" if never_waits else "queue_full", now)
+        code: GateRefusal | None
+        if self.queue.is_over_its_share(ticket):
+            code = "tenant_limit"
+        elif is_overfull and displaced is None:
+            lacks_memory = self.waiting_for(ticket) == "memory" and not self.queue.size_for(own)
+            code = "insufficient_memory" if lacks_memory else "queue_full"
         else:
-            self._check_deadline(ticket, now)
-        if ticket.state is State.WAITING:
-            ticket.waited_for = blocker
-            self._lateness.watch(ticket)
-            if overfull and displaced is not None:
-                self._refuse(displaced, "displaced", now)
-
-    def _is_over_its_share(self, tenant: Tenant, max_queue: int) -> bool:
-        """That is its cap, and the same share of the queue as that is of the permits."""
-        cap, permits = tenant.rules.max_concurrent, self.permits.size
-        if not cap:  # a paused tenant's requests wait
+            code = self._refusal(ticket, now)
+        if code:
+            self._refuse(ticket, code, now)
             return False
-        return tenant.present > cap + math.ceil(max_queue * min(cap, permits) / permits)
+        self._let_wait(ticket, now)
+        if displaced is not None:
+            self._refuse(displaced, "displaced", now)
+        return displaced is None
 
-    def _check_deadline(self, ticket: Ticket, now: float) -> None:
-        if self._deadlines.is_hopeless(ticket, now):
-            self._refuse(ticket, "deadline", now)
+    def _let_wait(self, ticket: Ticket, now: float) -> None:
+        if ticket.state is State.WAITING:
+            ticket.waited_for = ticket.waited_for or self.waiting_for(ticket)
+            for limit in self._limits:
+                limit.waiting(ticket, now)
 
     # Transitions
 
-    def start(self, ticket: Ticket, now: float) -> None:
-        if ticket.lease is None:
-            if ticket.waited_for == "permit":
-                ticket.waited_for = self._blocker
-            self._starved_went_last = ticket.is_starved
-            if ticket.is_starved:
-                self._starved_running.add(ticket)
-            ticket.line.request_class.policy.starting(ticket)
-            self._forecast.running(ticket)
-        ticket.started = now
-        for limit in self.limits:
-            limit.take(ticket, now)
-        self._end_wait(ticket, now, has_started=True)
-        ticket.state = State.RUNNING
+    def _start(self, ticket: Ticket, now: float) -> None:
+        if ticket.waited_for == "permit":
+            ticket.waited_for = self._blocker
+        self._starved_went_last = ticket.is_starved
+        if ticket.is_starved:
+            self._starved_running.add(ticket)
+        self.lines.policy_of(ticket).starting(ticket, self.rules.cached_weight)
+        self._end_wait(ticket, now)
+        ticket.state, ticket.started = State.RUNNING, now
+        self.lines.count_running(ticket.line, ticket.claim.permits)
+        for listener in self._told:
+            listener.started(ticket, now)
         self._decided.append(ticket)
-        if ticket.lease is None and self.rules.classes and not self.rules.never_waits:
-            self.preemption.started(ticket, now)
-            if self.rules.slack:
-                seats = self.permits.size - self.rules.slack
-                self.preemption.for_a_seat(ticket, seats)
+        if self.rules.classes and not self.rules.never_waits:
+            self.preemption.started(ticket, self.rules.slack, now)
 
     def _finish(self, ticket: Ticket, served: Served, now: float) -> None:
-        if ticket.lease is None:
-            ticket.line.request_class.policy.ending(ticket, served)
-            self.history.observe(ticket, served, now)
-            self._forecast.ended(ticket, served, now)
-            self._deadlines.new_evidence = self.queued > 0
-            self._starved_running.discard(ticket)
-            self.preemption.spare(ticket)
-        for limit in reversed(self.limits):
-            limit.give_back(ticket, served, now)
-
-    def refuse_waiters(self, code: GateRefusal, now: float) -> None:
-        waiters = (*self.queue.requests, *(self.sharing.newcomers if self.sharing else ()))
-        for ticket in sorted(waiters, key=lambda ticket: -ticket.number):
-            self._refuse(ticket, code, now)
+        self.lines.policy_of(ticket).ending(ticket, served, self.rules.cached_weight)
+        self.lines.count_running(ticket.line, -ticket.claim.permits)
+        self._starved_running.discard(ticket)
+        self.preemption.spare(ticket)
+        for listener in self._told:
+            listener.ended(ticket, served, now)
 
     def _refuse(self, ticket: Ticket, code: GateRefusal, now: float) -> None:
         ticket.refusal = code
-        if ticket.lease is None:
-            ticket.retry_after = self._forecast.retry_after(ticket, now)
-        if code == "quota" and ticket.quota is not None:
-            ticket.retry_after = ticket.quota.seconds_until(ticket.cost.tokens)
-        elif code == "insufficient_memory":
+        if code == "insufficient_memory":
             ticket.waited_for = "memory"
         self._drop(ticket, State.REFUSED, now)
         self._decided.append(ticket)
 
     def _drop(self, ticket: Ticket, state: State, now: float) -> None:
-        for limit in self.limits:
-            limit.forget(ticket, now)
+        for listener in self._told:
+            listener.dropped(ticket, now)
         self._end_wait(ticket, now)
-        self._part(ticket, state)
+        ticket.state = state
+        self.lines.part(ticket)
 
-    def _end_wait(self, ticket: Ticket, now: float, has_started: bool = False) -> None:
+    def _end_wait(self, ticket: Ticket, now: float) -> None:
         if ticket.state is State.WAITING:
             self.queue.remove(ticket)
-            self._deadlines.forget(ticket)
-            self._lateness.forget(ticket, has_started)
+        self._asking.discard(ticket)
         ticket.waited, ticket.queued_at = ticket.waited + now - ticket.queued_at, now
-
-    def _part(self, ticket: Ticket, state: State) -> None:
-        ticket.state = state
-        if ticket.lease is None:
-            self.lines.part(ticket)

@@ -1,11 +1,15 @@
 """The limit on device memory: whether a need fits beside what is used and what is promised."""
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from .limits import Limit
-from .ticket import GateRefusal, Served, Ticket
+from .limit import Answer, Limit, Verdict
+from .promises import RESTING_SECONDS, UNATTRIBUTED, Leased, Promises
+from .ranking import Ranking
+from .rules import STANDSTILL, Rules
+from .ticket import GateRefusal, Served, State, Ticket
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,150 +28,16 @@ class Reading:
     is_steady: bool = True  # nothing was seen to change while it was read
 
 
-_RESTING_SECONDS = 0.25  # an app frees a request's memory a moment after its last chunk
-_MEMORY_OF_LEFTOVERS = 60.0
-
-
-class Promises:
-    """Memory that requests were promised, and how much of it a reading already shows as taken.
-
-    Nobody tells us what a request has allocated; only the level of use is seen. What stands above
-    its resting point counts as taken. But if ended requests leave memory behind, as with a prefix
-    cache, that would cancel promises that are still open. So while there is a sign of that, a
-    promise counts as taken only as far as the level has grown since it was made. That errs on the
-    safe side: a rise and a fall between the same two readings hide each other.
-    """
-
-    def __init__(self) -> None:
-        self.promised = 0
-        self.taken = 0
-        self._growth_at: dict[Ticket, int] = {}  # in the order in which they were made
-        self._growth = 0  # all rises of the level, added up
-        self._level: int | None = None
-        self._resting_level: int | None = None
-        self._most_promised = self._left_at_rest = 0
-        self._unexplained = 0  # above the resting point, and more than was promised
-        self._ended_at = self._left_behind_at = -math.inf
-        self._has_rested = True  # since the last promise ended
-
-    def __len__(self) -> int:
-        return len(self._growth_at)
-
-    @property
-    def untaken(self) -> int:
-        return self.promised - self.taken
-
-    @property
-    def above_rest(self) -> int:
-        """What is likely to come back once all promises have ended."""
-        return (self._level or 0) - (self._resting_level or 0)
-
-    @property
-    def left_behind(self) -> int:
-        """Growth from the time of requests that is still there, up to the most they ever needed."""
-        return min(self._left_at_rest + self.above_rest, self._most_promised)
-
-    def make(self, ticket: Ticket) -> None:
-        self._growth_at[ticket] = self._growth
-        self.promised += ticket.claim.memory or 0
-        self._most_promised = max(self._most_promised, self.promised)
-
-    def end(self, ticket: Ticket, now: float) -> None:
-        if self._growth_at.pop(ticket, None) is not None:
-            self.promised -= ticket.claim.memory or 0
-            # Until the next reading, the growth may all have been this one's.
-            self.taken = max(0, self.taken - (ticket.claim.memory or 0))
-            self._ended_at, self._has_rested = now, False
-
-    def observe(self, level: int, now: float) -> None:
-        """`now` is when the reading began."""
-        rise = 0 if self._level is None else level - self._level
-        # A level from before a request ended may show that one's memory, not its successor's.
-        most_taken = self.taken if now < self._ended_at else self.promised
-        self._level, self._growth = level, self._growth + max(0, rise)
-        if not self._growth_at and now >= self._ended_at + _RESTING_SECONDS:
-            if not self._has_rested and self.above_rest > 0:
-                self._left_behind_at = now
-                self._left_at_rest += self.above_rest
-            self._left_at_rest = max(0, self._left_at_rest + min(0, self.above_rest))
-            self._resting_level, self._has_rested, self._unexplained = level, True, 0
-        elif self._resting_level is None or level < self._resting_level:
-            # Running requests cannot have freed that much, so they still hold what they took.
-            self._resting_level = level - self.taken
-        self._unexplained = max(
-            0, self._unexplained + min(0, rise), self.above_rest - self.promised
-        )
-        self.taken = min(most_taken, self.above_rest)
-        if self._unexplained or now < self._left_behind_at + _MEMORY_OF_LEFTOVERS:
-            self.taken = min(self.taken, self._covered_by_growth())
-
-    def _covered_by_growth(self) -> int:
-        covered = 0
-        for ticket, growth_then in reversed(self._growth_at.items()):
-            covered = min(covered + (ticket.claim.memory or 0), self._growth - growth_then)
-        return covered
-
-
-UNATTRIBUTED = -1  # stands for all processes that have no figure of their own
-
-
-@dataclass
-class _Lease:
-    lowest: dict[int, int]  # each process's level, since the lease began
-    taken: int = 0
-    # A fall in it is more likely an eviction than the holder's doing, so it never goes down.
-    unattributed_growth: int = 0
-
-
-class Leased:
-    """The same for leases. Any process may take a lease's memory. It counts as taken as far as one
-    process has grown since the lease began, so what others free meanwhile is not held against it.
-    """
-
-    def __init__(self) -> None:
-        self.promised = 0
-        # The processes of the consumer that has a lease's name. With none, it may be anybody's.
-        self.processes_of: Callable[[str], Collection[int] | None] = lambda name: None
-        self._leases: dict[Ticket, _Lease] = {}
-        self._levels: Mapping[int, int] = {}
-
-    def __len__(self) -> int:
-        return len(self._leases)
-
-    @property
-    def untaken(self) -> int:
-        return self.promised - sum(lease.taken for lease in self._leases.values())
-
-    def make(self, ticket: Ticket) -> None:
-        self._leases[ticket] = _Lease(dict(self._levels))
-        self.promised += ticket.claim.memory or 0
-
-    def end(self, ticket: Ticket, now: float) -> None:
-        del self._leases[ticket]
-        self.promised -= ticket.claim.memory or 0
-
-    def observe(self, levels: Mapping[int, int], is_steady: bool) -> None:
-        """What each process holds, beyond what requests have taken."""
-        self._levels = levels
-        spoken_for = dict.fromkeys(levels, 0)
-        # A newer one has seen less of the growth, so it picks first.
-        for ticket, lease in reversed(self._leases.items()):
-            lease.lowest = {pid: min(now, lease.lowest.get(pid, 0)) for pid, now in levels.items()}
-            growth = {pid: now - lease.lowest[pid] for pid, now in levels.items()}
-            growth[UNATTRIBUTED] = max(lease.unattributed_growth, growth[UNATTRIBUTED])
-            if is_steady:  # else it may be anybody's growth, not yet in that one's own figure
-                lease.unattributed_growth = growth[UNATTRIBUTED]
-            takers = {UNATTRIBUTED, *(self.processes_of(ticket.lease or "") or levels)} & {*levels}
-            taken, taker = max((growth[pid] - spoken_for[pid], pid) for pid in takers)
-            lease.taken = min(ticket.claim.memory or 0, max(0, taken))
-            spoken_for[taker] += lease.taken
-
-
 _THIS_PROCESS = 0
+MAX_LEASES = 256  # waiting and granted
+_ASIDE_TO_HELP = 4
 
 
 class Memory(Limit):
-    """Without a reading, nothing is missing and nothing is too large: other limits decide."""
+    """Without a reading, nothing is missing and nothing is too large: other limits decide.
+
+    A request that only another program's memory holds up steps aside, until it could fit again.
+    """
 
     name = "memory"
 
@@ -176,7 +46,6 @@ class Memory(Limit):
     ) -> None:
         self.headroom = headroom
         self.need_of = need_of
-        self.spoken_for: Callable[[Ticket], int] = lambda ticket: 0  # by waiters ahead of it
         self.reading: Reading | None = None
         self.read_at = self.taken_at = self._preempted_at = -math.inf
         self.requests, self.leases = Promises(), Leased()
@@ -184,6 +53,12 @@ class Memory(Limit):
         self.may_shed_more = app_can_shed
         self._app_can_shed = app_can_shed
         self._model = math.inf  # the least that this process has been known to hold
+        self._observes = False
+        self._waiting_leases: dict[Ticket, None] = {}
+        self._next: Ticket | None = None  # in the lines, if it is memory that it lacks
+        self._aside: Ranking[Ticket] = Ranking()
+        self._aside_by_need: Ranking[Ticket] = Ranking()
+        self._aside_until: Ranking[Ticket] = Ranking()  # of those that have no timeout
 
     @property
     def promised(self) -> int:
@@ -213,25 +88,92 @@ class Memory(Limit):
             self.taken_at = at
         self._model = min(self._model, reading.own if reading.own_is_exact else 0)
 
-    def fits(self, ticket: Ticket, now: float) -> bool:
-        if ticket.lease is not None and self.reading is None:
-            return False  # it has no other limit, and unknown is not plenty
-        return not self.missing(ticket)
+    # As a limit
 
-    def take(self, ticket: Ticket, now: float) -> None:
+    def resize(self, rules: Rules) -> None:
+        self._observes = rules.observes
+
+    def arrived(self, ticket: Ticket, now: float) -> None:
+        if ticket.lease is None:
+            ticket.claim.memory = self.need_of(ticket)
+        else:
+            ticket.claim.memory, self._waiting_leases[ticket] = ticket.declared_memory, None
+
+    def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
+        if self.can_never_fit(ticket) and not self._observes:
+            return "too_large"
+        is_full = len(self._waiting_leases) + len(self.leases) > MAX_LEASES
+        return "queue_full" if is_full and ticket in self._waiting_leases else None
+
+    def answer(self, ticket: Ticket, now: float) -> Answer:
+        if ticket.lease is not None and self.reading is None and not self._observes:
+            return Answer.WAIT  # it has no other limit, and unknown is not plenty
+        if self._observes or not self.missing(ticket):
+            return Answer.GO
+        return Answer.STEP_ASIDE if self.missing_alone(ticket) else Answer.WAIT
+
+    def started(self, ticket: Ticket, now: float) -> None:
+        self.dropped(ticket, now)
         self._promises_for(ticket).make(ticket)
 
-    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
+    def ended(self, ticket: Ticket, served: Served, now: float) -> None:
         self._promises_for(ticket).end(ticket, now)
         if served.ending == "preempted":
             self._preempted_at = now
 
-    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
-        """Only a later reading shows whether the last one was enough."""
-        return self.read_at > self._preempted_at + _RESTING_SECONDS
+    def dropped(self, ticket: Ticket, now: float) -> None:
+        self._waiting_leases.pop(ticket, None)
+        self._next = None if self._next is ticket else self._next
+        for order in (self._aside, self._aside_by_need, self._aside_until):
+            order.discard(ticket)
 
-    def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
-        return "too_large" if self.can_never_fit(ticket) else None
+    def freed_by_preemption(self, waiter: Ticket) -> int | None:
+        """Only a later reading shows whether the last one was enough."""
+        return 0 if self.read_at > self._preempted_at + RESTING_SECONDS else None
+
+    def stepped_aside(self, ticket: Ticket, now: float) -> None:
+        self._aside.put(ticket, (ticket.number,))
+        self._aside_by_need.put(ticket, (ticket.claim.memory or 0, ticket.number))
+        if ticket.line.request_class.rules.queue_timeout is None:
+            self._aside_until.put(ticket, (now + STANDSTILL, ticket.number))
+            self.look_at = self._aside_until.first_key()[0]
+
+    def next_is_held(self, ticket: Ticket, by: Limit) -> None:
+        if by.name == "memory" and self._next is None and ticket not in self._waiting_leases:
+            self._next = ticket
+
+    def review(self, now: float) -> Iterator[Verdict]:
+        self._next = None
+        for lease in list(self._waiting_leases):
+            if lease.state is State.WAITING and self.can_never_fit(lease):
+                yield lease, "too_large"
+        while self._aside and self.can_never_fit(largest := self._aside_by_need[-1]):
+            yield largest, "too_large"
+        while self._aside and not self.missing_alone(smallest := self._aside_by_need[0]):
+            self.dropped(smallest, now)
+            yield smallest, None
+        while self._aside_until and now >= self._aside_until.first_key()[0]:
+            yield self._aside_until[0], "insufficient_memory"
+        self.look_at = self._aside_until.first_key()[0] if self._aside_until else math.inf
+
+    # What is missing
+
+    def short_of_memory(self) -> list[Ticket]:
+        """Those for which freeing memory is worth a try, oldest first."""
+        found = {lease for lease in self._waiting_leases if lease.state is State.WAITING}
+        found.update(filter(None, [self._next]))
+        for order in (self._aside, self._aside_by_need):
+            found.update(itertools.islice(order, _ASIDE_TO_HELP))
+        return sorted(found, key=lambda ticket: ticket.number)
+
+    def _spoken_for(self, ticket: Ticket) -> int:
+        """Requests and leases take turns at memory in the order of their arrival."""
+        rivals, reach = [*self._waiting_leases], 0
+        if ticket.lease is not None:
+            rivals += filter(None, [self._next, *itertools.islice(self._aside, 1)])
+            reach = self.leases.promised  # what other leases hold is worth waiting for, too
+        earlier = (rival for rival in rivals if rival.number < ticket.number)
+        return sum(each.claim.memory or 0 for each in earlier if self.missing_alone(each) <= reach)
 
     def _promises_for(self, ticket: Ticket) -> Promises | Leased:
         return self.requests if ticket.lease is None else self.leases
@@ -240,7 +182,7 @@ class Memory(Limit):
         if self.reading is None or ticket.claim.memory is None:
             return 0
         available = self.available - self.untaken_elsewhere + self.hidden_cache(ticket)
-        return max(0, ticket.claim.memory + self.spoken_for(ticket) - available)
+        return max(0, ticket.claim.memory + self._spoken_for(ticket) - available)
 
     def missing_alone(self, ticket: Ticket) -> int:
         """What would still be missing if every running request ended."""

@@ -1,8 +1,8 @@
 """Who goes next within a class, and who makes room at a full queue. Ties go in arrival order."""
 
-from .queue import Key, Line, Ranking, Waiters
+from .ranking import Key, Ranking
 from .rules import PolicyName
-from .ticket import Served, Ticket
+from .ticket import Cost, Line, Served, Ticket, Waiters
 
 
 class Policy:
@@ -11,18 +11,24 @@ class Policy:
     may_reorder = True  # for those who can still be served
 
     def rank(self, ticket: Ticket) -> Key:
-        """Within a line, lower goes first."""
+        """Lower goes first."""
         return (ticket.standing.tier,)
+
+    def rank_in_line(self, ticket: Ticket) -> Key:
+        """A warm request passes only its own tenant's, so no shape of prompt wins more turns."""
+        return *self.rank(ticket), self.may_reorder and not ticket.is_warm
 
     def turn(self, line: Line) -> Key:
         """Among the lines of a class, lower goes first."""
-        return line.waiters.by_rank.first_key()
+        return line.request_class.waiters.by_rank.key_of(line.first)
 
     def newest_beside(self, first: Ticket) -> Ticket:
         """The newest of those that tie with the first."""
-        line, rank = first.line, self.rank(first)
-        newest = line.request_class.waiters.by_rank.last_with(rank)
-        return newest if newest.line.tenant.is_open else line.waiters.by_rank.last_with(rank)
+        newest = first.line.request_class.waiters.by_rank.last_with(self.rank(first))
+        return newest if newest.line.tenant.is_open else self._newest_in_line(first)
+
+    def _newest_in_line(self, first: Ticket) -> Ticket:
+        return first.line.waiters.by_rank.last_with(self.rank_in_line(first))
 
     def displaced_by(self, arrival: Ticket) -> Ticket | None:
         return None
@@ -34,10 +40,10 @@ class Policy:
     def opening(self, line: Line) -> None:
         """The line is about to compete again."""
 
-    def starting(self, ticket: Ticket) -> None:
+    def starting(self, ticket: Ticket, cached_weight: float) -> None:
         pass
 
-    def ending(self, ticket: Ticket, served: Served) -> None:
+    def ending(self, ticket: Ticket, served: Served, cached_weight: float) -> None:
         pass
 
 
@@ -51,7 +57,7 @@ class StrictFifo(Policy):
 class ShortestFirst(Policy):
     def rank(self, ticket: Ticket) -> Key:
         # Rounded, so that equal declared costs tie.
-        return ticket.standing.tier, round(ticket.cost.tokens, 6)
+        return ticket.standing.tier, round(ticket.cost.uncached + ticket.cost.output, 6)
 
 
 class Priority(Policy):
@@ -75,7 +81,7 @@ class Fair(Policy):
         return line.settled + line.provisional, line.waiters.by_arrival[0].number
 
     def newest_beside(self, first: Ticket) -> Ticket:
-        return first.line.waiters.by_rank.last_with(self.rank(first))
+        return self._newest_in_line(first)
 
     def displaced_by(self, arrival: Ticket) -> Ticket | None:
         longest = arrival.line.request_class.by_backlog[-1]
@@ -93,29 +99,29 @@ class Fair(Policy):
         line.is_new = not line.running and line.settled <= level
         line.settled = max(line.settled, level - line.provisional)
 
-    def starting(self, ticket: Ticket) -> None:
+    def starting(self, ticket: Ticket, cached_weight: float) -> None:
         line, competing = ticket.line, ticket.line.request_class.open_by_turn
         if line not in competing:  # it found the queue empty
             self.opening(line)
         least = competing[0] if competing else line
         # A newcomer's turn counts, or a flow of newcomers would keep the level down for ever.
         self._level = least.settled + least.is_new * self._usual_charge / least.weight
-        self._estimates[ticket] = _charge(ticket.cost.prompt, ticket.cost.output) / line.weight
+        self._estimates[ticket] = _charge(ticket.cost, cached_weight) / line.weight
         line.is_new, line.running = False, line.running + 1
         line.provisional += self._estimates[ticket]
 
-    def ending(self, ticket: Ticket, served: Served) -> None:
+    def ending(self, ticket: Ticket, served: Served, cached_weight: float) -> None:
         if (estimate := self._estimates.pop(ticket, None)) is None:
             return  # it started under another policy
-        line, charge = ticket.line, _charge(*ticket.tokens_used(served))
+        line, charge = ticket.line, _charge(ticket.used(served), cached_weight)
         line.running -= 1
         line.provisional -= estimate
         line.settled += charge / line.weight
         self._usual_charge += (charge - self._usual_charge) / 8
 
 
-def _charge(prompt: float, output: float) -> float:
-    return prompt + 2 * output
+def _charge(cost: Cost, cached_weight: float) -> float:
+    return cost.charged_prompt(cached_weight) + 2 * cost.output
 
 
 POLICIES: dict[PolicyName, type[Policy]] = {

@@ -3,19 +3,19 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from .limits import Permits
-from .queue import Ranking, RequestClass, Tenant
-from .ticket import Ticket
+from .ranking import Ranking
+from .ticket import RequestClass, Tenant, Ticket
 
 MAX_PREEMPTIONS = 2  # of one request
 
 
 class Preemption:
-    def __init__(self, permits: Permits, last_start: Callable[[Ticket], float]) -> None:
+    def __init__(self, permits: Permits) -> None:
         self.look_at = math.inf
-        self._permits, self._last_start = permits, last_start
+        self._permits = permits
         # The last is of the least urgent class, and has the least work to lose.
         self._candidates: Ranking[Ticket] = Ranking()
         self._stopping: set[Ticket] = set()
@@ -28,21 +28,25 @@ class Preemption:
         orders, self._orders = self._orders, []
         return orders
 
-    def started(self, ticket: Ticket, now: float) -> None:
+    def started(self, ticket: Ticket, slack: int | None, now: float) -> None:
         rules = ticket.line.request_class.rules
         ticket.can_be_preempted &= rules.preemptible and ticket.preemptions < MAX_PREEMPTIONS
         if ticket.can_be_preempted:
             self._candidates.put(ticket, (rules.priority, now, ticket.number))
+        if slack:  # a permit beyond an engine's seats would only let it wait there instead
+            self._stop(self._permits.taken - (self._permits.size - slack), ticket)
 
     def spare(self, ticket: Ticket) -> None:
         """It has ended, or has begun to answer."""
         self._candidates.discard(ticket)
         self._stopping.discard(ticket)
 
-    def for_waiters(self, first: Ticket, free: int, now: float) -> None:
-        """It is next and has no room. Those behind it in its class have none either."""
-        if not self._has_candidate_for(first):
+    def make_room(self, blocked: tuple[Ticket, int] | None, now: float) -> None:
+        """For the next waiter, given the free permits, and those behind it in its class."""
+        self.look_at = math.inf
+        if blocked is None or not self._has_candidate_for(blocked[0]):
             return
+        first, free = blocked
         wanted, waiters = 0, first.line.request_class.waiters.by_arrival
         of_tenants: Counter[Tenant] = Counter()
         for waiter in itertools.islice(waiters, 2 * self._permits.size):
@@ -51,7 +55,7 @@ class Preemption:
             if not tenant.is_open or room <= 0:
                 continue
             # With a target, a permit may yet come by itself. Stopping takes time too.
-            last_start = self._last_start(waiter)
+            last_start = waiter.last_start
             due = waiter.arrived if math.isinf(last_start) else (waiter.arrived + last_start) / 2
             if due > now:
                 self.look_at = due
@@ -60,10 +64,6 @@ class Preemption:
             of_tenants[tenant] += waiter.claim.permits
         cap = first.line.request_class.rules.max_concurrent or math.inf
         self._stop(min(wanted, cap - first.line.request_class.running) - free, first)
-
-    def for_a_seat(self, started: Ticket, seats: int) -> None:
-        """A permit beyond an engine's seats would only let it wait there instead."""
-        self._stop(self._permits.taken - seats, started)
 
     def _has_candidate_for(self, ticket: Ticket) -> bool:
         priority = ticket.line.request_class.rules.priority

@@ -2,17 +2,15 @@
 
 from collections import OrderedDict
 
-from .limits import Limit
+from .limit import Limit
 from .rules import Rules
-from .ticket import GateRefusal, Quota, Served, Ticket
+from .ticket import Cost, GateRefusal, Quota, Served, Ticket
 
 _MAX_BUCKETS = 100_000  # that are not full; past it, the one unused for longest is forgiven
 
 
 class Quotas(Limit):
     """A request is charged on arrival, so it never waits for its quota."""
-
-    name = "tenant"
 
     def __init__(self) -> None:
         # For a store, of what it has charged: the tenant, the tokens to give back, and the size.
@@ -21,44 +19,50 @@ class Quotas(Limit):
 
     def resize(self, rules: Rules) -> None:
         self.is_in_use = any(tenant.tokens_per_minute for tenant in rules.tenants.values())
+        self._rules = rules
 
     def level(self, tenant: str, size: int, now: float) -> float:
         level, at = self._buckets.get(tenant, (size, now))
         return min(size, level + (now - at) * size / 60)
 
-    def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
-        if ticket.lease is not None:
-            return None
-        if ticket.quota is not None:  # a store has decided
-            self._note(ticket.tenant, ticket.quota.level, now)
-        elif size := ticket.line.tenant.rules.tokens_per_minute:
-            level, tokens = self.level(ticket.tenant, size, now), ticket.cost.tokens
+    def price(self, cost: Cost) -> float:
+        return cost.charged_prompt(self._rules.cached_weight) + cost.output
+
+    def arrived(self, ticket: Ticket, now: float) -> None:
+        size = ticket.line.tenant.rules.tokens_per_minute
+        if size and ticket.quota is None and not self._rules.observes:  # else a store has decided
+            level, tokens = self.level(ticket.tenant, size, now), self.price(ticket.cost)
             # One that is larger than the whole quota runs when that is full, and leaves a debt.
             charged = tokens if level >= min(tokens, size) else None
             ticket.quota = Quota(size, level - (charged or 0), charged)
+        if ticket.quota is not None:
             self._note(ticket.tenant, ticket.quota.level, now)
+
+    def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
         return "quota" if ticket.quota and ticket.quota.charged is None else None
 
-    def fits(self, ticket: Ticket, now: float) -> bool:
-        return True
+    def ended(self, ticket: Ticket, served: Served, now: float) -> None:
+        if served.ending != "preempted":
+            self.spend(ticket, served, now)
 
-    def take(self, ticket: Ticket, now: float) -> None:
-        pass
+    def spend(self, ticket: Ticket, served: Served, now: float) -> bool:
+        """Corrects its charge to what it has used so far. Whether its tenant has any left."""
+        self._charge(ticket, self.price(ticket.used(served)), now)
+        return ticket.quota is None or ticket.quota.level > 0
 
-    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
-        if ticket.quota is not None and served.ending != "preempted":
-            self._correct(ticket, sum(ticket.tokens_used(served)), now)
+    def dropped(self, ticket: Ticket, now: float) -> None:
+        if ticket.refusal == "quota" and ticket.quota is not None:
+            ticket.retry_after = ticket.quota.seconds_until(self.price(ticket.cost))
+        self._charge(ticket, 0, now)
 
-    def forget(self, ticket: Ticket, now: float) -> None:
-        self._correct(ticket, 0, now)
-        if (quota := ticket.quota) is not None and quota.charged:  # for its refusal's headers
-            ticket.quota = Quota(quota.size, quota.level + quota.charged, 0)
-
-    def _correct(self, ticket: Ticket, used: float, now: float) -> None:
+    def _charge(self, ticket: Ticket, tokens: float, now: float) -> None:
+        """In place of what it was charged before."""
         if (quota := ticket.quota) is None or quota.charged is None:
             return
-        refund = quota.charged - used
-        self._note(ticket.tenant, self.level(ticket.tenant, quota.size, now) + refund, now)
+        refund = quota.charged - tokens
+        level = min(quota.size, self.level(ticket.tenant, quota.size, now) + refund)
+        ticket.quota = Quota(quota.size, level, tokens, quota.is_shared)
+        self._note(ticket.tenant, level, now)
         if quota.is_shared:
             self.refunds.append((ticket.tenant, refund, quota.size))
 

@@ -7,6 +7,7 @@ from typing import Literal
 # `adaptive` is the default order: by arrival, but in favour of those who can still be served.
 PolicyName = Literal["fifo", "shortest_first", "priority", "fair", "adaptive"]
 DEFAULT = "default"  # the class of a request that matches no other; the table for unlisted tenants
+STANDSTILL = 600.0  # seconds without progress, after which a waiter with no timeout is refused
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class ClassRules:
     policy: PolicyName | None = None
     ttft_target: float | None = None
     tpot_target: float | None = None
+    cache_wait: float | None = None
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class TenantRules:
 class Rules:
     max_concurrent: int
     max_queue: int
-    queue_timeout: float
+    queue_timeout: float | None  # None: a waiter keeps its place while the queue moves
     starvation_timeout: float
     policy: PolicyName = "adaptive"
     token_budget: int | None = None
@@ -45,7 +47,6 @@ class Rules:
     tpot_target: float | None = None
     classes: Mapping[str, ClassRules] = field(default_factory=dict)
     tenants: Mapping[str, TenantRules] = field(default_factory=dict)  # by lower-case name
-    processes: int = 1  # of this server, as far as is known
     from_engine: frozenset[str] = frozenset()  # by name. Such a limit is for this process alone
     # Where the limit comes from an engine: how many of the permits have no seat in its batch.
     slack: int | None = None
@@ -56,6 +57,9 @@ class Rules:
     observes: bool = False  # and none is refused
     finds_limit: bool = False  # `max_concurrent` is only where the search for it starts
     cache_tokens: int | None = None  # of the prefix cache that is mirrored
+    cache_block: int = 1
+    cache_wait: float | None = None
+    cached_weight: float = 0.1
     why_cache_holds_nothing: str | None = None
 
     def of_class(self, name: str) -> ClassRules:
@@ -65,6 +69,7 @@ class Rules:
         return replace(
             own,
             queue_timeout=self.queue_timeout if own.queue_timeout is None else own.queue_timeout,
+            cache_wait=self.cache_wait if own.cache_wait is None else own.cache_wait,
             policy=own.policy or self.policy,
             ttft_target=own.ttft_target or (self.ttft_target if inherits_targets else None),
             tpot_target=own.tpot_target or (self.tpot_target if inherits_targets else None),

@@ -1,65 +1,80 @@
 """The limit that a store keeps for several processes. A claim fits it once the store has agreed.
 
-Nothing is asked from here. The store's link reads what is `asks`, `started` and `ended`, and
-brings the answers to `settle`.
+Nothing is asked from here. The store's link reads `asks`, `unregistered` and `released`, and
+brings the answers to `hear`.
 """
 
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from .limits import Limit
-from .queue import RequestClass, Tenant
+from .limit import Answer, Limit, Verdict, go_if
+from .lines import Lines
 from .rules import Rules
 from .ticket import Blocker, GateRefusal, Served, State, Ticket
 
-if TYPE_CHECKING:
-    from .core import Gate
-
 # Who decides: the store, this process within its share, or nobody.
-Mode = Literal["store", "local", "reject"]
+Decider = Literal["store", "local", "reject"]
 _ASKS_AT_ONCE = 64
+_UNDECIDED = (State.ASKING, State.WAITING)
 
 
 class Sharing(Limit):
-    gate: "Gate"
-
     def __init__(self, shares_memory: bool = False) -> None:
         self.name = "permit"  # as the store last said
-        self.mode: Mode = "store"
-        self.newcomers: dict[Ticket, None] = {}
-        self.wanted: Ticket | None = None  # the waiter that only the store keeps from starting
-        self.refused: set[Ticket] = set()  # no use asking until something changes
-        self.started: list[Ticket] = []  # without the store's leave
-        self.ended: list[Ticket] = []
-        self._shares_memory = shares_memory
+        self.mode: Decider = "store"
         self.processes = 1  # of the pool, as last seen
+        self.newcomers: dict[Ticket, None] = {}
+        self.refused: set[Ticket] = set()  # no use asking until something changes
+        self.unregistered: list[Ticket] = []  # they started without the store's leave
+        self.released: list[Ticket] = []
+        self.lacks_memory = False  # the waiter that was last wanted, here or in the store
+        self._granted: set[Ticket] = set()
+        self._wanted: Ticket | None = None
+        self._shares_memory = shares_memory
 
     # As a limit
 
-    def fits(self, ticket: Ticket, now: float) -> bool:
-        return self.mode != "store"
-
-    def take(self, ticket: Ticket, now: float) -> None:
-        self.forget(ticket, now)
-        if self.mode != "store":
-            self.started.append(ticket)
-
-    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
-        self.ended.append(ticket)
-        if served.ending == "preempted":  # the store says whether that was enough
-            self.refused.clear()
+    def answer(self, ticket: Ticket, now: float) -> Answer:
+        return go_if(self.mode != "store" or ticket in self._granted)
 
     def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
         return "shared_unavailable" if self.mode == "reject" and ticket.lease is None else None
 
-    def forget(self, ticket: Ticket, now: float) -> None:
+    def started(self, ticket: Ticket, now: float) -> None:
+        self.dropped(ticket, now)
+        if ticket in self._granted:
+            self._granted.remove(ticket)
+        else:
+            self.unregistered.append(ticket)
+
+    def ended(self, ticket: Ticket, served: Served, now: float) -> None:
+        self.released.append(ticket)
+        if served.ending == "preempted":  # the store says whether that was enough
+            self.refused.clear()
+
+    def dropped(self, ticket: Ticket, now: float) -> None:
         self.newcomers.pop(ticket, None)
         self.refused.discard(ticket)
 
-    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
-        return waiter in self.refused
+    def freed_by_preemption(self, waiter: Ticket) -> int | None:
+        return 0 if waiter in self.refused else None
+
+    def review(self, now: float) -> Iterable[Verdict]:
+        self._wanted = None
+        return ()
+
+    def next_is_held(self, ticket: Ticket, by: Limit) -> None:
+        """Its place is kept also while memory is missing, or others would take all."""
+        for_memory = by.name == "memory" and self._shares_memory and self.mode == "store"
+        if (by is self or for_memory) and (not self.wanted or self.wanted in self.refused):
+            self._wanted, self.lacks_memory = ticket, by.name == "memory"
+
+    def takes_over(self, newcomer: Ticket) -> bool:
+        if self._wanted is newcomer:
+            self.newcomers[newcomer] = None
+        return self._wanted is newcomer
 
     def share_of(self, rules: Rules) -> Rules:
         """Without the store, each of the processes keeps to its share."""
@@ -96,15 +111,10 @@ class Sharing(Limit):
 
     # What to ask
 
-    def want(self, ticket: Ticket, in_the_way: Limit) -> None:
-        """It is next. Its place is kept also while memory is missing, or others would take all."""
-        for_memory = in_the_way.name == "memory" and self._shares_memory and self.mode == "store"
-        if (in_the_way is self or for_memory) and (not self.wanted or self.wanted in self.refused):
-            self.wanted = ticket
-
-    def ask_about(self, newcomer: Ticket) -> None:
-        newcomer.state = State.ASKING
-        self.newcomers[newcomer] = None
+    @property
+    def wanted(self) -> Ticket | None:
+        """The waiter that only the store keeps from starting."""
+        return self._wanted if self._wanted and self._wanted.state is State.WAITING else None
 
     @property
     def has_unasked_waiter(self) -> bool:
@@ -114,49 +124,28 @@ class Sharing(Limit):
         wanted = [self.wanted] if self.wanted and self.has_unasked_waiter else []
         return list(itertools.islice(itertools.chain(self.newcomers, wanted), _ASKS_AT_ONCE))
 
-    # The store's answers. Like the gate's own methods, these return what they have decided.
+    # The store's answers
 
-    def settle(self, answers: Iterable[tuple[Ticket, Blocker | None]], now: float) -> list[Ticket]:
-        """For each ticket that was asked about: what is in its way, or None for a grant."""
-        gate = self.gate
-        for ticket, blocker in answers:
-            in_line = ticket in gate.lines
-            undecided = in_line or ticket.state is State.ASKING or ticket in gate.queue.leases
-            if blocker is None and undecided and gate.in_the_way(ticket, now) in (self, None):
-                gate.start(ticket, now)
-                continue
-            if blocker is None:
-                self.ended.append(ticket)
-            held = _group_held_by(blocker, ticket)
-            if held is None and undecided:
-                self.refused.add(ticket)
-                self.name = blocker or self.name
-            if ticket.state is State.ASKING:
-                del self.newcomers[ticket]
-                gate.enqueue(ticket, now, held, asked=True)
-            elif held is not None and in_line:
-                gate.lines.hold(held)
-        return gate.decide(now)
+    def hear(self, ticket: Ticket, blocker: Blocker | None, lines: Lines) -> None:
+        """What is in its way there, or None for a grant. Have the gate reconsider it next."""
+        self.newcomers.pop(ticket, None)
+        if blocker is None:
+            self._granted.add(ticket)
+        elif ticket.state not in _UNDECIDED:
+            return
+        elif blocker == "tenant":
+            lines.hold(ticket.line.tenant)
+        elif blocker == "class":
+            lines.hold(ticket.line.request_class)
+        else:
+            self.refused.add(ticket)
+            self.name, self.lacks_memory = blocker, blocker == "memory"
 
-    def ask_again(self, now: float) -> list[Ticket]:
-        self.refused.clear()
-        self.gate.lines.lift_holds()
-        return self.gate.decide(now)
+    def take_newcomers(self) -> list[Ticket]:
+        """No answers will come for them."""
+        newcomers, self.newcomers = self.newcomers, {}
+        return list(newcomers)
 
-    def set_mode(self, mode: Mode, processes: int, now: float) -> list[Ticket]:
-        gate, self.mode, self.processes = self.gate, mode, processes
-        gate.resize(gate.rules)
-        if gate.memory is not None:
-            gate.memory.promised_elsewhere = gate.memory.untaken_elsewhere = 0
-        if mode == "reject":
-            gate.refuse_waiters("shared_unavailable", now)
-        while mode != "store" and self.newcomers:
-            del self.newcomers[ticket := next(iter(self.newcomers))]
-            gate.enqueue(ticket, now)
-        return self.ask_again(now)
-
-
-def _group_held_by(blocker: Blocker | None, ticket: Ticket) -> Tenant | RequestClass | None:
-    if blocker == "tenant":
-        return ticket.line.tenant
-    return ticket.line.request_class if blocker == "class" else None
+    def release_unused_grants(self) -> None:
+        self.released += self._granted
+        self._granted.clear()

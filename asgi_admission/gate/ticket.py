@@ -1,16 +1,14 @@
-"""A request as the gate knows it: before it runs, while it waits, and after."""
+"""A request as the gate knows it, and the tenant, class and line that it belongs to."""
 
 import enum
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, cast
+from typing import Literal, cast
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from .rules import DEFAULT
-
-if TYPE_CHECKING:
-    from .queue import Line
+from .ranking import Key, Ranking
+from .rules import DEFAULT, ClassRules, Rules, TenantRules
 
 Blocker = Literal["permit", "tokens", "memory", "tenant", "engine", "pace", "class", "cache"]
 GateRefusal = Literal[
@@ -51,13 +49,21 @@ class Cost(Struct, frozen=True):
 
     prompt: float = 0
     output: float = 0  # of all choices
+    cached: float = 0  # of the prompt
 
     @property
     def tokens(self) -> float:
         return self.prompt + self.output
 
+    @property
+    def uncached(self) -> float:
+        return self.prompt - self.cached
 
-class Claim(Struct, frozen=True):
+    def charged_prompt(self, cached_weight: float) -> float:
+        return self.uncached + cached_weight * self.cached
+
+
+class Claim(Struct):
     """What a request takes of the limits. A lease takes only memory."""
 
     permits: int = 0
@@ -100,6 +106,7 @@ class Standing(enum.Enum):
     """A waiter's. Within its policy, a lower `tier` goes first."""
 
     PREEMPTED = "it has run before, and goes back to the head", -1
+    PATIENT = "under overload, it has outlasted the clients that left", 0
     TIMELY = "it can be served in time", 0
     STALE = "under overload, its client has used up some of its patience", 1
     LATE = "it can no longer meet its target", 1
@@ -143,10 +150,13 @@ class Ticket(Struct, eq=False):
     # The rest is written by the gate.
     state: State = State.NEW
     number: int = 0
+    context: float | None = 0  # the tokens of the response that it `continues`; None if unknown
     cost: Cost = Cost()
-    claim: Claim = Claim()
+    claim: Claim = field(default_factory=Claim)
     line: "Line" = cast("Line", None)  # a lease has none
     standing: Standing = Standing.TIMELY
+    is_warm: bool = False  # a large prompt that is mostly cached
+    last_start: float = math.inf  # for its first token to meet its target
     is_starved: bool = False  # it goes out of turn, having waited for too long
     was_abandoned: bool = False  # while it waited
     preemptions: int = 0
@@ -155,17 +165,22 @@ class Ticket(Struct, eq=False):
     started: float = 0
     waited: float = 0.0
     queue_depth: int = 0
+    # Once it has ended: the mean and the highest number of permits out while it ran.
+    crowd: float = 0
+    peak: int | None = None
     waited_for: Blocker | None = None
     refusal: GateRefusal | None = None
     retry_after: float = 0
     conversation: str | None = None
     expected_cached: int | None = None  # tokens, as of its start
 
-    def tokens_used(self, served: Served) -> tuple[float, float]:
-        """Prompt and output: as reported, else as expected."""
+    def used(self, served: Served) -> Cost:
+        """As reported, else as expected."""
         prompt = self.cost.prompt if served.prompt_tokens is None else served.prompt_tokens
+        cached = self.cost.cached if served.cached_tokens is None else served.cached_tokens
         unreported = 0 if served.ending in ("failed", "preempted") else self.cost.output
-        return prompt, unreported if served.output_tokens is None else served.output_tokens
+        output = unreported if served.output_tokens is None else served.output_tokens
+        return Cost(prompt, output, min(cached, prompt))
 
     @property
     def is_running(self) -> bool:
@@ -186,3 +201,92 @@ class Ticket(Struct, eq=False):
         if self.size.max_tokens is None or self.declared_tokens is not None:
             return self.cost.output
         return self.size.choices * self.size.max_tokens
+
+
+class Waiters:
+    """Some waiters, in arrival order and in the policy's order."""
+
+    def __init__(self) -> None:
+        self.by_arrival: Ranking[Ticket] = Ranking()
+        self.by_rank: Ranking[Ticket] = Ranking()
+
+    def __len__(self) -> int:
+        return len(self.by_arrival)
+
+    def put(self, ticket: Ticket, rank: Key) -> None:
+        self.by_arrival.put(ticket, (ticket.number,))
+        self.by_rank.put(ticket, (*rank, ticket.number))
+
+    def remove(self, ticket: Ticket) -> None:
+        self.by_arrival.discard(ticket)
+        self.by_rank.discard(ticket)
+
+
+class Tenant:
+    """It is open unless it is `full`, or `held`: other processes have the rest of its cap."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.rules = name, TenantRules()
+        self.rules_from: Rules | None = None
+        self.lines: dict[RequestClass, Line] = {}
+        self.present = self.waiting = self.running = 0  # the last in permits
+        self.held = self.full = False
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.held or self.full)
+
+
+class Line:
+    """One tenant's waiters in one class."""
+
+    def __init__(self, tenant: Tenant, request_class: "RequestClass") -> None:
+        self.tenant, self.request_class = tenant, request_class
+        self.waiters = Waiters()
+        # Kept by the fair policy. Weighted tokens: of ended requests, and of running ones.
+        self.settled = self.provisional = 0.0
+        self.running = 0
+        self.is_new = False  # it came back owing nothing, and has had no turn since
+
+    @property
+    def weight(self) -> float:
+        return self.tenant.rules.weight or 1
+
+    @property
+    def first(self) -> Ticket:
+        return self.waiters.by_rank[0]
+
+    @property
+    def backlog(self) -> float:
+        return len(self.waiters) / self.weight
+
+    @property
+    def is_paused(self) -> bool:
+        return 0 in (self.request_class.rules.max_concurrent, self.tenant.rules.max_concurrent)
+
+
+class RequestClass:
+    """A class's waiters. It is `full` or `held` as a tenant is."""
+
+    def __init__(self, name: str, rules: ClassRules) -> None:
+        self.name, self.rules = name, rules
+        self.waiters = Waiters()
+        self.waiting = self.running = 0  # the first with those aside, the second in permits
+        self.held, self.full = False, rules.max_concurrent == 0
+        self.last_turn = 0
+        # Of the lines that have waiters: those whose tenants are open, and all.
+        self.open_by_turn: Ranking[Line] = Ranking()
+        self.open_by_oldest: Ranking[Line] = Ranking()
+        self.by_backlog: Ranking[Line] = Ranking()
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.held or self.full)
+
+    @property
+    def oldest(self) -> Ticket:
+        return self.open_by_oldest[0].waiters.by_arrival[0]
+
+    @property
+    def unused_reservation(self) -> int:
+        return max(0, self.rules.reserved - self.running)

@@ -251,7 +251,7 @@ class Reclaimer:
 
     def _gate_changed(self) -> None:
         gate = self._controller.gate
-        if gate.has_waiters and not self._is_busy and gate.queue.short_of_memory():
+        if gate.has_waiters and not self._is_busy and self._memory.short_of_memory():
             self._wake.set()
 
     def _step(self) -> float | None:
@@ -263,10 +263,7 @@ class Reclaimer:
 
     def _reclaim(self) -> None:
         with self._controller.lock:
-            short = [
-                (t, self._controller.loop_of(t))
-                for t in self._controller.gate.queue.short_of_memory()
-            ]
+            short = [(t, self._controller.loop_of(t)) for t in self._memory.short_of_memory()]
             self._is_busy = bool(short)
         turned_away, self._turned_away = self._turned_away, None
         short += [turned_away] if turned_away else []

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import functools
 import threading
 import time
 import weakref
@@ -12,7 +11,8 @@ from ..controller import Controller
 from ..gate.memory import Memory
 from ..host.concurrency import in_background, resolve, running_future
 from ..telemetry.log import Log
-from .device import Device, DeviceError, Sample
+from .device import Device
+from .sample import DeviceError, Sample
 
 HUNG_SECONDS = 5.0
 _BUSY_PAUSE = 0.05
@@ -183,10 +183,7 @@ class Watch:
         self.latest = sample
         self.is_in_use |= sample is not None
         if self._memory is not None:
-            reading = sample.reading if sample else None
-            self._controller.step(
-                functools.partial(self._controller.gate.read_memory, reading, began)
-            )
+            self._controller.read_memory(sample.reading if sample else None, began)
         if not self._has_tried:
             self._has_tried = True  # only now, or a newcomer could reach a gate that has no reading
             self._check_headroom(sample)

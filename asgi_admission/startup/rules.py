@@ -7,7 +7,6 @@ from dataclasses import fields, replace
 from ..config.settings import Settings
 from ..engines.link import EngineLink
 from ..gate.rules import ClassRules, PolicyName, Rules, TenantRules
-from ..host.workers import declared_workers
 
 _DEFAULT_PERMITS = 8
 _CLASS_FIELDS = {field.name for field in fields(ClassRules)}
@@ -25,7 +24,7 @@ def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Ru
             "max_concurrent", settings.max_concurrent or _DEFAULT_PERMITS
         ),
         max_queue=settings.max_queue,
-        queue_timeout=600 if settings.queue_timeout is None else settings.queue_timeout,
+        queue_timeout=settings.queue_timeout,
         starvation_timeout=settings.starvation_timeout,
         policy=_policy(settings, engine),
         token_budget=from_engine.get("token_budget", settings.token_budget),
@@ -42,12 +41,14 @@ def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Ru
             name: TenantRules(each.weight, each.max_concurrent, each.tokens_per_minute)
             for name, each in settings.tenants.items()
         },
-        processes=capacity.api_processes if capacity else declared_workers(),
         from_engine=frozenset(from_engine),
         slack=capacity.slack if capacity and "max_concurrent" in from_engine else None,
         engine_reserve=max(2, math.ceil(queue.share / 16)) if queue else None,
         engine_tokens=queue.cache_share if queue else None,
-        never_waits=engine.must_not_wait,
+        never_waits=engine.must_not_wait or settings.observe,
+        observes=settings.observe,
+        finds_limit=not (capacity or settings.max_concurrent or settings.shared),
+        cached_weight=settings.cached_weight,
     )
 
 

@@ -82,9 +82,6 @@ class SharedClaim:
     tenant_cap: int | None = None
 
 
-Entry = SharedClaim
-
-
 @dataclass(frozen=True, slots=True)
 class MemoryShare:
     """One process's view of its cards. Times are `time.monotonic()`, which a machine shares."""

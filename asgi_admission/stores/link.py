@@ -7,6 +7,7 @@ While down or rejoining, the fallback applies. The grace lets every process regi
 work before anybody trusts the store's count again.
 """
 
+import asyncio
 import concurrent.futures
 import contextlib
 import functools
@@ -18,20 +19,20 @@ from typing import Literal
 import anyio
 
 from ..controller import Controller
-from ..gate.sharing import Mode
+from ..gate.sharing import Decider
 from ..gate.ticket import Blocker, Quota, State, Ticket
-from ..host.concurrency import Workers, in_background, running_future
+from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
 from .base import (
     PLACE_SECONDS,
     Answer,
     Change,
     ClassLimits,
-    Entry,
     Forgotten,
     Membership,
     MemoryShare,
     PoolLimits,
+    SharedClaim,
     Store,
 )
 
@@ -54,7 +55,7 @@ class StoreLink:
         fallback: Literal["local", "reject"],
         processes: int,
     ) -> None:
-        assert controller.gate.sharing is not None
+        assert controller.limits.sharing is not None
         self.store = store
         self.processes = processes  # as last seen
         self.is_reachable = False
@@ -69,7 +70,8 @@ class StoreLink:
             log,
             fallback,
         )
-        self._gate, self._sharing = controller.gate, controller.gate.sharing
+        self._gate, self._sharing = controller.gate, controller.limits.sharing
+        self._memory, self._quotas = controller.limits.memory, controller.limits.quotas
         self._work, self._stopped, self._left = (threading.Event() for _ in range(3))
         self._beating = threading.Lock()
         self._fault: BaseException | None = None
@@ -77,7 +79,7 @@ class StoreLink:
         self._woken = self._has_places = self._has_pool_place = False
         self._tenant_places: set[str] = set()
         self._class_places: set[str] = set()
-        self._chargers = Workers("quota", 4)
+        self._chargers = concurrent.futures.ThreadPoolExecutor(4, "admission-quota")
         self._told_memory = (0, 0)
 
     def start(self) -> concurrent.futures.Future[None]:
@@ -98,13 +100,13 @@ class StoreLink:
         """To its tenant's quota in the store. While that is down, the gate's own share pays."""
         with self._controller.lock:
             size = self._gate.rules.of_tenant(ticket.tenant).tokens_per_minute
-            tokens = round(self._gate.history.of(ticket).costs.estimate(ticket).tokens)
-        if not size or self._sharing.mode != "store":
+            tokens = round(self._controller.limits.price(ticket))
+        if not size or self._sharing.mode != "store" or self._gate.rules.observes:
             return
         call = functools.partial(self.store.charge, ticket.tenant, tokens, size)
         try:
             with anyio.CancelScope(shield=True):  # or nobody would know what to give back
-                is_paid, level = await self._chargers.call(call)
+                is_paid, level = await asyncio.wrap_future(self._chargers.submit(call))
         except Exception as error:
             self._fault = error
             self._work.set()
@@ -118,7 +120,7 @@ class StoreLink:
                 return
             with self._controller.lock:
                 held = self._entries(
-                    t for t in self._gate.permits if t not in self._sharing.started
+                    t for t in self._gate.permits if t not in self._sharing.unregistered
                 )
             note, report = b"", None
             with self._sparing_the_permits():
@@ -175,9 +177,14 @@ class StoreLink:
 
     def _has_news(self) -> bool:
         sharing = self._sharing
-        if sharing.ended or sharing.started or sharing.newcomers or sharing.has_unasked_waiter:
+        if (
+            sharing.released
+            or sharing.unregistered
+            or sharing.newcomers
+            or sharing.has_unasked_waiter
+        ):
             return True
-        if self._gate.quotas.refunds:
+        if self._quotas.refunds:
             return True
         # A waiter that its tenant holds up must not keep the pool's next permit from others.
         if self._has_pool_place and sharing.wanted is None:
@@ -216,20 +223,20 @@ class StoreLink:
             self._woken, self._ask_again_at = False, math.inf
             return False
         # A store does not wake us for our own release.
-        self._woken |= any(ticket.state is State.GONE for ticket in sharing.ended)
+        self._woken |= any(ticket.state is State.GONE for ticket in sharing.released)
         if not (self._woken or now >= self._ask_again_at or math.isinf(self._ask_again_at)):
             return False
         # Each line gets asked about before the first is again, or the last might never be.
         if sharing.has_unasked_waiter and math.isfinite(self._ask_again_at):
             return False
         self._woken, self._ask_again_at = False, now + _ASK_AGAIN
-        self._controller.step(sharing.ask_again)
+        self._controller.step(self._controller.limits.ask_store_again)
         return True
 
     def _take_change(self, asked: list[Ticket]) -> Change:
         sharing, lines = self._sharing, self._gate.lines
-        ended, started = set(sharing.ended), sharing.started
-        sharing.ended, sharing.started = [], []
+        ended, started = set(sharing.released), sharing.unregistered
+        sharing.released, sharing.unregistered = [], []
         # A place that is not being asked for would only be in the way of other processes.
         self._tenant_places = {
             tenant
@@ -244,7 +251,7 @@ class StoreLink:
             if lines.classes[name].waiting and (sharing.wanted or lines.classes[name].held)
         }
         self._told_memory = self._memory_figures()
-        refunds, self._gate.quotas.refunds = self._gate.quotas.refunds, []
+        refunds, self._quotas.refunds = self._quotas.refunds, []
         return Change(
             refunds=[(tenant, round(tokens), size) for tenant, tokens, size in refunds],
             release=self._entries(ticket for ticket in ended if ticket.lease is None),
@@ -271,7 +278,7 @@ class StoreLink:
     def _apply(
         self, asked: list[Ticket], change: Change, answer: Answer, now: float
     ) -> list[Ticket]:
-        if (memory := self._gate.memory) is not None:
+        if (memory := self._memory) is not None:
             memory.promised_elsewhere = answer.promised_elsewhere
             memory.untaken_elsewhere = answer.untaken_elsewhere
         blockers: list[Blocker | None] = [None if v == "granted" else v for v in answer.verdicts]
@@ -289,11 +296,11 @@ class StoreLink:
             self._told_memory = (change.memory.promised + granted, change.memory.untaken + granted)
         if not self._gate.rules.max_queue:
             answers = [(t, b) for t, b in answers if not (b and now < t.arrived + _SECOND_CHANCE)]
-        return self._sharing.settle(answers, now)
+        return self._controller.limits.hear_store(answers, now)
 
-    def _entries(self, tickets: Iterable[Ticket]) -> list[Entry]:
+    def _entries(self, tickets: Iterable[Ticket]) -> list[SharedClaim]:
         return [
-            Entry(
+            SharedClaim(
                 f"{self._member.process}:{ticket.number}",
                 ticket.tenant,
                 ticket.claim.tokens,
@@ -306,20 +313,20 @@ class StoreLink:
         ]
 
     def _claimed_memory(self, ticket: Ticket) -> int | None:
-        memory = self._gate.memory
+        memory = self._memory
         if memory is None or memory.reading is None or ticket.claim.memory is None:
             return None
         return max(0, ticket.claim.memory - memory.hidden_cache(ticket))
 
     def _memory_figures(self) -> tuple[int, int]:
-        memory = self._gate.memory
+        memory = self._memory
         if memory is None or memory.reading is None or not self.store.shares_memory:
             return 0, 0
         # Where we cannot tell our growth from another worker's, we must not claim it as ours.
         return memory.promised, memory.untaken if memory.reading.own_is_exact else memory.promised
 
     def _memory_share(self) -> MemoryShare | None:
-        memory = self._gate.memory
+        memory = self._memory
         if memory is None or memory.reading is None or not self.store.shares_memory:
             return None
         promised, untaken = self._memory_figures()
@@ -333,7 +340,7 @@ class StoreLink:
         with self._beating:
             with self._controller.lock:
                 held = self._entries(self._gate.permits)
-                self._sharing.started, self._sharing.ended = [], []
+                self._sharing.unregistered, self._sharing.released = [], []
             self.store.join(held)
             self._fault, self._told_memory, self.is_reachable = None, (0, 0), True
 
@@ -358,8 +365,8 @@ class StoreLink:
         self._say("shared_recovered", "is back: the limits are shared again", None)
         self._controller.step(functools.partial(self._set_mode, "store"))
 
-    def _set_mode(self, mode: Mode, now: float) -> list[Ticket]:
-        return self._sharing.set_mode(mode, self.processes, now)
+    def _set_mode(self, mode: Decider, now: float) -> list[Ticket]:
+        return self._controller.limits.fall_back(mode, self.processes, now)
 
     def _say(self, code: str, what: str, error_type: str | None) -> None:
         message = f"The {self.store.name} store {what}."

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 
-from asgi_admission.gate.core import Gate
+from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.rules import Rules
 from asgi_admission.gate.ticket import Served, Size, State, Ticket
 
@@ -14,7 +14,8 @@ class Driver:
 
     def __init__(self, limit=1, memory=None, sharing=None, **rules):
         rules = {"max_queue": 1000, "queue_timeout": 600, "starvation_timeout": 120, **rules}
-        self.gate = Gate(Rules(limit, **rules), memory, sharing)
+        self.limits = Limits(Rules(limit, **rules), memory, sharing)
+        self.gate = self.limits.gate
         self.now = 0.0
         self.started = []
         self.completed = []
@@ -36,6 +37,14 @@ class Driver:
             self.completed.append(ticket)
         self.note(self.gate.leave(ticket, served, self.now))
 
+    def read_memory(self, reading, began=None):
+        self.limits.read_memory(reading, self.now if began is None else began)
+        self.note(self.gate.decide(self.now))
+
+    def read_engine(self, queue):
+        self.limits.backlog.read(queue)
+        self.note(self.gate.decide(self.now))
+
     def serve_all(self):
         """Ends the running requests one by one, and returns those that start meanwhile."""
         known = len(self.started)
@@ -55,7 +64,7 @@ class Driver:
             if due == event_at:
                 self.leave(*heapq.heappop(self._events)[2:])
             else:
-                self.note(self.gate.tick(self.now))
+                self.note(self.gate.decide(self.now))
 
     def learn(self, seconds, times=5, **fields):
         for _ in range(times):

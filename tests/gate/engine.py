@@ -6,7 +6,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from asgi_admission.gate.core import Gate
+from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.rules import Rules
 from asgi_admission.gate.ticket import Served, Size, State, Ticket
 
@@ -25,8 +25,10 @@ class Engine:
 
     def __init__(self, limit=40, fixed=0.02, each=0.004, prompt=0.02, gates=1, **rules):
         rules = {"max_queue": 5000, "queue_timeout": 600, "starvation_timeout": 120, **rules}
-        self.gates = [Gate(Rules(limit, processes=gates, **rules)) for _ in range(gates)]
+        self._limits = {each.gate: each for each in map(Limits, [Rules(limit, **rules)] * gates)}
+        self.gates = list(self._limits)
         self.gate, self.now, self.speed = self.gates[0], 0.0, 1.0
+        self.limits = self._limits[self.gate]
         self.work, self.running, self.random = {}, {}, random.Random(1)
         self._costs, self._gate_of = (fixed, each, prompt), {}
         self._events, self._order = [], itertools.count()
@@ -81,7 +83,7 @@ class Engine:
             if due > end:
                 return
             if due < event_at:
-                self._note(self.gates[ticks.index(min(ticks))].tick(self.now))
+                self._note(self.gates[ticks.index(min(ticks))].decide(self.now))
             elif (ticket := heapq.heappop(self._events)[2]).state is State.NEW:
                 self._note(self._gate_of[ticket].arrive(ticket, self.now))
             elif ticket.state in (State.WAITING, State.RUNNING):
@@ -92,10 +94,10 @@ class Engine:
         work.made += 1
         if work.made == 1:
             work.first_token_at = self.now
-            if ticket.streams and gate.pace.is_in_use:
+            if ticket.streams:
                 self._note(gate.first_token(ticket, self.now))
         elif ticket.streams:
-            gate.pace.progress.chunks += 1
+            self._limits[gate].progress.chunks += 1
         if work.made == work.length:
             work.ended_at = self.now
             self._leave(ticket, "completed")

@@ -31,7 +31,7 @@ def states(tickets):
 
 
 def resize(driver, **changes):
-    driver.gate.resize(replace(driver.gate.rules, **changes))
+    driver.limits.resize(replace(driver.gate.rules, **changes))
     driver.note(driver.gate.decide(driver.now))
 
 
@@ -211,7 +211,7 @@ def with_quota(limit=8, **rules):
 
 
 def level(driver, tenant=""):
-    return driver.gate.quotas.level(tenant, 600, driver.now)
+    return driver.limits.quotas.level(tenant, 600, driver.now)
 
 
 def test_a_quota_refuses_with_the_true_wait_and_refills_evenly():
@@ -391,7 +391,7 @@ def stop_all_that_are_told(driver):
 def test_an_engines_backlog_is_preempted_only_as_far_as_it_is_in_the_way():
     driver = with_batch(20, rules={"engine_reserve": 2}, preemptible=True)
     batch(driver, 10)
-    driver.gate.read_engine(EngineQueue(3, standing=True), driver.now)
+    driver.read_engine(EngineQueue(3, standing=True))
     chat = driver.arrive()
     assert (len(stop_all_that_are_told(driver)), chat.state) == (2, RUNNING)
 
@@ -402,7 +402,7 @@ def test_the_next_preemption_for_memory_waits_for_a_reading():
 
     def read(used):
         driver.advance(1)
-        driver.note(driver.gate.read_memory(Reading(8, 8 - used, used), driver.now, driver.now))
+        driver.read_memory(Reading(8, 8 - used, used))
 
     read(0)
     batch(driver, 8)
@@ -418,9 +418,9 @@ def test_the_next_preemption_for_memory_waits_for_a_reading():
 def shared_batch():
     sharing = Sharing()
     driver = with_batch(8, rules={"sharing": sharing}, preemptible=True)
-    sharing.settle([(ticket, None) for ticket in batch(driver, 4)], driver.now)
+    driver.limits.hear_store([(ticket, None) for ticket in batch(driver, 4)], driver.now)
     chat = driver.arrive()
-    sharing.settle([(chat, "permit")], driver.now)
+    driver.limits.hear_store([(chat, "permit")], driver.now)
     return driver, sharing, chat
 
 
@@ -430,8 +430,8 @@ def test_after_a_preemption_the_store_is_asked_before_the_next():
 
 
 def test_one_that_was_preempted_does_not_run_again_without_a_store_that_is_required():
-    driver, sharing, _ = shared_batch()
-    sharing.set_mode("reject", 1, driver.now)
+    driver, _, _ = shared_batch()
+    driver.limits.fall_back("reject", 1, driver.now)
     (victim,) = stop_all_that_are_told(driver)
     assert victim.refusal == "shared_unavailable"
 

@@ -13,8 +13,8 @@ def test_each_refusal_is_returned_once_for_the_caller_to_wake():
     driver = Driver(max_queue=1, queue_timeout=5)
     _, waiter, extra = driver.arrive(), driver.arrive(), Ticket()
     assert driver.gate.arrive(extra, 0) == [extra]
-    assert driver.gate.tick(5) == [waiter]
-    assert driver.gate.tick(6) == []
+    assert driver.gate.decide(5) == [waiter]
+    assert driver.gate.decide(6) == []
     assert (extra.refusal, waiter.refusal) == ("queue_full", "queue_timeout")
 
 
@@ -45,19 +45,21 @@ def test_one_that_is_preempted_during_a_drain_does_not_run_again():
 
 
 def test_the_limit_that_is_shown_is_the_lowest():
-    gate = Driver(8).gate
-    gate.overload.size = 3
-    assert gate.limit(0) == (3, "overload")
-    gate.overload.size = 9
-    assert gate.limit(0) == (8, "max_concurrent")
+    limits = Driver(8).limits
+    limits.overload.size = 3
+    assert limits.limit(0) == (3, "overload")
+    limits.overload.size = 9
+    assert limits.limit(0) == (8, "max_concurrent")
 
 
-def test_a_limit_is_asked_from_when_it_is_first_set_and_gets_its_claims_back():
+def test_a_limit_that_is_no_longer_set_still_gets_its_claims_back():
     driver = Driver(2)
-    assert driver.gate.quotas not in driver.gate.limits
-    resize(driver, tenants={"a": TenantRules(tokens_per_minute=1000)})
-    resize(driver, tenants={})
-    assert driver.gate.quotas in driver.gate.limits
+    resize(driver, token_budget=1000)
+    ticket = driver.arrive(tokens=600)
+    resize(driver, token_budget=None)
+    driver.leave(ticket)
+    resize(driver, token_budget=1000)
+    assert driver.limits.tokens.taken == 0
 
 
 def test_each_holder_knows_the_peak_since_its_own_start():
@@ -103,12 +105,12 @@ def test_a_tenant_that_is_held_for_other_workers_is_passed_until_the_hold_is_lif
     assert driver.gate.decide(0) == [held]
 
 
-def test_classes_of_one_priority_take_turns_while_they_rotate():
+def test_classes_of_one_priority_take_turns_while_the_newest_go_first():
     driver = with_batch(priority=0)
     driver.arrive()
     jobs, chats = batch(driver, 2), [driver.arrive(), driver.arrive()]
-    driver.gate.lines.rotate_classes(True)
-    assert driver.serve_all() == [jobs[0], chats[0], jobs[1], chats[1]]
+    driver.gate.lines.put_newest_first(True)
+    assert driver.serve_all() == [jobs[1], chats[1], jobs[0], chats[0]]
 
 
 def test_a_waiter_counts_as_starved_only_while_it_goes_before_another():
@@ -132,7 +134,7 @@ def test_a_waiter_past_its_last_moment_is_refused_and_not_started():
 
 def with_memory(sharing=None):
     driver = Driver(memory=Memory(0, lambda ticket: 1), sharing=sharing)
-    driver.note(driver.gate.read_memory(Reading(8, 8, 0), 0, 0))
+    driver.read_memory(Reading(8, 8, 0))
     return driver
 
 
@@ -140,13 +142,13 @@ def test_no_memory_is_kept_for_a_waiter_that_lacks_a_permit():
     driver = with_memory()
     driver.arrive()
     assert driver.arrive().state is WAITING
-    assert driver.gate.queue.next_lacks_memory is None
+    assert driver.limits.memory.short_of_memory() == []
 
 
 def test_a_lease_that_fits_here_is_asked_of_the_store():
     driver = with_memory(sharing := Sharing())
-    driver.note(driver.gate.read_memory(Reading(8, 1, 0), 0, 0))
+    driver.read_memory(Reading(8, 1, 0))
     lease = driver.arrive(lease="render", declared_memory=4, timeout=30)
     driver.advance(1)
-    driver.note(driver.gate.read_memory(Reading(8, 8, 0), 1, 1))
+    driver.read_memory(Reading(8, 8, 0))
     assert sharing.asks() == [lease]

@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from asgi_admission.gate.estimates import CostModel
+from asgi_admission.control.costs import CostModel
 from asgi_admission.gate.ticket import Served, Size, Ticket
 
 
 def taught(examples):
     model = CostModel()
     for size, served in examples:
-        model.observe(size, served)
+        model.observe(Ticket(size=size), served)
     model.solve()
     return lambda **size: model.estimate(Ticket(size=Size(**{"prompts": 1, **size})))
 

@@ -148,7 +148,7 @@ def test_below_capacity_nothing_is_refused(lengths, timeout):
 
 
 def test_a_burst_that_the_engine_holds_back_for_a_moment_is_not_refused():
-    driver = experienced(20, limit=320, engine_reserve=16, cache_tokens=10_000)
+    driver = experienced(20, limit=320, engine_reserve=16, engine_tokens=10_000)
     tickets = [driver.arrive(20, timeout=120) for _ in range(1000)]
     assert tickets[-1].waited_for == "engine"
     assert not any(ticket.refusal for ticket in tickets)

@@ -24,7 +24,7 @@ class Card(Driver):
         self.own, self.stranger = self.own + own, self.stranger + stranger
         used = self.own + self.stranger
         reading = Reading(24, 24 - used, self.own if self.exact else used, self.exact, self.opaque)
-        self.note(self.gate.read_memory(reading, self.now, self.now))
+        self.read_memory(reading)
 
     def ask(self, *needs, **fields):
         return [self.arrive(declared_memory=need, **fields) for need in needs]
@@ -137,7 +137,7 @@ def test_a_wait_for_memory_ends_in_insufficient_memory_and_leaves_nothing():
     card.advance(5)
     assert {held_up.refusal, behind_us.refusal} == {"insufficient_memory"}
     card.leave(running)
-    assert (card.gate.queued, card.gate.memory.promised) == (0, 0)
+    assert (card.gate.queued, card.limits.memory.promised) == (0, 0)
 
 
 def test_those_that_stand_aside_count_as_waiters():
@@ -156,8 +156,8 @@ def test_memory_that_may_be_a_strangers_never_makes_a_need_too_large():
 def test_with_a_hook_a_need_is_too_large_only_once_the_app_has_shed_what_it_can():
     card = Card(can_shed=True)
     (ticket,) = card.ask(16)
-    assert card.gate.queue.short_of_memory() == [ticket]
-    card.gate.memory.may_shed_more = False
+    assert card.limits.memory.short_of_memory() == [ticket]
+    card.limits.memory.may_shed_more = False
     card.read()
     assert ticket.refusal == "too_large"
 
@@ -192,7 +192,7 @@ def test_what_a_stranger_frees_beside_running_requests_is_room_to_wait_for():
 def test_without_a_reading_only_the_other_limits_hold_and_no_lease_is_granted():
     card = Card(token_budget=25)
     tickets = card.ask(12, 12, 12, tokens=10)
-    card.note(card.gate.read_memory(None, 0, 0))
+    card.read_memory(None)
     assert states(tickets) == [RUNNING, RUNNING, WAITING]
     assert card.lease(1, wait=0).refusal == "insufficient_memory"
 
@@ -230,7 +230,7 @@ def test_what_others_free_is_not_counted_against_a_lease(by_process):
     def read(others):
         free = 14 - sum(others.values())
         reading = Reading(24, free, 10, True, strangers=others if by_process else {})
-        card.note(card.gate.read_memory(reading, 0, 0))
+        card.read_memory(reading)
 
     read({7: 4})
     card.lease(8)
@@ -242,16 +242,12 @@ def test_what_others_free_is_not_counted_against_a_lease(by_process):
 
 def test_a_lease_in_a_consumers_name_is_taken_only_by_that_consumer():
     card = Card(stranger=0)
-    card.gate.memory.leases.processes_of = {"render": [8]}.get
+    card.limits.memory.leases.processes_of = {"render": [8]}.get
     untaken = []
     for others in ({}, {7: 4}, {7: 4, 8: 3}, {7: 4}):
-        card.note(
-            card.gate.read_memory(
-                Reading(24, 14 - sum(others.values()), 10, True, strangers=others), 0, 0
-            )
-        )
+        card.read_memory(Reading(24, 14 - sum(others.values()), 10, True, strangers=others), 0)
         card.started or card.lease(4)
-        untaken.append(card.gate.memory.untaken)
+        untaken.append(card.limits.memory.untaken)
     assert untaken == [4, 4, 1, 4]
 
 
@@ -272,7 +268,7 @@ def test_a_reading_from_before_a_request_ended_is_not_its_successors_growth():
     card.leave(first)
     card.leave(second)
     # Our level was read while two ran, and the free memory after they had ended.
-    card.note(card.gate.read_memory(Reading(24, 10, 18, True), began, card.now))
+    card.read_memory(Reading(24, 10, 18, True), began)
     assert states(later) == [RUNNING, RUNNING, WAITING]
 
 
@@ -280,15 +276,15 @@ def test_growth_that_a_reading_caught_half_way_is_not_a_leases_for_good():
     card = Card(stranger=0)
     card.lease(4)
     card.ask(4)
-    card.note(card.gate.read_memory(Reading(24, 10, 10, True, is_steady=False), 0, 0))
+    card.read_memory(Reading(24, 10, 10, True, is_steady=False))
     card.read(own=4)
-    assert card.gate.memory.leases.untaken == 4
+    assert card.limits.memory.leases.untaken == 4
 
 
 @pytest.mark.parametrize(("running", "largest"), [([], 3), ([6], 3), ([8], 1)])
 def test_a_lease_gets_only_what_is_free_beside_our_cache(running, largest):
     card = Card()
-    card.note(card.gate.read_memory(Reading(24, 10, 10, True, reusable=6), 0, 0))
+    card.read_memory(Reading(24, 10, 10, True, reusable=6))
     card.ask(*running)
     assert card.lease(largest + 1, wait=0).refusal == "insufficient_memory"
     assert card.lease(largest, wait=0).state is RUNNING
@@ -297,7 +293,7 @@ def test_a_lease_gets_only_what_is_free_beside_our_cache(running, largest):
 def test_requests_do_not_wait_behind_a_lease_for_memory_that_would_only_be_cached():
     card = Card()
     card.ask(6)
-    card.note(card.gate.read_memory(Reading(24, 4, 16, True, reusable=0), 0, 0))
+    card.read_memory(Reading(24, 4, 16, True, reusable=0))
     assert states([card.lease(6), *card.ask(2)]) == [WAITING, RUNNING]
 
 

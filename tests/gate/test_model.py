@@ -8,7 +8,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from asgi_admission.gate.core import Gate
+from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.limits import EngineQueue
 from asgi_admission.gate.memory import Memory, Reading
 from asgi_admission.gate.policies import POLICIES
@@ -56,7 +56,8 @@ class GateMachine(RuleBasedStateMachine):
         self.rules, self.now = rules, 0.0
         self.memory = Memory(1, lambda ticket: ticket.declared_memory) if has_memory else None
         self.sharing = Sharing(shares_memory=True) if is_shared else None
-        self.gate = Gate(rules, self.memory, self.sharing)
+        self.limits = Limits(rules, self.memory, self.sharing)
+        self.gate = self.limits.gate
         self.leases, self.in_store, self.stranger, self.processes = [], set(), 0, 1
         self.tickets, self.waiting, self.peaks = [], [], {}
         self.engine_may_hold, self.preempted = False, []
@@ -161,7 +162,7 @@ class GateMachine(RuleBasedStateMachine):
     def pass_time(self, seconds, timer_is_late):
         self.now += seconds
         if not timer_is_late and self.gate.next_tick() <= self.now:
-            self.note(self.gate.tick(self.now))
+            self.note(self.gate.decide(self.now))
             assert self.gate.next_tick() > self.now
         for ticket in [] if timer_is_late else self.waiting:
             timeout = math.inf if ticket.lease else ticket.queued_at + self.rules.queue_timeout
@@ -180,7 +181,8 @@ class GateMachine(RuleBasedStateMachine):
         if self.memory:
             self.stranger = stranger
             reading = Reading(CARD + 3, CARD + 1 - stranger, 2, True, strangers={7: stranger})
-            self.note(self.gate.read_memory(reading, self.now, self.now))
+            self.limits.read_memory(reading, self.now)
+            self.note(self.gate.decide(self.now))
 
     @rule()
     def stop_the_preempted(self):
@@ -197,31 +199,32 @@ class GateMachine(RuleBasedStateMachine):
         if classes is not None:
             self.rules, self.is_plain = replace(self.rules, classes=classes), False
         self.rules = replace(self.rules, max_concurrent=permits, tenant_max_concurrent=cap)
-        self.gate.resize(self.rules)
+        self.limits.resize(self.rules)
         self.note(self.gate.decide(self.now))
 
     @precondition(lambda self: self.sharing and self.sharing.mode == "store")
     @rule(answer=st.sampled_from([None, None, None, "permit", "tenant", "memory"]))
     def store_answers(self, answer):
         sharing = self.sharing
-        self.note(sharing.ask_again(self.now))
-        self.in_store = (self.in_store | {*sharing.started}) - {*sharing.ended}
-        sharing.started, sharing.ended = [], []
+        self.note(self.limits.ask_store_again(self.now))
+        self.in_store = (self.in_store | {*sharing.unregistered}) - {*sharing.released}
+        sharing.unregistered, sharing.released = [], []
         assert self.in_store == {*self.peaks, *self.leases}, "the store is told of every end"
         answers = [(t, "memory" if t.lease and answer else answer) for t in sharing.asks()]
         self.in_store |= {ticket for ticket, blocker in answers if blocker is None}
-        self.note(sharing.settle(answers, self.now))
+        self.note(self.limits.hear_store(answers, self.now))
 
     @precondition(lambda self: self.sharing)
     @rule(mode=st.sampled_from(["store", "store", "local", "reject"]), processes=st.integers(1, 3))
     def store_comes_or_goes(self, mode, processes):
         self.processes = processes
-        self.note(self.sharing.set_mode(mode, processes, self.now))
+        self.note(self.limits.fall_back(mode, processes, self.now))
 
     @rule(length=st.integers(0, 3), standing=st.booleans())
     def read_engine(self, length, standing):
         self.engine_may_hold = standing
-        self.note(self.gate.read_engine(EngineQueue(length, standing), self.now))
+        self.limits.backlog.read(EngineQueue(length, standing))
+        self.note(self.gate.decide(self.now))
 
     @precondition(lambda self: len(self.tickets) > 25)
     @rule()
@@ -236,7 +239,8 @@ class GateMachine(RuleBasedStateMachine):
     @invariant()
     def what_is_taken_is_what_runs(self):
         assert self.gate.permits.taken == len(self.peaks)
-        assert self.gate.tokens.taken == sum(ticket.declared_tokens for ticket in self.peaks)
+        tokens = sum(ticket.declared_tokens for ticket in self.peaks)
+        assert self.limits.tokens.taken == (tokens if self.rules.token_budget else 0)
         assert self.gate.queued == len(self.requests_in_queue)
         assert sum(not t.preemptions for t in self.requests_in_queue) <= self.rules.max_queue
         assert set(self.gate.lines.tenants) == {
@@ -254,7 +258,7 @@ class GateMachine(RuleBasedStateMachine):
         of_class, rules = Counter(ticket.request_class for ticket in self.peaks), self.rules
         if self.sharing and self.sharing.mode == "store":
             return
-        if self.memory and (self.stranger or self.leases or self.gate.queue.leases):
+        if self.memory and (self.stranger or self.leases or self.gate.leases.waiting):
             return
         if any(each.reserved for each in rules.classes.values()):
             return
@@ -264,7 +268,7 @@ class GateMachine(RuleBasedStateMachine):
             for ticket in self.requests_in_queue
         ):
             held_back = self.rules.token_budget or self.engine_may_hold or self.memory
-            held_back = held_back or self.gate.overload.size or self.gate.pace.is_in_use
+            held_back = held_back or self.limits.overload.size or self.limits.pace.is_in_use
             assert len(self.peaks) >= (1 if held_back else self.in_force(self.rules.max_concurrent))
 
 

@@ -150,7 +150,7 @@ def test_clients_that_leave_a_paused_class_are_no_overload():
     for _ in range(20):
         driver.arrive(patience=1, request_class="paused")
     driver.advance(2)
-    assert not driver.gate.overload.is_losing
+    assert not driver.limits.overload.is_on
 
 
 # A wrong forecast must not refuse or starve anyone.

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from asgi_admission.gate import queue
+from asgi_admission.gate import lines
 from asgi_admission.gate.limits import EngineQueue
 from asgi_admission.gate.policies import POLICIES
 from asgi_admission.gate.ticket import Served, State
@@ -113,7 +113,7 @@ def test_a_capped_tenant_waits_without_blocking_and_then_meets_its_limit(policy)
 
 
 def test_state_per_tenant_is_bounded(monkeypatch):
-    monkeypatch.setattr(queue, "MAX_IDLE_TENANTS", 10)
+    monkeypatch.setattr(lines, "MAX_IDLE_TENANTS", 10)
     driver = Driver(policy="fair")
     for number in range(100):
         driver.leave(driver.arrive(tenant=str(number)))
@@ -131,22 +131,22 @@ def test_requests_are_held_back_only_while_the_engines_queue_stands():
     driver = Driver(20, engine_reserve=2)
     for _ in range(5):
         driver.arrive()
-    driver.note(driver.gate.read_engine(EngineQueue(2, standing=True), 0))
+    driver.read_engine(EngineQueue(2, standing=True))
     held = [driver.arrive() for _ in range(3)]
     assert {ticket.waited_for for ticket in held} == {"engine"}
-    driver.note(driver.gate.read_engine(EngineQueue(1, standing=True), 0))
+    driver.read_engine(EngineQueue(1, standing=True))
     assert driver.started[5:] == held[:1], "it is topped up to its reserve"
-    driver.note(driver.gate.read_engine(EngineQueue(2, standing=False), 0))
+    driver.read_engine(EngineQueue(2, standing=False))
     assert driver.started[5:] == held
 
 
 def test_a_burst_enters_the_engine_one_cache_at_a_time():
-    driver = Driver(20, engine_reserve=2, cache_tokens=1000)
+    driver = Driver(20, engine_reserve=2, engine_tokens=1000)
     for _ in range(12):
         driver.arrive(tokens=300)
     assert len(driver.started) == 4
     # With a shared prefix they all fit after all, and the engine starts them.
-    driver.note(driver.gate.read_engine(EngineQueue(0, standing=False), 0))
+    driver.read_engine(EngineQueue(0, standing=False))
     assert len(driver.started) == 8
 
 

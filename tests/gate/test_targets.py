@@ -61,7 +61,7 @@ def test_a_target_that_an_idle_engine_misses_never_stops_service(name):
     tickets = engine.flow(2, 100, streams=True)
     engine.run(130)
     assert all(engine.work[ticket].ended_at for ticket in tickets)
-    assert engine.gate.pace.missed_when_idle() == [("default", name)]
+    assert engine.limits.pace.missed_when_idle() == [("default", name)]
 
 
 def test_plain_requests_are_held_to_the_time_a_token_by_what_ended_ones_took():
@@ -120,4 +120,4 @@ def test_a_time_a_token_that_plain_requests_miss_when_idle_never_stops_service()
     tickets = engine.flow(2, 60)
     engine.run(80)
     assert all(engine.work[ticket].ended_at for ticket in tickets)
-    assert engine.gate.pace.missed_when_idle() == [("default", "tpot_target")]
+    assert engine.limits.pace.missed_when_idle() == [("default", "tpot_target")]

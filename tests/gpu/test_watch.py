@@ -108,7 +108,7 @@ async def test_without_a_lifespan_a_driver_that_hangs_at_its_start_is_a_lost_rea
     assert (await Call(app)).status == 200
     await log.wait("warning", code="memory_unreadable")
     slow_driver.set()
-    await until(lambda: app._runtime.controller.gate.memory.reading)
+    await until(lambda: app._runtime.controller.limits.memory.reading)
     await app._runtime.stop()
 
 

@@ -38,7 +38,7 @@ async def test_with_no_queue_one_tenants_burst_gets_no_other_refused(log, store_
         burst = [Call(app, f"x{n}", headers={"x-tenant": "x"}) for n in range(5)]
         await running(app, "y", "y")
         assert {(await call).error_code for call in burst[1:]} == {"tenant_limit"}
-        assert not app._runtime.controller.gate.sharing.refused
+        assert not app._runtime.controller.limits.sharing.refused
 
 
 async def test_with_no_queue_a_release_that_is_on_its_way_counts(log, store_url, monkeypatch):

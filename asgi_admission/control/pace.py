@@ -1,4 +1,4 @@
-"""Latency targets: starts are paced so that they hold, and waiters that have missed theirs go last.
+"""Latency targets: starts are paced so that they hold.
 
 Every start slows all running requests, at once while its prompt is read and a little for as long as
 it runs. So the time that streams have lost against the target is kept as a debt, and nothing starts
@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ..control.progress import Progress
-from .estimates import LinearFit
-from .limits import Limit, Permits
-from .queue import Lines, Ranking, RequestClass
-from .rules import Rules
-from .slowdown import Slowdown
-from .ticket import Served, Standing, Ticket
+from ..gate.limit import Answer, Limit, Verdict
+from ..gate.limits import Permits
+from ..gate.lines import Lines
+from ..gate.rules import Rules
+from ..gate.ticket import RequestClass, Served, Standing, Ticket
+from .crowding import Crowding
+from .fit import LinearFit
+from .progress import Progress
 
 # Shares of a target.
 _OWN_PACE = 0.92  # a class that holds itself back loses what it leaves unused
@@ -30,7 +31,6 @@ _HORIZON = 4
 _DEEPEST_DEBT = 20
 _ABSENT_AFTER = 10.0
 _MISSES_TO_BE_SURE = 3
-_WINDOWS_TO_LAST = 3
 
 
 @dataclass
@@ -69,13 +69,15 @@ class _Bounds:
 
 
 class Pace(Limit):
-    name = "pace"
+    name, goes_by_class = "pace", True
 
-    def __init__(self, permits: Permits, lines: Lines, slowdown: Slowdown) -> None:
-        self.progress = Progress()
+    def __init__(
+        self, permits: Permits, lines: Lines, progress: Progress, crowding: Crowding
+    ) -> None:
         self.out_of_reach: dict[tuple[str, str], int] = {}  # a class's target, to misses when idle
-        self.look_at, self.held_back_at = math.inf, -math.inf
-        self._permits, self._lines, self._slowdown = permits, lines, slowdown
+        self._held_back_at = -math.inf
+        self._permits, self._lines = permits, lines
+        self._progress, self._crowding = progress, crowding
         # Seconds to a first token: for each prompt token up to the end of its own, and for any.
         self._first_token = LinearFit(prior=(0, 0), stiffness=(1e-3, 1e-2))
         self._prompts_seen = self._starts_since_answered = 0
@@ -94,61 +96,64 @@ class Pace(Limit):
         self._bounds_until = -math.inf
         self.out_of_reach.clear()
 
-    def refusal(self, ticket: Ticket, now: float) -> None:
-        if self.is_in_use and ticket.lease is None:
-            self._note_presence(ticket.line.request_class, now)
+    def arrived(self, ticket: Ticket, now: float) -> None:
+        self._note_presence(ticket.line.request_class, now)
 
-    def fits(self, ticket: Ticket, now: float) -> bool:
-        if not (self.is_in_use and ticket.claim.permits and self._permits):
-            return True
+    def review(self, now: float) -> Iterable[Verdict]:
+        self.look_at = math.inf
+        return ()
+
+    def bound(self, now: float) -> tuple[int, str] | None:
+        return (max(1, self._permits.taken), "target") if now < self._held_back_at + 2 else None
+
+    def answer(self, ticket: Ticket, now: float) -> Answer:
+        if not (self.is_in_use and self._permits):
+            return Answer.GO
         request_class = ticket.line.request_class
         if request_class.unused_reservation or (ticket.is_starved and not request_class.running):
-            return True
+            return Answer.GO
         bounds = self._bounds_of(request_class, now)
         self._give_up_on_silent_streams(bounds.first_token, now)
         # One that is late already must leave room for those who are not.
         pace = bounds.spare if ticket.standing is Standing.LATE else bounds.each_token
         if self._keeps_pace(pace, now) and self._is_prompt(bounds.first_token, now):
-            return True
-        self.held_back_at = now
+            return Answer.GO
+        self._held_back_at = now
         self.look_at = now + _LOOK * min(pace, bounds.first_token / 10)
-        return False
+        return Answer.WAIT
 
-    def is_eased_by_preemption(self, waiter: Ticket) -> bool:
-        return False
+    def freed_by_preemption(self, waiter: Ticket) -> None:
+        return None
 
-    def take(self, ticket: Ticket, now: float) -> None:
-        if self.is_in_use and ticket.claim.permits:
-            self._starts_since_answered = self._starts_since_answered + 1 if self._unanswered else 1
-            if ticket.streams:
-                self._unanswered[ticket] = self._unread_tokens(now) + ticket.cost.prompt
-            reading = self._seconds_to_read(ticket.cost.prompt)
-            self._prompts_end_at = max(now, self._prompts_end_at) + reading
+    def started(self, ticket: Ticket, now: float) -> None:
+        self._starts_since_answered = self._starts_since_answered + 1 if self._unanswered else 1
+        if ticket.streams:
+            self._unanswered[ticket] = self._unread_tokens(now) + ticket.cost.uncached
+        reading = self._seconds_to_read(ticket.cost.uncached)
+        self._prompts_end_at = max(now, self._prompts_end_at) + reading
 
-    def give_back(self, ticket: Ticket, served: Served, now: float) -> None:
-        if not (self.is_in_use or self._streaming or self._unanswered) or not ticket.claim.permits:
-            return
+    def ended(self, ticket: Ticket, served: Served, now: float) -> None:
         self._unanswered.pop(ticket, None)
         self._note_presence(ticket.line.request_class, now)
         if ticket in self._streaming:
             self._streaming.remove(ticket)
-            self.progress.count_streams(-ticket.size.choices, now)
+            self._progress.count_streams(-ticket.size.choices, now)
             if served.output_tokens and served.chunks:
-                self.progress.calibrate(max(1, served.output_tokens - 1), served.chunks)
+                self._progress.calibrate(max(1, served.output_tokens - 1), served.chunks)
         if served.ending == "completed":
             self._see_if_within_reach(ticket, served, now)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
-        self.progress.read(now)
-        if ticket.started > self.progress.moved_at + _LONGEST_SILENCE:
+        self._progress.read(now)
+        if ticket.started > self._progress.moved_at + _LONGEST_SILENCE:
             # The engine works, so the silent ones hang, or their clients have stopped reading.
-            self._streaming, self._debts, self.progress.streams = set(), {}, 0
+            self._streaming, self._debts, self._progress.streams = set(), {}, 0
         self._streaming.add(ticket)
-        self.progress.count_streams(ticket.size.choices, now)
+        self._progress.count_streams(ticket.size.choices, now)
         if (tokens := self._unanswered.pop(ticket, None)) is not None:
             took = max(now - ticket.started, 1e-4)
             self._first_token.observe((tokens, 1), took)
-            self._engine_waits.append(took - self._first_token.predict((ticket.cost.prompt, 1)))
+            self._engine_waits.append(took - self._first_token.predict((ticket.cost.uncached, 1)))
             self._prompts_seen += 1
             if self._prompts_seen < 16 or self._prompts_seen % 8 == 0:
                 self._first_token.solve()
@@ -157,7 +162,7 @@ class Pace(Limit):
         """For its first token to come in time."""
         if math.isinf(target := self._target(ticket.line.request_class, "ttft_target")):
             return target
-        own = self._first_token.predict((ticket.cost.prompt, 1))
+        own = self._first_token.predict((ticket.cost.uncached, 1))
         needed = own + max([own, *self._engine_waits])
         return ticket.arrived + max(target * 0.1, 0.9 * target - needed)
 
@@ -167,9 +172,9 @@ class Pace(Limit):
         if math.isinf(pace):
             return True
         unread = max(0, self._prompts_end_at - now)
-        steps, seconds = self.progress.read(now)
+        steps, seconds = self._progress.read(now)
         silence = max(_LONGEST_SILENCE, _DEEPEST_DEBT * pace)
-        if not self.progress.streams or now > self.progress.moved_at + silence:
+        if not self._progress.streams or now > self._progress.moved_at + silence:
             return unread < pace and self._permits.taken < self._most_running_unwatched(pace)
         debt = self._debts.setdefault(pace, _Debt(steps, seconds))
         debt.update(steps, seconds, pace, self._permits.taken)
@@ -182,11 +187,10 @@ class Pace(Limit):
 
     def _most_running_unwatched(self, pace: float) -> float:
         """With no stream to show the pace, it is known only from requests that have ended."""
-        self._slowdown.learn()
-        if not self._slowdown.counts_tokens:
-            # A stream will soon show it. One more may start meanwhile, in case that one hangs.
-            return 0 if self._unanswered and self._starts_since_answered >= 2 else math.inf
-        return self._slowdown.most_running_for(pace)
+        if (most := self._crowding.most_running_for(pace)) is not None:
+            return most
+        # A stream will soon show it. One more may start meanwhile, in case that one hangs.
+        return 0 if self._unanswered and self._starts_since_answered >= 2 else math.inf
 
     def _is_prompt(self, target: float, now: float) -> bool:
         if math.isinf(target):
@@ -210,7 +214,7 @@ class Pace(Limit):
         """A stream shows when its prompt has been read. For a plain request it is a forecast."""
         each = self._seconds_to_read(1)
         forecast = max(0, self._prompts_end_at - now) / each if each else 0
-        return max(forecast, sum(ticket.cost.prompt for ticket in self._unanswered))
+        return max(forecast, sum(ticket.cost.uncached for ticket in self._unanswered))
 
     # Whose targets count
 
@@ -263,7 +267,7 @@ class Pace(Limit):
 
     def _see_if_within_reach(self, ticket: Ticket, served: Served, now: float) -> None:
         request_class, each_token = ticket.line.request_class, served.seconds_a_token
-        if not ticket.streams and served.output_tokens:  # as `Slowdown` judges it
+        if not ticket.streams and served.output_tokens:  # as `Crowding` judges it
             each_token = (now - ticket.started) * ticket.size.choices / served.output_tokens
         took = {"ttft_target": served.first_token_after, "tpot_target": each_token}
         for name, seconds in took.items():
@@ -272,71 +276,5 @@ class Pace(Limit):
             key = request_class.name, name
             if seconds <= target:
                 self.out_of_reach.pop(key, None)
-            elif (self._permits.peak_since(ticket) or 0) <= ticket.claim.permits + 2:
+            elif (ticket.peak or 0) <= ticket.claim.permits + 2:
                 self.out_of_reach[key] = self.out_of_reach.get(key, 0) + 1
-
-
-@dataclass
-class _LateLine:
-    waiters: dict[Ticket, None]
-    window_ends: float = -math.inf
-    growth: int = 0  # in this window: those that became late, less the late ones that started
-    windows_of_growth: int = 0
-
-
-class Lateness:
-    """A burst makes waiters late once, and they are served after it. If ever more become late for
-    several windows on end, those that are late would never be served, and are refused."""
-
-    def __init__(self, lines: Lines, pace: Pace) -> None:
-        self._lines, self._pace = lines, pace
-        self._by_last_start: Ranking[Ticket] = Ranking()
-        self._late: dict[RequestClass, _LateLine] = {}
-
-    def watch(self, waiter: Ticket) -> None:
-        if self._pace.is_in_use and (last_start := self._pace.last_start(waiter)) < math.inf:
-            self._by_last_start.put(waiter, (last_start, waiter.number))
-
-    def follow_rules(self, waiters: Iterable[Ticket]) -> None:
-        for waiter in waiters:
-            if waiter.standing is Standing.LATE:
-                if waiter.line.request_class.rules.ttft_target:
-                    continue
-                self.forget(waiter, has_started=False)
-                waiter.standing = Standing.TIMELY
-                if waiter in self._lines:
-                    self._lines.put(waiter)
-            elif waiter.standing is not Standing.PREEMPTED:
-                self._by_last_start.discard(waiter)
-                self.watch(waiter)
-
-    def forget(self, waiter: Ticket, has_started: bool) -> None:
-        self._by_last_start.discard(waiter)
-        if waiter.standing is Standing.LATE:
-            late = self._late[waiter.line.request_class]
-            del late.waiters[waiter]
-            late.growth -= has_started
-
-    def next_look(self) -> float:
-        return self._by_last_start.first_key()[0] if self._by_last_start else math.inf
-
-    def to_refuse(self, now: float) -> Iterator[Ticket]:
-        while now >= self.next_look():
-            self._by_last_start.discard(ticket := self._by_last_start[0])
-            request_class = ticket.line.request_class
-            if ticket.line.is_paused:  # which is no overload
-                continue
-            late = self._late.setdefault(request_class, _LateLine({}))
-            ticket.standing, late.waiters[ticket] = Standing.LATE, None
-            if ticket in self._lines:
-                self._lines.put(ticket)
-            if self._lasts(late, max(10, 5 * (request_class.rules.ttft_target or 0)), now):
-                yield from list(late.waiters)
-
-    def _lasts(self, late: _LateLine, window: float, now: float) -> bool:
-        if now >= late.window_ends:
-            has_grown = late.growth > 0 and now < late.window_ends + window / 2
-            late.windows_of_growth = late.windows_of_growth + 1 if has_grown else 0
-            late.window_ends, late.growth = now + window, 0
-        late.growth += 1
-        return late.windows_of_growth >= _WINDOWS_TO_LAST

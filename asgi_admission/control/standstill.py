@@ -1,0 +1,43 @@
+"""A waiter with no timeout keeps its place while the queue moves, and is refused once it stands."""
+
+import math
+from collections.abc import Iterator
+
+from ..gate.limit import Limit, Verdict
+from ..gate.queue import Queue
+from ..gate.rules import STANDSTILL
+from ..gate.ticket import Served, Ticket
+from .progress import Progress
+
+_LOOK_EVERY = 5.0
+
+
+class Standstill(Limit):
+    def __init__(self, queue: Queue, progress: Progress) -> None:
+        self._queue, self._progress = queue, progress
+        self._moved_at, self._output = -math.inf, 0
+
+    def started(self, ticket: Ticket, now: float) -> None:
+        if ticket.waited:
+            self._moved_at = now
+
+    def ended(self, ticket: Ticket, served: Served, now: float) -> None:
+        if served.ending == "completed":
+            self._moved_at = now
+
+    def waiting(self, ticket: Ticket, now: float) -> None:
+        self.look_at = min(self.look_at, now + _LOOK_EVERY)
+
+    def review(self, now: float) -> Iterator[Verdict]:
+        if now < self.look_at:
+            return
+        self.look_at = now + _LOOK_EVERY
+        if self._output != (output := self._progress.chunks + self._progress.engine_output):
+            self._moved_at, self._output = now, output
+        if now >= self._moved_at + STANDSTILL:
+            for waiter in list(self._queue.requests):
+                if now < waiter.arrived + STANDSTILL:
+                    break
+                if waiter.line.request_class.rules.queue_timeout is None:
+                    lacks_memory = self._queue.aside.get(waiter) == "memory"
+                    yield waiter, "insufficient_memory" if lacks_memory else "queue_timeout"

@@ -1,0 +1,73 @@
+"""Other programs' claims on memory. They take no permit, wait in no line, and start as they fit."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from .limit import Limit, in_the_way
+from .ticket import GateRefusal, Served, State, Ticket
+
+
+class LeaseQueue:
+    def __init__(self, limits: Sequence[Limit], on_decided: Callable[[Ticket], None]) -> None:
+        self.waiting: dict[Ticket, None] = {}
+        self._limits, self._on_decided = limits, on_decided
+
+    def arrive(self, lease: Ticket, is_draining: bool, now: float) -> None:
+        for limit in self._limits:
+            limit.arrived(lease, now)
+        codes = (limit.refusal(lease, now) for limit in self._limits)
+        if code := "draining" if is_draining else next(filter(None, codes), None):
+            return self.refuse(lease, code, now)
+        self.reconsider(lease, now)
+        if lease.state is State.WAITING and any(each.takes_over(lease) for each in self._limits):
+            del self.waiting[lease]
+            lease.state = State.ASKING
+        return None
+
+    def reconsider(self, lease: Ticket, now: float) -> None:
+        if lease.state not in (State.NEW, State.ASKING, State.WAITING):
+            return
+        if obstacle := in_the_way(self._limits, lease, now):
+            lease.state, self.waiting[lease] = State.WAITING, None
+            for limit in self._limits:
+                limit.next_is_held(lease, obstacle[0])
+        else:
+            self.start(lease, now)
+
+    def grant(self, now: float) -> None:
+        for lease in list(self.waiting):
+            self.reconsider(lease, now)
+            if lease.state is State.WAITING and now >= lease.finish_by:
+                self.refuse(lease, "insufficient_memory", now)
+
+    def next_timeout(self) -> float:
+        return min((lease.finish_by for lease in self.waiting), default=math.inf)
+
+    def start(self, lease: Ticket, now: float) -> None:
+        self._end_wait(lease, State.RUNNING, now)
+        lease.started = now
+        for limit in self._limits:
+            limit.started(lease, now)
+        self._on_decided(lease)
+
+    def leave(self, lease: Ticket, served: Served, now: float) -> None:
+        if lease.state is State.RUNNING:
+            lease.state = State.GONE
+            for limit in self._limits:
+                limit.ended(lease, served, now)
+        elif lease.state in (State.WAITING, State.ASKING):
+            self._drop(lease, State.GONE, now)
+
+    def refuse(self, lease: Ticket, code: GateRefusal, now: float) -> None:
+        lease.refusal = code
+        self._drop(lease, State.REFUSED, now)
+        self._on_decided(lease)
+
+    def _drop(self, lease: Ticket, state: State, now: float) -> None:
+        self._end_wait(lease, state, now)
+        for limit in self._limits:
+            limit.dropped(lease, now)
+
+    def _end_wait(self, lease: Ticket, state: State, now: float) -> None:
+        self.waiting.pop(lease, None)
+        lease.state, lease.waited = state, now - lease.arrived
