@@ -5,11 +5,9 @@ another thread.
 """
 
 import re
-from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-import msgspec
 from msgspec import Raw
 
 from .tokens import MEDIUM, UNREAD_FIELDS, Amount, is_base64
@@ -18,17 +16,14 @@ BLOCK = 16 << 10
 MAX_DECODED = 4 << 20
 
 _LONG = 1024
-_MAX_PACKED_IDS = 1 << 20
 _UNREAD = frozenset(name.encode() for name in UNREAD_FIELDS)
 _MEDIUM = MEDIUM.encode()
 _UNMASK = bytes.maketrans(b"\1\2", b'\\"')
-_OBJECT = re.compile(rb'\{[\s"}]')
+_OBJECT = re.compile(rb'\{\s*["}]')
 _NUMBERS = re.compile(rb"((?:\[\s{0,64}){1,6})-?\d+([.e])?")
 _FIRST_ITEM = re.compile(rb'\[\s{0,256}(["\[{])')
 _KINDS_AND_SEPARATORS = {b'"': (str, b'","'), b"[": (list, b"],["), b"{": (dict, b"},{")}
 _WHITESPACE = b" \t\r\n"
-_END_AS_COMMA = bytes.maketrans(b"]", b",")
-_decode_ids = msgspec.json.Decoder(list[int]).decode
 
 
 def blocks(data: bytes | bytearray | Raw) -> Iterator[bytes]:
@@ -136,15 +131,9 @@ def numbers(raw: Raw) -> tuple[Amount, int] | None:
     return Amount(media=prompts), prompts
 
 
-def packed_ids(raw: Raw) -> Iterator[bytes]:
-    """One prompt's token ids, as four bytes each."""
-    rest, count = b"", 0
-    for block in blocks(raw):
-        ids, _, rest = (rest + block.translate(_END_AS_COMMA, b"[" + _WHITESPACE)).rpartition(b",")
-        packed = array("I", _decode_ids(b"[%b]" % ids.strip(b",")))
-        yield packed.tobytes()
-        if (count := count + len(packed)) >= _MAX_PACKED_IDS:
-            return
+def digits(raw: Raw) -> Iterator[bytes]:
+    """One prompt's token ids with only their commas: about as many bytes as their text has."""
+    return (block.translate(None, b"[]" + _WHITESPACE) for block in blocks(raw))
 
 
 def list_items(raw: Raw) -> tuple[int, type | None]:

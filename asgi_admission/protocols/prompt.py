@@ -15,7 +15,7 @@ from ..gate.ticket import Size
 from . import large_json, multipart
 from .compression import ZLIB_ENCODINGS, Inflated
 from .large_json import BLOCK, MAX_DECODED, Outline, blocks
-from .rendering import MEDIA_FIELDS, SCHEMA_FIELDS, Content, Message, Rendering, Tool, pieces
+from .rendering import MEDIA_FIELDS, SCHEMA_FIELDS, Content, Message, Pieces, Rendering, Tool
 from .tokens import MAX_ID, MEDIA_TOKENS, Amount, rough_tokens
 
 UNREADABLE = (msgspec.MsgspecError, RecursionError, ValueError)
@@ -29,6 +29,7 @@ _FREE_OBJECTS, _BYTES_AN_OBJECT = 8192, 128
 _MAX_UNTYPED_BYTES = 64 << 10  # of a body's prompt, or of one nest of options
 _MAX_OPTION_BYTES = 8 << 10
 _MAX_REPAIRS = 10_000
+_MAX_HASHED = 4 * MAX_DECODED  # a conversation with screenshots
 _MAX_INFLATION, _MIN_INFLATED, _MAX_INFLATED = 32, 2 << 20, 128 << 20
 _INFLATED_JSON = 640 << 10  # held beyond the compressed length
 
@@ -129,7 +130,7 @@ def read_prompt(body: bytes, path: str, content_encoding: str = "", hashes: bool
         body = b"".join(start) or body  # a middleware before us may have inflated it
     if not _OBJECT.match(body):
         return _read_upload(body, path)
-    if len(body) > MAX_DECODED:
+    if len(body) > (_MAX_HASHED if hashes else MAX_DECODED):
         return _read_outline(Outline(blocks(body), _MAX_STRINGS), len(body), body[-BLOCK:], path)
     return _read_json(body, path, hashes) or _read_by_length(
         Outline(blocks(body), _MAX_FIELD_STRINGS), len(body), body[-BLOCK:], path
@@ -181,7 +182,9 @@ def _read_json(
     try:
         return _read_fields(json, path, hashes, left_out)
     except UNREADABLE:
-        json, repairs = _HALF_AN_EMOJI.subn(rb"\\uf", json, _MAX_REPAIRS)
+        json = json.replace(b"\\\\", b"\1\1")  # an escaped backslash begins no escape
+    json, repairs = _HALF_AN_EMOJI.subn(rb"\\uf", json, _MAX_REPAIRS)
+    json = json.replace(b"\1\1", b"\\\\")
     with contextlib.suppress(*UNREADABLE):
         return _read_fields(json, path, hashes, left_out) if repairs else None
     return None
@@ -191,10 +194,10 @@ def _read_fields(json: bytes, path: str, hashes: bool, left_out: Amount | None) 
     most_objects = _FREE_OBJECTS + len(json) // _BYTES_AN_OBJECT
     if not (path.endswith(_GENERATE_NOTHING) or large_json.has_more_objects(json, most_objects)):
         try:
-            return _Body(json, left_out, Rendering()).read(_decode_conversation(json), path, hashes)
+            return _Body(json, left_out).read(_decode_conversation(json), path, hashes)
         except msgspec.ValidationError:
             pass  # a batch, or some other API
-    return _Body(json, left_out, Rendering()).read(_decode_fields(json), path, hashes=False)
+    return _Body(json, left_out).read(_decode_fields(json), path, hashes=False)
 
 
 class _Field(Struct, gc=False):
@@ -214,21 +217,20 @@ class _Field(Struct, gc=False):
 class _Body(Struct, gc=False):
     _json: bytes
     _left_out: Amount | None
-    _rendering: Rendering
-    _token_ids: tuple[Raw, ...] = ()
     _untyped_bytes_left: int = _MAX_UNTYPED_BYTES
-    _is_all_rendered: bool = True
 
     def read(self, values: dict[str, Any], path: str, hashes: bool) -> Prompt:
-        generates, fields, options = _generates(path, values), {}, {}
-        for name in sorted(values, key=_READING_ORDER.__getitem__):
-            value = values.pop(name)
-            if name not in _OPTIONS:
-                fields[name] = self._measure(name, value)
-            elif len(value) <= (_MAX_UNTYPED_BYTES if name in _NESTS else _MAX_OPTION_BYTES):
-                options[name] = msgspec.json.decode(value)
-            else:
-                options[name] = value
+        generates, options = _generates(path, values), {}
+        for name in _OPTIONS.intersection(values):
+            raw = values.pop(name)
+            is_small = len(raw) <= (_MAX_UNTYPED_BYTES if name in _NESTS else _MAX_OPTION_BYTES)
+            options[name] = msgspec.json.decode(raw) if is_small else raw
+        pieces = Pieces([options.get(name) or None for name in _SCOPES]) if hashes else None
+        rendering = Rendering(pieces)
+        fields = {
+            name: self._measure(name, values.pop(name), rendering)
+            for name in sorted(values, key=_READING_ORDER.__getitem__)
+        }
         whole, prompts = _together(fields, generates)
         if not prompts:
             whole = Outline(blocks(self._json), _MAX_FIELD_STRINGS).amount(len(self._json))
@@ -237,25 +239,26 @@ class _Body(Struct, gc=False):
         if not prompts:
             whole = Amount(_unknown_tokens(whole))
         prompt = _prompt(whole, prompts, options, path, generates)
-        if hashes and generates and prompts == 1 and self._is_all_rendered:
-            token_ids = chain.from_iterable(map(large_json.packed_ids, self._token_ids))
-            scope = [options.get(name) or None for name in _SCOPES]
-            with contextlib.suppress(*UNREADABLE, OverflowError):  # they were not token ids
-                return replace(prompt, pieces=pieces(scope, token_ids, self._rendering.texts))
+        if rendering.pieces and generates and prompts == 1:
+            return replace(prompt, pieces=rendering.pieces.hashes)
         return prompt
 
-    def _measure(self, name: str, value: Any) -> _Field:
+    def _measure(self, name: str, value: Any, rendering: Rendering) -> _Field:
         if isinstance(value, Raw):
             if numbers := large_json.numbers(value):
-                self._token_ids += (value,)
+                if rendering.pieces and numbers[0].token_ids:
+                    for digits in large_json.digits(value):
+                        rendering.pieces.feed(digits)
+                else:
+                    rendering.pieces = None
                 return _Field(*numbers, list)
             if (value := self._decoded(raw := value)) is raw:
-                self._is_all_rendered = False
+                rendering.pieces = None
                 amount = Outline(blocks(raw), _MAX_FIELD_STRINGS).amount(len(raw))
                 return _Field(amount, *large_json.list_items(raw))
         if name == "text" and isinstance(value, dict):  # in Responses, the output's format
             value = None
-        amount = self._rendering.add_field(name, value)
+        amount = rendering.add_field(name, value)
         if value and isinstance(value, list):
             return _Field(amount, len(value), type(value[0]))
         if value and name == "questions" and isinstance(value, dict):

@@ -3,8 +3,6 @@
 import secrets
 import struct
 from array import array
-from collections.abc import Iterable, Iterator
-from itertools import chain, filterfalse
 from typing import Any
 
 import msgspec
@@ -25,12 +23,12 @@ _MEDIA_TYPES = frozenset(
 )
 _UNREAD_KEYS = frozenset(("type", "cache_control", *UNREAD_FIELDS))
 _BILLING_BLOCK = "x-anthropic-billing-header"  # Claude Code's: it varies, and vLLM drops it
-_QUOTE = ord('"')
-_PADDING = " " * (4 * MEDIA_TOKENS)
-_MAX_RENDERED_MEDIA = 1000
+_MAX_RENDERED_MEDIA = 250
 _PIECE = struct.Struct(f"{PIECE_BYTES}s")
-_BATCH_TEXTS, _BATCH_CHARACTERS = 128, 64 << 10
+_BATCH_TEXTS, _SLICE = 64, 64 << 10
 _PROCESS_KEY = secrets.randbits(64)
+_BETWEEN = b",%d," % secrets.randbits(62)  # parts JSON values, and no client can guess it
+_decode_strings = msgspec.json.Decoder(list[str]).decode
 
 # The shapes of chat, Messages, Responses and Ollama. A field that is not named here is skipped,
 # so ids, signatures and cache markers never count. Every list holds only objects: counting a
@@ -50,7 +48,7 @@ class Block(Struct, gc=False):
 
     type: str
     text: str | None = None
-    thinking: str | None = None
+    thinking: "str | list[Block] | None" = None  # a list in Mistral's
     name: str | None = None
     input: Raw = Raw()
     content: "str | Block | list[Block] | None" = None
@@ -68,12 +66,14 @@ Content = str | Block | list[Block] | None
 
 
 class _Function(Struct, gc=False):
-    name: str = ""
+    name: str | None = None
     arguments: Raw = Raw()
+    input: Raw = Raw()
 
 
 class _Call(Struct, gc=False):
-    function: _Function
+    function: _Function | None = None
+    custom: _Function | None = None
 
 
 class Message(Struct, gc=False):
@@ -101,36 +101,68 @@ class Tool(Struct, omit_defaults=True, gc=False):
     type: str | None = None
     name: str | None = None
     description: str | None = None
-    function: Raw = Raw()
+    function: "Tool | None" = None
+    custom: "Tool | None" = None
     parameters: Raw = Raw()
     input_schema: Raw = Raw()
     format: Raw = Raw()
     tools: Raw = Raw()
 
 
+class Pieces:
+    """Each hash covers all the text before it too. Prompts of different scopes share none."""
+
+    def __init__(self, scope: object) -> None:
+        self.hashes = array("Q")
+        self._digest = xxh3_64_intdigest(msgspec.json.encode(scope), _PROCESS_KEY)
+        self._rest = b""
+
+    def feed(self, more: bytes) -> None:
+        text, digest = self._rest + more, self._digest
+        end = len(text) - len(text) % PIECE_BYTES
+        whole = _PIECE.iter_unpack(memoryview(text)[:end])
+        self.hashes.fromlist([digest := xxh3_64_intdigest(piece, digest) for (piece,) in whole])
+        self._rest, self._digest = text[end:], digest
+
+
 class Rendering(Struct, gc=False):
-    texts: list[str] = []
-    _amount: Amount = msgspec.field(default_factory=Amount)  # of the field that is being added
+    pieces: Pieces | None
     _media_left: int = _MAX_RENDERED_MEDIA
+    # Of the field that is being added.
+    _amount: Amount = msgspec.field(default_factory=Amount)
+    _texts: list[Any] = []
+    _jsons: list[int] = []  # where among the texts there is JSON, which is cheaper in bulk
 
     def add_field(self, name: str, value: object) -> Amount:
         """Returns what that field of the body amounts to."""
-        before, amount, self.texts = self.texts, self._amount, []
+        self._amount, self._texts, self._jsons = Amount(), [], []
         if name in MEDIA_FIELDS:
             self._add_object({name: value})
         elif name not in SCHEMA_FIELDS:
             self._add(value)
         elif value:
             self._add_json(msgspec.json.encode(value))
-        lengths = [0, *map(len, self.texts)]
-        if max(lengths) >= MEDIA_BYTES or MEDIUM in self.texts:
-            self._replace_base64()
-            lengths = list(map(len, self.texts))
-        amount.text += sum(lengths) / 4
-        if wide := list(filterfalse(str.isascii, self.texts)):
-            amount.non_ascii = (sum(map(len, _in_utf8(wide))) - sum(map(len, wide))) / 3
-        self.texts, self._amount = before + self.texts, Amount()
-        return amount
+        if self._jsons:
+            self._decode_jsons()
+        if self.pieces and name == "input" and type(value) is str:
+            self.pieces.feed(b"user")  # as the next turn will send it
+        for start in range(0, len(self._texts), _BATCH_TEXTS):
+            self._read(self._texts[start : start + _BATCH_TEXTS])
+        return self._amount
+
+    def _read(self, texts: list[str]) -> None:
+        """Short ones together, and a long one in slices, so that none is copied whole."""
+        if max(map(len, texts)) < MEDIA_BYTES and MEDIUM not in texts:
+            texts = ["".join(texts)]
+        else:
+            texts = [self._medium(text) if _is_medium(text) else text for text in texts]
+        for text in texts:
+            self._amount.text += len(text) / 4
+            for at in range(0, len(text), _SLICE):
+                utf8 = (characters := text[at : at + _SLICE]).encode()
+                self._amount.non_ascii += (len(utf8) - len(characters)) / 3
+                if self.pieces:
+                    self.pieces.feed(utf8)
 
     def _add(self, value: Any) -> None:
         if isinstance(value, list):
@@ -145,7 +177,7 @@ class Rendering(Struct, gc=False):
                 for item in value:
                     self._add(item)
         elif isinstance(value, str):
-            self.texts.append(value)
+            self._texts.append(value)
         elif isinstance(value, Block):
             self._add_blocks(value)
         elif isinstance(value, dict):
@@ -153,13 +185,22 @@ class Rendering(Struct, gc=False):
 
     def _add_json(self, json: Raw | bytes) -> None:
         """A schema or a call's arguments, which reach the model as JSON."""
-        if json and memoryview(json)[0] != _QUOTE:
-            # With a slash for each quote it is one valid string, whose escapes can be decoded.
-            json = b'"%b"' % msgspec.json.format(json, indent=-1).replace(b'"', b"/")
-        self.texts.append(_decode_string(json) if json else "")
+        if json:
+            self._jsons.append(len(self._texts))
+            self._texts.append(json)
+
+    def _decode_jsons(self) -> None:
+        texts = self._texts
+        json = b"[%b]" % _BETWEEN.join([texts[at] for at in self._jsons])
+        json = msgspec.json.format(json, indent=-1)[1:-1]
+        # With a slash for each quote, each is one valid string, whose escapes can be decoded.
+        json = json.replace(b'"', b"/")
+        json = b'["%b"]' % json.replace(_BETWEEN, b'","')
+        for at, text in zip(self._jsons, _decode_strings(json), strict=True):
+            texts[at] = text
 
     def _add_messages(self, messages: list[Message]) -> None:
-        append = self.texts.append
+        append = self._texts.append
         for message in messages:
             if message.role:
                 append(message.role)
@@ -170,69 +211,67 @@ class Rendering(Struct, gc=False):
             if message.name:
                 append(message.name)
             if message.images:
-                images = msgspec.json.format(message.images, indent=-1)
-                self._add_medium(xxh3_64_hexdigest(images), count=images.count(b'"') // 2)
+                append(self._medium(*_digest_and_count(message.images)))
             content = message.content or message.output or message.summary or message.parts
             if type(content) is str:
                 append(content)
             elif content:
                 self._add_blocks(content)
-            elif json := message.arguments or message.input or message.action:
-                self._add_json(json)
+            elif message.type:
+                self._add_json(message.arguments or message.input or message.action)
             if message.function_call:
                 message.tool_calls = [_Call(message.function_call)]
-            for call in message.tool_calls or ():
-                append(call.function.name)
-                self._add_json(call.function.arguments)
+            if message.tool_calls:
+                for call in message.tool_calls:
+                    if function := call.function or call.custom:
+                        append(function.name or "")
+                        self._add_json(function.arguments or function.input)
 
     def _add_blocks(self, blocks: Any) -> None:
         for block in blocks if type(blocks) is list else (blocks,):
-            if text := block.text or block.thinking:
-                if not text.startswith(_BILLING_BLOCK):
-                    self.texts.append(text)
-            elif type(block.content) is str:
-                self.texts.append(block.content)
-            elif block.content:
-                self._add_blocks(block.content)
+            content = block.text or block.content or block.thinking
+            if type(content) is str:
+                if not (block.text and content.startswith(_BILLING_BLOCK)):
+                    self._texts.append(content)
+            elif content:
+                self._add_blocks(content)
             elif block.name:
-                self.texts.append(block.name)
+                self._texts.append(block.name)
                 self._add_json(block.input)
             elif isinstance(block.source, _Source) and block.source.type == "text":
                 self._add_json(block.source.data)
             elif block.type in _MEDIA_TYPES:
-                self._add_medium(block)
+                self._texts.append(self._medium(block))
 
     def _add_object(self, fields: dict[str, Any]) -> None:
         kind = fields.get("type")
         if kind == "document" or not (isinstance(kind, str) and kind in _MEDIA_TYPES):
             for key, value in fields.items():
                 if key in MEDIA_FIELDS:
-                    for medium in _flattened(value):
-                        self._add_medium(medium)
+                    self._texts += map(self._medium, _flattened(value))
                 elif key not in _UNREAD_KEYS and kind != "redacted_thinking":
                     self._add(value)
         else:
-            self._add_medium(fields)
+            self._texts.append(self._medium(fields))
 
-    def _add_medium(self, medium: object, count: int = 1) -> None:
-        """Its digest stands for it, padded to about its tokens."""
+    def _medium(self, medium: object, count: int = 1) -> str:
+        """Counts it. Its digest stands for it, padded to about its tokens."""
         self._amount.media += count
-        if padded := min(count, self._media_left):
-            self._media_left -= padded
-            digest = xxh3_64_hexdigest(msgspec.json.encode(medium))
-            self.texts += digest, *[_PADDING] * padded
-            self._amount.text -= (len(digest) + padded * len(_PADDING)) / 4
-
-    def _replace_base64(self) -> None:
-        texts, self.texts = self.texts, []
-        for text in texts:
-            if text == MEDIUM or (len(text) >= MEDIA_BYTES and is_base64(text)):
-                self._add_medium(text)
-            else:
-                self.texts.append(text)
+        if not (padded := min(count, self._media_left if self.pieces else 0)):
+            return ""
+        self._media_left -= padded
+        text = xxh3_64_hexdigest(msgspec.json.encode(medium)).ljust(4 * MEDIA_TOKENS * padded)
+        self._amount.text -= len(text) / 4
+        return text
 
 
-_decode_string = msgspec.json.Decoder(str).decode
+def _digest_and_count(strings: Raw) -> tuple[str, int]:
+    json = msgspec.json.format(strings, indent=-1)
+    return xxh3_64_hexdigest(json), json.count(b'"') // 2
+
+
+def _is_medium(text: str) -> bool:
+    return text == MEDIUM or (len(text) >= MEDIA_BYTES and is_base64(text))
 
 
 def _flattened(media: object) -> list[object]:
@@ -240,24 +279,3 @@ def _flattened(media: object) -> list[object]:
     if isinstance(media, list):
         return [medium for item in media for medium in _flattened(item)]
     return [] if media is None else [media]
-
-
-def _in_utf8(texts: list[str]) -> Iterator[bytes]:
-    """Many short texts at a time, and a long one in slices, so that none is copied whole."""
-    for start in range(0, len(texts), _BATCH_TEXTS):
-        batch = texts[start : start + _BATCH_TEXTS]
-        for text in ["".join(batch)] if sum(map(len, batch)) <= _BATCH_CHARACTERS else batch:
-            for at in range(0, len(text), _BATCH_CHARACTERS):
-                yield text[at : at + _BATCH_CHARACTERS].encode()
-
-
-def pieces(scope: object, token_ids: Iterable[bytes], texts: list[str]) -> "array[int]":
-    """Each hash covers all the text before it too. Prompts of different scopes share none."""
-    hashes, rest = array("Q"), b""
-    digest = xxh3_64_intdigest(msgspec.json.encode(scope), _PROCESS_KEY)
-    for more in chain(token_ids, _in_utf8(texts)):
-        text = memoryview(rest + more)
-        end = len(text) - len(text) % PIECE_BYTES
-        whole, rest = _PIECE.iter_unpack(text[:end]), bytes(text[end:])
-        hashes.fromlist([digest := xxh3_64_intdigest(piece, digest) for (piece,) in whole])
-    return hashes

@@ -45,6 +45,7 @@ class Counts(Details, gc=False):
         reasoning = (output.reasoning_tokens, output.thinking_tokens, self.reasoning_tokens)
         cached = (
             (prompt or self).cached_tokens,
+            self.cached_tokens,
             self.cache_read_input_tokens,
             self.prompt_cache_hit_tokens,
             self.num_cached_tokens,

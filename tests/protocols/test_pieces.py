@@ -95,6 +95,13 @@ def said(content):
     return {"messages": [{"role": "user", "content": content}]}
 
 
+def in_reverse(value):
+    """But for a schema, which templates print in the order of its keys."""
+    if isinstance(value, dict) and value is not SCHEMA:
+        return {key: in_reverse(value[key]) for key in reversed(value)}
+    return list(map(in_reverse, value)) if isinstance(value, list) else value
+
+
 @each_api
 def test_each_turn_begins_as_the_last_did_at_any_everyday_size(path):
     before = []
@@ -106,11 +113,12 @@ def test_each_turn_begins_as_the_last_did_at_any_everyday_size(path):
 
 
 @each_api
-def test_a_piece_stands_for_about_the_same_tokens_as_the_size_counts(path):
+def test_the_pieces_cover_what_the_size_counts(path):
     prompt = read(APIS[path](40), path)
     size = prompt.size
-    tokens = size.text + size.non_ascii + size.media + size.token_ids
-    assert len(prompt.pieces) * PIECE_BYTES / 4 == pytest.approx(tokens, rel=0.1)
+    text = 4 * (size.text + size.non_ascii + size.media)
+    ids = len(",".join(map(str, range(size.token_ids))))
+    assert len(prompt.pieces) * PIECE_BYTES == pytest.approx(text + ids, rel=0.1)
     assert read_prompt(json.dumps(APIS[path](40)).encode(), path).pieces == ()
 
 
@@ -122,9 +130,7 @@ def test_how_the_json_is_written_and_sampled_changes_nothing(path):
     assert pieces(body | {"temperature": 1, "n": 2, "cache_salt": None}, path) == usual
     packed = gzip.compress(json.dumps(body).encode())
     assert list(read_prompt(packed, path, "gzip", hashes=True).pieces) == usual
-    for name in {"messages", "input"} & body.keys():
-        body[name] = [dict(reversed(message.items())) for message in body[name]]
-    assert pieces(dict(reversed(body.items())), path) == usual
+    assert pieces(in_reverse(body), path) == usual
 
 
 def test_what_does_not_reach_the_model_changes_nothing():
@@ -180,9 +186,34 @@ def test_an_image_takes_the_pieces_of_its_tokens_whatever_its_bytes(block):
 
 def test_half_an_emoji_in_a_later_turn_leaves_the_earlier_pieces():
     body = chat(5)
+    body["messages"][1]["tool_calls"][0]["function"]["arguments"] = json.dumps({"say": "😀"})
     before = pieces(body)
-    body["messages"].append({"role": "tool", "content": "cut \ud83d and \ude00"})
+    body["messages"].append({"role": "tool", "content": "cut \ud83d and \\\ude00"})
     assert pieces(body)[: len(before)] == before
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"tool_calls": [{"type": "custom", "custom": {"name": "sh", "input": result(7)}}]},
+        {"tool_calls": [{"function": {"name": None, "arguments": {"text": result(7)}}}]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": result(7)}]}]},
+        {"content": "f({ a }) { b }" * 20_000},
+        {"content": [{"type": "image_url", "image_url": {"url": "AbCd" * 2_000_000}}]},
+    ],
+    ids=["custom call", "nameless call", "thinking in parts", "braces", "8 MB of image"],
+)
+def test_a_rarer_turn_adds_to_the_earlier_pieces(message):
+    body = chat(5)
+    before = pieces(body)
+    body["messages"].append({"role": "assistant", **message})
+    after = pieces(body)
+    assert (after[: len(before)], len(after) > len(before) + 1) == (before, True)
+
+
+def test_an_input_that_was_a_string_comes_back_as_a_message():
+    first, second = {"input": result(1)}, {"input": said(result(1))["messages"]}
+    assert pieces(first, "/v1/responses") == pieces(second, "/v1/responses") != []
 
 
 @pytest.mark.parametrize(
@@ -190,11 +221,11 @@ def test_half_an_emoji_in_a_later_turn_leaves_the_earlier_pieces():
     [
         ("/v1/completions", {"prompt": [result(1), result(2)]}),
         ("/v1/completions", {"prompt": [[1] * 999] * 2}),
-        ("/v1/completions", {"prompt": [-1, 2**40] * 999}),
+        ("/v1/completions", {"prompt": "a", "prompt_embeds": [[0.5] * 999]}),
         ("/v1/chat/completions/batch", {"messages": [chat(2)["messages"]] * 2}),
         ("/v1/embeddings", {"input": result(1)}),
         ("/invocations", {"input": result(1)}),
-        ("/v1/chat/completions", said("word " * 1_000_000)),
+        ("/v1/chat/completions", said("word " * 4_000_000)),
     ],
     ids=range(7),
 )

@@ -291,6 +291,7 @@ def test_anthropics_cached_tokens_may_come_before_its_fresh_ones():
         {"output_tokens_details": {"thinking_tokens": 4}, "cache_read_input_tokens": 5},
         {"completion_tokens_details": {"thinking_tokens": 4}, "prompt_cache_hit_tokens": 5},
         {"thinking_tokens": 4, "cached_tokens": 5},
+        {"thinking_tokens": 4, "cached_tokens": 5, "prompt_tokens_details": {}},
         {"reasoning_tokens": 4, "completion_tokens_details": {}, "num_cached_tokens": 5},
         {"output_tokens_details": {"reasoning_tokens": 4}, "input_token_details": CACHED},
         {"reasoning_tokens": 4, "prompt_tokens_details": CACHED, "cache_read_input_tokens": 0},
