@@ -12,9 +12,10 @@ from .errors import CommandError
 from .wording import counted
 
 _NO_ENTRY = (
-    "Each must end a line, as the middleware writes it. Split one large JSON document first: an "
-    "array with jq -c '.[]', Loki's answer with jq -r '.data.result[].values[][1]', or "
-    "CloudWatch's with jq -c '.events[]'. If another key holds the line, use jq -r '.KEY'."
+    "Each must end a line, as the middleware writes it. Unpack any compression but gzip first, "
+    "with xzcat or the like. Split one large JSON document: an array with jq -c '.[]', Loki's "
+    "answer with jq -r '.data.result[].values[][1]', or CloudWatch's with jq -c '.events[]'. "
+    "If another key holds the line, use jq -r '.KEY'."
 )
 
 

@@ -42,6 +42,7 @@ class LoggedRequest(Record, kw_only=True):
             self.outcome != "rejected" and self.phase in ("running", "streaming")
         )
         self.ms_per_token = self.tpot_ms
+        self.running_ms = self.generating_ms = None  # a line may have fields of these names
         if not self.ran or self.total_ms is None or self.queue_ms is None:
             return
         running = self.total_ms - self.queue_ms
@@ -57,9 +58,9 @@ class LoggedRequest(Record, kw_only=True):
 
     @property
     def whole_output(self) -> int:
-        """Its output tokens if they were one sequence that was completed, else 0."""
-        is_whole = self.outcome == "completed" and (self.sequences or 1) == 1
-        return (self.completion_tokens or 0) if is_whole else 0
+        """Its output tokens if they were one reply that was completed, else 0."""
+        is_one = (self.sequences or 1) == 1 and self.method != "WS"
+        return (self.completion_tokens or 0) if is_one and self.outcome == "completed" else 0
 
 
 # A field that each event always has. Other programs' JSON logs have an `event` too.

@@ -6,7 +6,6 @@ same rule is applied to what it wraps. An entry that a logged prompt quotes does
 """
 
 import contextlib
-import errno
 import functools
 import gzip
 import io
@@ -17,7 +16,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -28,13 +27,6 @@ _MAX_STARTS = 32  # tried in one line
 _MAX_LAYERS = 6
 _LINES_BETWEEN_UPDATES = 4096
 _GZIP = b"\x1f\x8b"
-_UNPACKERS = {
-    b"BZh9": "bzcat",
-    b"\xfd7zX": "xzcat",
-    b"\x28\xb5\x2f\xfd": "zstdcat",
-    b"PK\x03\x04": "unzip -p",
-    b"LPKS": "journalctl --file",
-}
 
 _STAMP = r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-][\d:]{4,5})"
 _START = re.compile(
@@ -62,6 +54,7 @@ class InputAccount(msgspec.Struct):
     skipped_lines: int = 0
     lines_with_bad_fields: int = 0
     damaged_files: list[str] = []
+    files_without_entries: list[str] = []  # an empty one is not among them
 
 
 class LogReader:
@@ -81,6 +74,7 @@ class LogReader:
         """`on_progress` is told now and then how many of `total_bytes` have been read."""
         account, earlier_bytes = self.account, 0
         for name, size in self._sizes.items():
+            earlier_lines, earlier_skipped = account.lines, account.skipped_lines
             with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
                 for entry in _Finder(account).entries(self._lines(name, file)):
                     if size and account.lines % _LINES_BETWEEN_UPDATES == 0 and not file.closed:
@@ -91,15 +85,13 @@ class LogReader:
                     else:
                         yield entry
             earlier_bytes += size
+            if account.lines - earlier_lines == account.skipped_lines - earlier_skipped > 0:
+                account.files_without_entries.append(name)
 
     def _lines(self, name: str, file: Any) -> Iterator[str]:
         """Of a line over `MAX_LINE`, only its end."""
-        head = file.peek(4)[:4]
-        if unpacker := _UNPACKERS.get(head):
-            cause = f"it is neither text nor gzip. Pipe it in: {unpacker} FILE | ... -"
-            raise OSError(errno.EINVAL, cause, name)
-        stream = gzip.GzipFile(fileobj=file) if head.startswith(_GZIP) else file
-        with io.TextIOWrapper(stream, "utf-8-sig", errors="replace") as text:
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+        with io.TextIOWrapper(stream, "utf-8", errors="replace") as text:
             try:
                 while line := text.readline(MAX_LINE):
                     if len(line) < MAX_LINE:
@@ -215,7 +207,7 @@ class _Finder:
             except _UNREADABLE:
                 has_bad_fields = True
         try:
-            entry: LogEntry = msgspec.convert(usable, kind)
+            entry = cast("LogEntry", msgspec.convert(usable, kind))
         except _UNREADABLE:
             return None
         self._account.lines_with_bad_fields += has_bad_fields

@@ -61,6 +61,21 @@ def test_a_cache_that_is_too_small_gets_figures_and_advice(report):
     assert "about 2 fit in the cache's 60,000" in text
 
 
+def test_an_engine_that_offloads_already_is_told_to_offload_more(report):
+    start = started(cache_tokens="off")
+    start["engine"] = {"kv_cache_tokens": 30_000, "prefix_cache_tokens": 60_000}
+    figures = report.json([start, *agents(0.25)])
+    assert figures["cache"]["conversations_that_fit"] == 2
+    assert "already offloads" in figures["advice"][0]["text"]
+    start["engine"]["kv_cache_tokens"] = 60_000
+    assert "let the engine offload" in report.json([start, *agents(0.25)])["advice"][0]["text"]
+
+
+def test_offloading_is_not_advised_where_the_prefix_is_rewritten(report):
+    (advice,) = report.json([event("warning", code="cache_misses"), *agents(0)])["advice"]
+    assert ("offload" in advice["text"], "chat template" in advice["text"]) == (False, True)
+
+
 def test_a_cache_that_holds_all_gets_no_advice(report):
     figures = report.json([started(cache_tokens="off"), *agents(1), event("reloaded", changed=[])])
     assert (figures["advice"], figures["cache"]["conversations_that_fit"]) == ([], None)

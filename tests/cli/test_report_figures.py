@@ -142,6 +142,8 @@ def waiter(**fields):
         ([started(), waiter(tenant="b"), *[waiter()] * 19], ["waiting", "one_tenant"], "team"),
         ([started(policy="fair"), waiter(tenant="b"), *[waiter()] * 19], ["waiting"], ""),
         ([abandoned()] * 5, [], ""),
+        ([started(observe=True), *[abandoned(), request()] * 5], ["waste"], "50% of the running"),
+        ([started(observe=True), *[abandoned()] * 5, *[request()] * 50], [], ""),
         ([abandoned(overrun_ms=6000.0)] * 5, ["overruns"], "30.0 s of work"),
         ([abandoned(overrun_ms=900.0)] * 6, ["overruns"], "or set ON_DISCONNECT=cancel"),
         ([abandoned(overrun_ms=900.0)] * 6 + [request()] * 300, [], ""),
@@ -253,6 +255,20 @@ def test_slow_tokens_alone_make_a_spell(report, fields):
     assert (found["start"], found["end"]) == ("2030-01-01T12:03:20Z", "2030-01-01T12:04:20Z")
     assert (found["tenant"], found["usual_tpot_ms"]) == ("crowd", 35)
     assert found["tpot_ms"] == pytest.approx(83, abs=1)  # the usual ones ran too
+
+
+def test_tokens_that_stay_slow_for_most_of_the_log_make_a_spell(report):
+    usual = [request(n, tenant="chat", tpot_ms=35.0) for n in range(100)]
+    slow = crowd(100, tpot_ms=101.0) + crowd(160, tpot_ms=101.0)
+    (found,) = report.json([*usual, *slow])["slow_spells"]
+    assert (found["tenant"], found["usual_tpot_ms"], found["tpot_ms"]) == ("crowd", 35, 101)
+
+
+def test_a_request_that_lasts_for_days_blurs_no_spell(report):
+    log = [*steady(600), *spell(200)]
+    (alone,) = report.json(log)["slow_spells"]
+    (found,) = report.json([request(600, method="WS", total_ms=5e8), *log])["slow_spells"]
+    assert (found["start"], found["end"]) == (alone["start"], alone["end"])
 
 
 def test_noise_and_one_slow_stream_make_no_spell(report):

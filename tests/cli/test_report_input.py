@@ -7,6 +7,7 @@ import lzma
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -235,8 +236,29 @@ def test_what_cannot_be_read_is_named(report, tmp_path):
     for options, cause in ((["absent.log"], "absent.log: No such"), ([str(tmp_path)], "directory")):
         status, out, err = report.run(ENTRIES, options=options)
         assert (status, out, cause in err) == (2, "", True)
-    status, _, err = report.run(lzma.compress(as_log(ENTRIES).encode()))
-    assert (status, "xzcat" in err) == (2, True)
+
+
+def test_a_file_with_no_entry_is_named_also_among_good_ones(report):
+    packed = lzma.compress(as_log(ENTRIES).encode())
+    status, _, err = report.run(packed)
+    assert (status, "xzcat" in err) == (1, True)
+    (name,) = report.json(ENTRIES, packed, "")["input"]["files_without_entries"]
+    assert name.endswith("1.log")
+    assert "1.log has no entry" in report.run(ENTRIES, packed, options=["--usage"])[2]
+
+
+@pytest.mark.parametrize("name", ["first.jsonl", "first.txt", "second.jsonl", "second.txt"])
+def test_the_log_of_each_release_is_read_whole(report, name):
+    figures = report.json((Path(__file__).parent / "released" / name).read_text())
+    assert figures["outcomes"] == {"completed": 1, "failed": 0, "disconnected": 1, "rejected": 1}
+    assert [figures["tokens"][kind] for kind in ("prompt", "cached", "completion")] == [12, 8, 3]
+    assert (figures["max_concurrent"], figures["classes"][0]["class"]) == (1, "default")
+    assert (figures["input"]["skipped_lines"], figures["input"]["lines_with_bad_fields"]) == (0, 0)
+
+
+def test_a_collectors_fields_do_not_stand_in_for_what_is_worked_out(report):
+    figures = report.json([request(total_ms=None, running_ms=1e300, generating_ms=-1.0)])
+    assert (figures["generation_ms"]["count"], figures["after_first_token_ms"]["count"]) == (0, 0)
 
 
 def test_an_empty_log_is_no_error_but_a_foreign_one_is(report):

@@ -78,6 +78,11 @@ def test_a_name_stays_text_in_a_spreadsheet_and_on_a_terminal(report, name, cell
     assert (row["tenant"], row["model"]) == (cell, cell)
 
 
+def test_skipped_lines_are_counted_beside_clean_csv(report):
+    status, out, err = report.run(as_log([request()] * 2)[:-20], options=["--usage"])
+    assert (status, len(out.splitlines()), "2 lines, skipped 1" in err) == (0, 2, True)
+
+
 def test_a_damaged_file_is_named_beside_clean_csv(report):
     status, out, err = report.run(
         gzip.compress(as_log([request()]).encode())[:-4], options=["--usage"]

@@ -16,13 +16,13 @@ from ..errors import CommandError
 from ..reading import add_files_argument, read_logs, require_entries
 from ..wording import counted, printable
 from .advice import advise
-from .sections import doubts_about
+from .sections import doubts_about, lines_read
 from .selection import Selection, moment
 from .story import find_story
 from .summary import Report, Summary
 from .tenants import Tenant, write_usage
 
-_BATCH = 500
+_BATCH = 250  # few enough to stay in the processor's cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +59,8 @@ def run(options: argparse.Namespace) -> int:
         return 0
     if options.usage:
         found = write_usage(map(selection.among, _batches(entries, lambda _notice: None)))
+        if account.skipped_lines:
+            tell_operator(lines_read(account))
         for doubt in doubts_about(account):
             tell_operator(printable(doubt))
     else:

@@ -43,11 +43,20 @@ _OFFLOAD = (
     "If the host has memory to spare, let the engine offload its cache there, which needs no "
     "waiting: --kv-offloading-size on vLLM, --enable-hierarchical-cache on SGLang."
 )
+_MORE_OFFLOAD = (
+    "The engine already offloads its cache to host memory. If the host has more to spare, raise "
+    "--kv-offloading-size on vLLM, or --hicache-ratio on SGLang."
+)
+_REWRITTEN = (
+    "The server warned of `cache_misses`: history that had room missed too. If the chat template "
+    "or the client rewrites the start of each prompt, a larger cache will not help."
+)
 
 
 def advise(report: Report) -> Iterator[Advice]:
     slowness = (_cache, _waiting, _engine_queue, _missed_targets)
-    for rule in (*slowness, _refusals, _giving_up, _one_tenant, _overruns, _caps, _faults):
+    losses = (_refusals, _giving_up, _waste, _overruns)
+    for rule in (*slowness, _one_tenant, *losses, _caps, _faults):
         yield from rule(report)
 
 
@@ -85,7 +94,10 @@ def _cache(report: Report) -> Iterator[Advice]:
         )
     if not evidence:
         return
-    text = f"{' '.join(evidence)} {_OFFLOAD}"
+    if "cache_misses" in report.warnings:
+        yield Advice("cache", " ".join((*evidence, _REWRITTEN)))
+        return
+    text = " ".join((*evidence, _MORE_OFFLOAD if cache.is_offloaded else _OFFLOAD))
     if report.observe:
         text += " Without OBSERVE, conversations that do not fit would take turns."
     elif held.count:
@@ -165,6 +177,20 @@ def _one_tenant(report: Report) -> Iterator[Advice]:
             "one_tenant",
             f"The tenant {heaviest.tenant} took {share(used, generated)} of the running time. "
             "POLICY=fair would keep the others from waiting behind it.",
+        )
+
+
+def _waste(report: Report) -> Iterator[Advice]:
+    abandoned, running_ms = report.abandoned, report.generation_ms.sum or 0
+    before_leaving_ms = (abandoned.generation_ms or 0) - (abandoned.overrun_ms or 0)
+    is_much = abandoned.while_running >= _ENOUGH_CASES and before_leaving_ms > 0.1 * running_ms
+    if report.observe and is_much:
+        yield Advice(
+            "waste",
+            f"{share(abandoned.generation_ms, running_ms)} of the running time went to "
+            f"{counted(abandoned.while_running, 'request')} whose clients left before the end. "
+            "If they left because replies were slow, turn OBSERVE off: under overload the gate "
+            "then runs fewer at once, so that those end in time.",
         )
 
 

@@ -20,6 +20,7 @@ class Cache(Struct):
     recomputed_requests: int
     conversation_tokens: int | None
     size_tokens: int | None
+    is_offloaded: bool  # the engine keeps some of it in host memory
     conversations_that_fit: int | None
     held_ms: Spread
     left_while_held: int
@@ -93,7 +94,7 @@ class CacheUse:
                 self._recomputed_tokens += recomputed
                 self._recomputed_requests += recomputed > 0
 
-    def figures(self, size_tokens: int | None) -> Cache:
+    def figures(self, size_tokens: int | None, is_offloaded: bool) -> Cache:
         mean_size = (
             round(self._later_turn_tokens / self._later_turns) if self._later_turns else None
         )
@@ -105,6 +106,7 @@ class CacheUse:
             recomputed_requests=self._recomputed_requests,
             conversation_tokens=mean_size,
             size_tokens=size_tokens,
+            is_offloaded=is_offloaded,
             conversations_that_fit=size_tokens // mean_size if size_tokens and mean_size else None,
             held_ms=self._held.spread(),
             left_while_held=self._left_while_held,

@@ -21,7 +21,7 @@ def headline(report: Report) -> str:
 
 def caveats(report: Report) -> Iterator[str]:
     if report.observe:
-        yield "The server only observed: it made nothing wait, and refused or stopped nothing."
+        yield "Since its last start the server only observed: nothing was held or refused."
     if selected := report.selection.in_words():
         yield f"Only those {selected}; {report.selection.requests_left_out:,} left out."
     yield from doubts_about(report.input)
@@ -37,6 +37,8 @@ def doubts_about(account: InputAccount) -> Iterator[str]:
         yield f"Ignored unusable fields in {counted(count, 'line')}."
     for name in account.damaged_files:
         yield f"{name} is cut short or damaged; read up to there."
+    for name in account.files_without_entries:
+        yield f"{name} has no entry of the admission log. Of compressed files, only gzip is read."
 
 
 def _listed(counts: Mapping[str, int]) -> str:
@@ -90,7 +92,7 @@ def slow_spells(report: Report) -> Table:
         )
         for spell in report.slow_spells
     ]
-    note = "Each is named for the tenant that ran the most in it."
+    note = "The tenant is the one that ran the most."
     if report.slow_spells and (usual := report.slow_spells[0].usual_tpot_ms):
         note += f" A token usually took {duration(usual)}."
     return Table("Slow spells", ("ran", "from", "for", "longest delay", "a token"), rows, note)
@@ -202,7 +204,7 @@ def _cache(report: Report) -> Iterator[tuple[str, str]]:
     if cache.recomputed_tokens:
         part = share(cache.recomputed_tokens, cache.prefilled_tokens)
         turns = counted(cache.recomputed_requests, "turn")
-        text = f"{cache.recomputed_tokens:,} tokens of evicted history in {turns}"
+        text = f"{cache.recomputed_tokens:,} tokens of history in {turns}"
         yield "  recomputed", f"{text}, {part} of all prefill"
     if cache.conversation_tokens:
         text = f"{cache.conversation_tokens:,} tokens each, on average"

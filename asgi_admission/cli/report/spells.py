@@ -6,10 +6,11 @@ shows as the first, and with no limit as the second.
 """
 
 import heapq
+import itertools
 import math
-import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
@@ -25,8 +26,8 @@ _TIMES_THE_USUAL_DELAY = 4
 _TIMES_THE_USUAL_TOKEN = 1.75
 _ENOUGH_REQUESTS = 3
 _ENOUGH_TOKENS = 20  # for a plain reply's running time to tell how long one took
+_QUICKEST_TOKEN_MS = 0.01  # a reply that is quicker came in one piece
 _LULL_SECONDS = 15  # a shorter one does not end a spell
-_MAX_SLOTS_PER_REQUEST = 64  # which bounds the work for each line
 
 
 class Spell(Struct):
@@ -35,28 +36,150 @@ class Spell(Struct):
     max_delay_ms: float
     tpot_ms: float | None
     usual_tpot_ms: float | None
-    tenant: str | None
+    tenant: str | None  # whose requests ran the most in it
     share: float | None
 
 
 class _Slot(Struct, gc=False):
-    delay_ms: float = 0  # from arrival to the first token, or to the end of the wait if none came
-    max_delay_ms: float = 0
-    # Of the requests whose time for a token is known.
-    requests: int = 0
-    running_ms: float = 0
-    tokens: float = 0
+    """A request is noted only where it begins and ends, so a long one costs no more."""
 
-    @property
-    def ms_per_token(self) -> float | None:
-        return round(self.running_ms / self.tokens, 1) if self.tokens else None
+    # Of those that arrived in it. A delay ends with the first token, else with the wait.
+    delay_ms: float = 0
+    max_delay_ms: float = 0
+    delays_end_at: float = 0
+    # Of those that began or ceased to generate in it. A speed is in tokens a millisecond.
+    began: int = 0
+    speed_began: float = 0
+    ceased: int = 0
+    speed_ceased: float = 0
 
     def merge(self, other: "_Slot") -> None:
         self.delay_ms += other.delay_ms
         self.max_delay_ms = max(self.max_delay_ms, other.max_delay_ms)
-        self.requests += other.requests
-        self.running_ms += other.running_ms
-        self.tokens += other.tokens
+        self.delays_end_at = max(self.delays_end_at, other.delays_end_at)
+        self.began += other.began
+        self.speed_began += other.speed_began
+        self.ceased += other.ceased
+        self.speed_ceased += other.speed_ceased
+
+
+class _Stretch(NamedTuple):
+    """Slots in which the same requests generated."""
+
+    slots: range
+    requests: int
+    token_ms: float
+
+
+class Spells:
+    def __init__(self) -> None:
+        self._slots = Slots(_Slot, (2**n for n in range(64)))
+        self._runs = _Runs()
+
+    def add(self, selected: list[LoggedRequest], among: list[LoggedRequest]) -> None:
+        self._runs.add(among)  # whoever slowed those selected may be another
+        slots, length, floor = self._slots.by_index, self._slots.seconds, math.floor
+        for request in selected:
+            arrived_at, ended_at = request.arrived_at, request.logged_at
+            if arrived_at is None or ended_at is None:
+                continue
+            slot = slots[floor(arrived_at / length)]
+            delay_ms = (request.queue_ms or 0.0) + (request.ttft_ms or 0.0)
+            slot.delay_ms += delay_ms
+            if delay_ms > slot.max_delay_ms:
+                slot.max_delay_ms = delay_ms
+            if (delay_ends_at := arrived_at + delay_ms / 1000) > slot.delays_end_at:
+                slot.delays_end_at = delay_ends_at
+            token_ms = request.ms_per_token
+            if token_ms is None and request.whole_output >= _ENOUGH_TOKENS:
+                token_ms = (request.running_ms or 0) / request.whole_output
+            if token_ms and token_ms >= _QUICKEST_TOKEN_MS and delay_ends_at < ended_at:
+                slot = slots[floor(delay_ends_at / length)]
+                slot.began += 1
+                slot.speed_began += 1 / token_ms
+                slot = slots[math.ceil(ended_at / length) - 1]
+                slot.ceased += 1
+                slot.speed_ceased += 1 / token_ms
+        self._slots.make_room()
+
+    def worst(self) -> list[Spell]:
+        """Those that cost the most time in all, in the order of time."""
+        stretches = list(self._stretches())
+        # Where tokens were slow for half of the log, the median is slow too.
+        for share in (0.5, 0.25):
+            usual_ms = _quantile((each.token_ms for each in stretches), share)
+            slow = [
+                each.slots
+                for each in stretches
+                if each.requests >= _ENOUGH_REQUESTS
+                and each.token_ms >= _TIMES_THE_USUAL_TOKEN * usual_ms
+            ]
+            if slow:
+                break
+
+        def seconds_lost(spell: range) -> float:
+            slowed = sum(
+                each.requests * len(each.slots) * max(0, 1 - usual_ms / each.token_ms)
+                for each in _within(spell, stretches)
+            )
+            delayed_ms = sum(slot.delay_ms for slot in self._slots_in(spell))
+            return slowed * self._slots.seconds + delayed_ms / 1000
+
+        spells = self._joined([*slow, *self._slow_delays()])
+        worst = heapq.nlargest(_LISTED_SPELLS, spells, key=seconds_lost)
+        worst.sort(key=lambda spell: spell.start)
+        return [self._spell(spell, _within(spell, stretches), usual_ms) for spell in worst]
+
+    def _stretches(self) -> Iterator[_Stretch]:
+        slots, requests, speed = self._slots.by_index, 0, 0.0
+        edges = sorted({index + step for index in slots for step in (0, 1)})
+        for start, stop in itertools.pairwise(edges):
+            slot = slots.get(start, _Slot())
+            requests, speed = requests + slot.began, speed + slot.speed_began
+            if requests and speed > 0:
+                yield _Stretch(range(start, stop), requests, requests / speed)
+            requests, speed = requests - slot.ceased, speed - slot.speed_ceased
+
+    def _slow_delays(self) -> Iterator[range]:
+        arrivals = {i: slot for i, slot in self._slots.by_index.items() if slot.delays_end_at}
+        usual_ms = _quantile((slot.max_delay_ms for slot in arrivals.values()), 0.5)
+        for index, slot in arrivals.items():
+            if slot.max_delay_ms >= max(_SLOW_DELAY_MS, _TIMES_THE_USUAL_DELAY * usual_ms):
+                yield range(index, math.ceil(slot.delays_end_at / self._slots.seconds))
+
+    def _joined(self, slow: list[range]) -> list[range]:
+        spells: list[range] = []
+        for each in sorted(slow, key=lambda each: each.start):
+            if spells and (each.start - spells[-1].stop) * self._slots.seconds <= _LULL_SECONDS:
+                spells[-1] = range(spells[-1].start, max(spells[-1].stop, each.stop))
+            else:
+                spells.append(each)
+        return spells
+
+    def _slots_in(self, spell: range) -> list[_Slot]:
+        return [slot for index, slot in self._slots.by_index.items() if index in spell]
+
+    def _spell(self, spell: range, stretches: list[_Stretch], usual_ms: float) -> Spell:
+        start, end = spell.start * self._slots.seconds, spell.stop * self._slots.seconds
+        running = sum(each.requests * len(each.slots) for each in stretches)
+        tokens = sum(each.requests * len(each.slots) / each.token_ms for each in stretches)
+        return Spell(
+            utc(start),
+            utc(end),
+            round(max((slot.max_delay_ms for slot in self._slots_in(spell)), default=0), 1),
+            round(running / tokens, 1) if tokens else None,
+            round(usual_ms, 1) or None,
+            *self._runs.heaviest(start, end),
+        )
+
+
+def _within(spell: range, stretches: list[_Stretch]) -> list[_Stretch]:
+    return [each for each in stretches if each.slots.start in spell]
+
+
+def _quantile(values: Iterable[float], share: float) -> float:
+    ordered = sorted(values)
+    return ordered[math.ceil(len(ordered) * share) - 1] if ordered else 0
 
 
 class _Share(Struct, gc=False):
@@ -88,7 +211,8 @@ class _Runs:
         query = "SELECT runs FROM batches WHERE first < ? AND last > ?"
         for (runs,) in self._database.execute(query, (until, since)):
             for start, end, tenant in msgpack.decode(runs):
-                if (seconds := min(end, until) - max(start, since)) > 0:
+                seconds = (end if end < until else until) - (start if start > since else since)
+                if seconds > 0:
                     shares.rows.setdefault(tenant, _Share(tenant or "")).seconds += seconds
                     total += seconds
             shares.make_room()
@@ -96,89 +220,3 @@ class _Runs:
             return None, None
         most = next(shares.select("ORDER BY seconds DESC, tenant LIMIT 1"))
         return most.tenant or None, round(most.seconds / total, 3)
-
-
-class Spells:
-    def __init__(self) -> None:
-        self._slots = Slots(_Slot, (2**n for n in range(64)))
-        self._runs = _Runs()
-
-    def add(self, selected: list[LoggedRequest], among: list[LoggedRequest]) -> None:
-        self._runs.add(among)  # whoever slowed those selected may be another
-        for request in selected:
-            if (arrived_at := request.arrived_at) is None:
-                continue
-            delay_ms = (request.queue_ms or 0) + (request.ttft_ms or 0)
-            running_ms, token_ms = request.running_ms or 0, request.ms_per_token
-            if token_ms is None and request.whole_output >= _ENOUGH_TOKENS:
-                token_ms = running_ms / request.whole_output
-            for slot, delayed, ran in self._spread(request, arrived_at, delay_ms, running_ms):
-                if delayed:
-                    slot.delay_ms += delayed
-                    if delay_ms > slot.max_delay_ms:
-                        slot.max_delay_ms = delay_ms
-                if ran and token_ms:
-                    slot.requests += 1
-                    slot.running_ms += ran
-                    slot.tokens += ran / token_ms
-
-    def _spread(
-        self, request: LoggedRequest, arrived_at: float, delay_ms: float, running_ms: float
-    ) -> list[tuple[_Slot, float, float]]:
-        """Each slot of a request's life, with the parts of its delay and its run that lie there."""
-        slots, ended_at = self._slots, request.logged_at or arrived_at
-        index = math.floor(arrived_at / slots.seconds)
-        if ended_at <= (index + 1) * slots.seconds and index in slots.by_index:
-            return [(slots.by_index[index], delay_ms, running_ms)]  # as nearly all, in a long log
-        slots.make_room(least_seconds=(ended_at - arrived_at) / _MAX_SLOTS_PER_REQUEST)
-        length = slots.seconds
-        delay_ends_at, started_at = arrived_at + delay_ms / 1000, ended_at - running_ms / 1000
-        parts = []
-        for index in range(math.floor(arrived_at / length), math.ceil(ended_at / length)):
-            start, end = index * length, (index + 1) * length
-            delayed = max(0, min(end, delay_ends_at) - max(start, arrived_at))
-            ran = max(0, min(end, ended_at) - max(start, started_at))
-            parts.append((slots.by_index[index], 1000 * delayed, 1000 * ran))
-        return parts
-
-    def worst(self) -> list[Spell]:
-        """Those that cost the most time in all, in the order of time."""
-        self._slots.make_room()
-        slots = self._slots.by_index
-        usual_delay = _median(slot.max_delay_ms for slot in slots.values()) or 0
-        usual_token = _median(slot.ms_per_token for slot in slots.values())
-
-        def is_slow(slot: _Slot) -> bool:
-            if slot.max_delay_ms >= max(_SLOW_DELAY_MS, _TIMES_THE_USUAL_DELAY * usual_delay):
-                return True
-            if not usual_token or slot.requests < _ENOUGH_REQUESTS:
-                return False
-            return (slot.ms_per_token or 0) >= _TIMES_THE_USUAL_TOKEN * usual_token
-
-        def ms_lost(indexes: range) -> float:
-            whole = self._joined(indexes)
-            return whole.delay_ms + max(0, whole.running_ms - whole.tokens * (usual_token or 0))
-
-        spells: list[range] = []
-        for index in sorted(index for index, slot in slots.items() if is_slow(slot)):
-            goes_on = spells and (index - spells[-1].stop) * self._slots.seconds <= _LULL_SECONDS
-            spells.append(range(spells.pop().start if goes_on else index, index + 1))
-        worst = sorted(heapq.nlargest(_LISTED_SPELLS, spells, key=ms_lost), key=min)
-        return [self._spell(indexes, usual_token) for indexes in worst]
-
-    def _joined(self, indexes: range) -> _Slot:
-        whole = _Slot()
-        for index in indexes:
-            whole.merge(self._slots.by_index[index])
-        return whole
-
-    def _spell(self, indexes: range, usual_token_ms: float | None) -> Spell:
-        whole = self._joined(indexes)
-        start, end = indexes.start * self._slots.seconds, indexes.stop * self._slots.seconds
-        figures = round(whole.max_delay_ms, 1), whole.ms_per_token, usual_token_ms
-        return Spell(utc(start), utc(end), *figures, *self._runs.heaviest(start, end))
-
-
-def _median(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.median_low(known) if known else None

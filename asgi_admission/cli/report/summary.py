@@ -5,6 +5,7 @@ Requests come in batches, so that most of the work is done by Python's built-in 
 
 import functools
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -41,7 +42,7 @@ class Tokens(Struct):
     unknown_requests: int = 0
 
     def add(self, requests: list[LoggedRequest]) -> None:
-        known = [r for r in requests if r.has_tokens]
+        known = [r for r in requests if r.prompt_tokens or r.has_tokens]
         self.unknown_requests += len(requests) - len(known)
         self.estimated_requests += [r.tokens_exact for r in known].count(False)
         self.prompt = plus(self.prompt, [r.prompt_tokens for r in known])
@@ -160,7 +161,7 @@ class Summary:
         self._slowest: list[LoggedRequest] = []
         self._events, self._warnings, self._evictions = Labels(), Labels(), Labels()
         self._dropped_lines = 0
-        self._settings: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {}  # of the last start, with what it found of the engine
         self._started_at = self._observe_changed_at = 0.0
         self._named_tenants = set(selection.tenants)
 
@@ -197,7 +198,7 @@ class Summary:
         if notice.settings is None:
             return
         if at >= self._started_at:
-            self._settings, self._started_at = notice.settings, at
+            self._settings, self._started_at = (notice.engine or {}) | notice.settings, at
         if (
             isinstance(named := notice.settings.get("tenants"), dict)
             and not self._selection.tenants
@@ -259,6 +260,7 @@ class Summary:
         classes = [figures for figures, _ in self._classes.values()]
         tenant_count = self.tenants.finish(self._named_tenants)
         of_interest = self._named_tenants | {spell.tenant for spell in spells if spell.tenant}
+        of_engine = self._setting("prefix_cache_tokens", int)
         is_observe_as_started = self._observe_changed_at <= self._started_at
         return Report(
             requests=self._outcomes.total(),
@@ -276,7 +278,10 @@ class Summary:
             total_ms=self._total.spread(),
             tokens=self._tokens,
             abandoned=self._abandoned,
-            cache=self._cache.figures(self._setting("cache_tokens", int)),
+            cache=self._cache.figures(
+                size_tokens=self._setting("cache_tokens", int) or of_engine,
+                is_offloaded=(of_engine or 0) > (self._setting("kv_cache_tokens", int) or math.inf),
+            ),
             load=self._timeline.load(),
             slow_spells=spells,
             time_per_token=[

@@ -37,8 +37,8 @@ class Slots(Generic[_Slot]):
         self.seconds = next(self._lengths)
         self.by_index: defaultdict[int, _Slot] = defaultdict(new_slot)
 
-    def make_room(self, least_seconds: float = 0) -> None:
-        while len(self.by_index) > MAX_SLOTS or self.seconds < least_seconds:
+    def make_room(self) -> None:
+        while len(self.by_index) > MAX_SLOTS:
             longer = next(self._lengths)
             self.by_index, self.seconds = self.merged(longer), longer
 
