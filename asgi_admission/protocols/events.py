@@ -57,6 +57,9 @@ class ReplyFacts(Struct, eq=False):
                     self._note(event, position)
             else:
                 self._note(event)
+        self._count_texts()
+
+    def _count_texts(self) -> None:
         if self._uncounted:
             self._tokens_since_report += delta_tokens(self._uncounted)
             self._uncounted.clear()
@@ -178,6 +181,7 @@ class ReplyFacts(Struct, eq=False):
         output = meta.completion_tokens
         if not output and text_bytes > len('""') and text_bytes != len("null"):
             output = None  # there is some that it did not count
+            self._count_texts()
             self._count(max(0, -(-text_bytes // 4) - self._tokens_since_report))
         usage = Usage(meta.prompt_tokens, output, meta.reasoning_tokens, meta.cached_tokens)
         self._note_sequence(index, usage)

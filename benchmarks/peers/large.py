@@ -1,11 +1,15 @@
 """Large requests and replies: CPU, peak memory, pauses of the loop, and others' waits."""
 
 import json
+import random
 import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+
+from asgi_admission.protocols.prompt import read_prompt
 
 from ..load import CHAT
 from .client import Clients, Connection, http_request
@@ -18,6 +22,8 @@ from .server import running
 NAMES = (BARE, OURS)
 ROUNDS = 3
 MB = 10**6
+_APIS = ("chat", "Messages", "Responses")
+_HASHING = f"{OURS}, hashing"
 
 
 def _one_prompt(size):
@@ -41,7 +47,7 @@ _HUGE = {
     "chunked-reply": ("100 MB reply, 64 KiB sends", _asking_for("pieces"), 100 * MB),
     "long-stream": ("100,000-chunk stream", _asking_for("stream"), 100_000),
 }
-WORKLOADS = (*_HUGE, "agent-prompts", "behind-huge")
+WORKLOADS = (*_HUGE, "agent-prompts", "hashing", "behind-huge")
 
 
 def measure(names, workloads, rounds):
@@ -50,6 +56,8 @@ def measure(names, workloads, rounds):
         _measure_huge(plans, huge, rounds)
     if "agent-prompts" in workloads:
         _measure_agent_prompts(plans, rounds)
+    if "hashing" in workloads:
+        _measure_hashing(rounds)
     if "behind-huge" in workloads:
         _measure_wait_behind_huge(plans, rounds)
 
@@ -60,34 +68,61 @@ def _agent_prompt(size, api):
     for step in range(size // 1280):
         call, arguments = f"call_{step}", {"path": f"src/file_{step}.py"}
         result = source[step % 10 * 1000 :][:1000]
+        function = {"name": "read", "arguments": json.dumps(arguments)}
         if api == "chat":
-            function = {"name": "read", "arguments": json.dumps(arguments)}
             calls = [{"id": call, "type": "function", "function": function}]
             messages.append({"role": "assistant", "content": None, "tool_calls": calls})
             messages.append({"role": "tool", "tool_call_id": call, "content": result})
+        elif api == "Responses":
+            messages.append({"type": "function_call", "call_id": call, **function})
+            messages.append({"type": "function_call_output", "call_id": call, "output": result})
         else:
             use = {"type": "tool_use", "id": call, "name": "read", "input": arguments}
             block = {"type": "tool_result", "tool_use_id": call, "content": result}
             messages.append({"role": "assistant", "content": [use]})
             messages.append({"role": "user", "content": [block]})
-    body = json.dumps({"model": "m", "messages": messages}).encode()
-    return http_request("POST", f"{CHAT}?parse=1", body)
+    field = "input" if api == "Responses" else "messages"
+    return json.dumps({"model": "m", field: messages}).encode()
 
 
 def _measure_agent_prompts(plans, rounds):
     hashing = {"contender": OURS, "app": "large_app", "cache_tokens": 10**8}
     rows = []
-    with running({**plans, f"{OURS}, hashing": hashing}) as servers:
-        for api in ("chat", "Messages"):
-            request, seconds = _agent_prompt(2 * MB, api), defaultdict(list)
+    with running({**plans, _HASHING: hashing}) as servers:
+        for api in _APIS:
+            request = http_request("POST", f"{CHAT}?parse=1", _agent_prompt(2 * MB, api))
+            seconds = defaultdict(list)
             for _ in range(4 * rounds):
                 for name, server in servers.items():
                     seconds[name].append(_serve(server, request, times=10)[0] / 10)
             for name, own in seconds.items():
                 ratio = statistics.median(a / b for a, b in zip(own, seconds[BARE], strict=True))
                 rows.append([api, name, f"{statistics.median(own) * 1000:.1f}", f"{ratio:.2f}"])
+        assert '"conversation":"' in servers[_HASHING].output, "no prompt was hashed"
     title = "An agent's prompt of 2 MB, to an app that only parses it"
     print_table(title, ["", "", "CPU ms", "Times bare"], rows)
+
+
+def _measure_hashing(rounds):
+    ids = random.Random(0).choices(range(128_000), k=100_000)
+    bodies = {api: _agent_prompt(490_000, api) for api in _APIS}
+    bodies["one text"] = chat_body(400_000)
+    bodies["token ids"] = json.dumps({"prompt": ids}).encode()
+    rows = []
+    for name, body in bodies.items():
+        calls = [partial(read_prompt, body, CHAT, hashes=hashes) for hashes in (False, True)]
+        calls.append(partial(json.loads, body))
+        seconds = [[_cpu_seconds(call) for call in calls] for _ in range(30 * rounds)]
+        read, hashed, loaded = (statistics.median(own) * 1000 for own in zip(*seconds, strict=True))
+        rows.append([name, *(f"{ms:.2f}" for ms in (read, hashed - read, loaded))])
+    title = "A prompt of about 100,000 tokens: CPU ms"
+    print_table(title, ["", "Estimating", "Hashing adds", "json.loads"], rows)
+
+
+def _cpu_seconds(call):
+    began = time.thread_time()
+    call()
+    return time.thread_time() - began
 
 
 def _measure_wait_behind_huge(plans, rounds):

@@ -323,6 +323,7 @@ DELTAS = st.fixed_dictionaries({}, optional=dict.fromkeys(("content", "reasoning
 ODD_EVENTS = [
     event(choices=[{"delta": {}, "finish_reason": "length"}]),
     event(choices=[{"delta": {"content": "a"}}], usage={"completion_tokens": 9}),
+    event(meta_info={}, text="Paris"),
     b"event: error\n" + token(),
     token()[:-2] + b"," + token()[6:],
     token().replace(b",", b",\ndata:", 1),
