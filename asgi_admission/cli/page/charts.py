@@ -29,6 +29,7 @@ class Axis(NamedTuple):
 
     values: Sequence[object]
     shaded: Sequence[tuple[object, object]] = ()
+    ends: tuple[object, object] | None = None  # else each chart fits its own figures
 
     def lines(
         self,
@@ -87,7 +88,7 @@ class Axis(NamedTuple):
                 "yanchor": "bottom",
                 "traceorder": "normal",
             },
-            xaxis={"showgrid": False, "automargin": True},
+            xaxis={"showgrid": False, "automargin": True, "range": self.ends},
             yaxis={
                 "rangemode": "tozero",
                 "ticksuffix": unit and f" {unit}",

@@ -41,11 +41,11 @@ _FOR_REFUSALS = {
 }
 _OFFLOAD = (
     "If the host has memory to spare, let the engine offload its cache there, which needs no "
-    "waiting: --kv-offloading-size on vLLM, --enable-hierarchical-cache on SGLang."
+    "waiting: `--kv-offloading-size` on vLLM, `--enable-hierarchical-cache` on SGLang."
 )
 _MORE_OFFLOAD = (
     "The engine already offloads its cache to host memory. If the host has more to spare, raise "
-    "--kv-offloading-size on vLLM, or --hicache-ratio on SGLang."
+    "`--kv-offloading-size` on vLLM, or `--hicache-ratio` on SGLang."
 )
 _REWRITTEN = (
     "The server warned of `cache_misses`: history that had room missed too. If the chat template "

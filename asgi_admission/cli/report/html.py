@@ -81,6 +81,8 @@ class _Trends:
         self.seconds = round_length(first, last, _MAX_PERIODS)
         self._periods = range(int(first // self.seconds), int(last // self.seconds) + 1)
         self.middles = [_label(utc((index + 0.5) * self.seconds)) for index in self._periods]
+        start, stop = self._periods.start * self.seconds, self._periods.stop * self.seconds
+        self.ends = _label(utc(start)), _label(utc(stop))
         self._database = database
         database.create_aggregate("p90", 1, _Percentile90)  # type: ignore[arg-type]
 
@@ -98,7 +100,8 @@ class _Trends:
 
 
 def _charts(report: Report, trends: _Trends) -> Iterator[Chart | None]:
-    axis = Axis(trends.middles, [(_label(s.start), _label(s.end)) for s in report.slow_spells])
+    spells = [(_label(spell.start), _label(spell.end)) for spell in report.slow_spells]
+    axis = Axis(trends.middles, spells, trends.ends)
     each = f"in each {round_duration(trends.seconds)}"
     shading = "; slow spells are shaded" if report.slow_spells else ""
     yield axis.stacked_bars(
@@ -151,10 +154,10 @@ def _key_figures(report: Report) -> list[tuple[str, str]]:
     figures = [
         (share(report.outcomes["completed"], report.requests), "completed"),
         (duration(report.queue_ms.p90), "wait, p90"),
-        (duration(report.ttft_ms.p90), "then to first token, p90"),
+        (duration(report.ttft_ms.p90), "first token, p90"),
         (short_number(report.tokens.completion), "output tokens"),
-        (share(cache.cached_tokens, cache.prompt_tokens), "of prompt tokens cached"),
-        (duration(abandoned.overrun_ms), "ran after clients left"),
+        (share(cache.cached_tokens, cache.prompt_tokens), "of prompts cached"),
+        (share(abandoned.generation_ms, report.generation_ms.sum), "of work abandoned"),
     ]
     return [(value, meaning) for value, meaning in figures if value != UNKNOWN]
 
