@@ -29,7 +29,7 @@ _FREE_OBJECTS, _BYTES_AN_OBJECT = 8192, 128
 _MAX_UNTYPED_BYTES = 64 << 10  # of a body's prompt, or of one nest of options
 _MAX_OPTION_BYTES = 8 << 10
 _MAX_REPAIRS = 10_000
-_MAX_HASHED = 4 * MAX_DECODED  # a conversation with screenshots
+_MAX_HASHED = 16 << 20
 _MAX_INFLATION, _MIN_INFLATED, _MAX_INFLATED = 32, 2 << 20, 128 << 20
 _INFLATED_JSON = 640 << 10  # held beyond the compressed length
 
@@ -130,11 +130,16 @@ def read_prompt(body: bytes, path: str, content_encoding: str = "", hashes: bool
         body = b"".join(start) or body  # a middleware before us may have inflated it
     if not _OBJECT.match(body):
         return _read_upload(body, path)
-    if len(body) > (_MAX_HASHED if hashes else MAX_DECODED):
-        return _read_outline(Outline(blocks(body), _MAX_STRINGS), len(body), body[-BLOCK:], path)
-    return _read_json(body, path, hashes) or _read_by_length(
-        Outline(blocks(body), _MAX_FIELD_STRINGS), len(body), body[-BLOCK:], path
-    )
+    if len(body) <= MAX_DECODED:
+        return _read_json(body, path, hashes) or _read_by_length(
+            Outline(blocks(body), _MAX_FIELD_STRINGS), len(body), body[-BLOCK:], path
+        )
+    prompt = _read_outline(Outline(blocks(body), _MAX_STRINGS), len(body), body[-BLOCK:], path)
+    # Screenshots and signatures make a conversation large, but are not decoded.
+    has_little_text = prompt.size.prompts == 1 and 4 * prompt.size.text <= MAX_DECODED
+    if hashes and has_little_text and len(body) <= _MAX_HASHED:
+        return _read_json(body, path, hashes) or prompt
+    return prompt
 
 
 def _read_upload(body: bytes, path: str) -> Prompt:

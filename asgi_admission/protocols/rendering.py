@@ -142,8 +142,8 @@ class Rendering(Struct, gc=False):
             self._add(value)
         elif value:
             self._add_json(msgspec.json.encode(value))
-        if self._jsons:
-            self._decode_jsons()
+        for start in range(0, len(self._jsons), _BATCH_TEXTS):
+            self._decode_jsons(self._jsons[start : start + _BATCH_TEXTS])
         if self.pieces and name == "input" and type(value) is str:
             self.pieces.feed(b"user")  # as the next turn will send it
         for start in range(0, len(self._texts), _BATCH_TEXTS):
@@ -189,14 +189,15 @@ class Rendering(Struct, gc=False):
             self._jsons.append(len(self._texts))
             self._texts.append(json)
 
-    def _decode_jsons(self) -> None:
+    def _decode_jsons(self, places: list[int]) -> None:
         texts = self._texts
-        json = b"[%b]" % _BETWEEN.join([texts[at] for at in self._jsons])
-        json = msgspec.json.format(json, indent=-1)[1:-1]
+        json = b"[%b]" % _BETWEEN.join([texts[at] for at in places])
+        json = msgspec.json.format(json, indent=-1)
         # With a slash for each quote, each is one valid string, whose escapes can be decoded.
         json = json.replace(b'"', b"/")
-        json = b'["%b"]' % json.replace(_BETWEEN, b'","')
-        for at, text in zip(self._jsons, _decode_strings(json), strict=True):
+        json = json.replace(_BETWEEN, b'","')
+        json = b"".join((b'["', memoryview(json)[1:-1], b'"]'))
+        for at, text in zip(places, _decode_strings(json), strict=True):
             texts[at] = text
 
     def _add_messages(self, messages: list[Message]) -> None:

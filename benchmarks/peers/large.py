@@ -120,6 +120,7 @@ def _measure_hashing(rounds):
 
 
 def _cpu_seconds(call):
+    call()  # else each pays for what the one before has left in the allocator
     began = time.thread_time()
     call()
     return time.thread_time() - began

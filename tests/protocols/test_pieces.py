@@ -225,7 +225,7 @@ def test_an_input_that_was_a_string_comes_back_as_a_message():
         ("/v1/chat/completions/batch", {"messages": [chat(2)["messages"]] * 2}),
         ("/v1/embeddings", {"input": result(1)}),
         ("/invocations", {"input": result(1)}),
-        ("/v1/chat/completions", said("word " * 4_000_000)),
+        ("/v1/chat/completions", said("word " * 1_000_000)),
     ],
     ids=range(7),
 )

@@ -89,6 +89,13 @@ def test_a_conversation_takes_at_most_twice_its_size_and_2_mb_more(messages, tex
     assert peak_of(body) < 2 * len(body) + 2_000_000
 
 
+@pytest.mark.parametrize(("calls", "times"), [(1, 3), (100, 2), (2000, 2)])
+def test_the_arguments_of_calls_take_a_few_times_their_size(calls, times):
+    call = {"type": "function_call", "arguments": json.dumps({"a": "line\n" * (300_000 // calls)})}
+    body = json.dumps({"input": [call] * calls}).encode()
+    assert peak_of(body) < times * len(body) + 2_000_000
+
+
 @pytest.mark.parametrize("shape", ["deep lists", "repeated keys", "one text"])
 def test_a_small_body_is_inflated_only_so_far(shape):
     body = gzip.compress(build(shape, 8_000_000))
