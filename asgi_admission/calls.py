@@ -16,11 +16,11 @@ import anyio.to_thread
 from starlette.routing import Router
 
 from .host.concurrency import COUNTS_CANCELS, call_on, in_background, running_loop
+from .host.holds import Hold, Stop
 from .middleware import AdmissionMiddleware, first_started, starting_up
 from .request.adapters import Call, Refused
 from .request.classify import BAD_DEMAND, Demand, checked
 from .request.context import AdmittedRequest, LiveRequest, current, holding
-from .request.work import Hold, Stop, current_holds
 from .runtime import Runtime
 
 _BLOCKED_LOOP_SECONDS = 1
@@ -98,9 +98,8 @@ class _Admission:
         return self._call
 
     def _enter(self, request: LiveRequest) -> LiveRequest:
-        self._outside = current.get(), current_holds.get()
+        self._outside = current.get()
         current.set(request)
-        current_holds.set(request.holds)
         return request
 
     def _stop(self, reason: str) -> None:
@@ -116,9 +115,8 @@ class _Admission:
         if self._hold is not None:
             self._hold.release()
         if self._call is not None:
-            # Not by tokens: a generator may be resumed in another context than it began in.
-            current.set(self._outside[0])
-            current_holds.set(self._outside[1])
+            # Not by a token: a generator may be resumed in another context than it began in.
+            current.set(self._outside)
             self._call.leave(error)
         return self._call
 

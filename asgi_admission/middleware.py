@@ -20,13 +20,13 @@ from .gpu.device import MemoryReading
 from .gpu.reclaim import OnPressure
 from .gpu.watch import HUNG_SECONDS, STARTING_PATIENCE
 from .host.concurrency import running_future, running_loop
-from .protocols.layers import inner_layer, layers_of
+from .host.holds import Hold
+from .host.layers import inner_layer, layers_of
 from .request.adapters import Socket
 from .request.classify import Classify
 from .request.context import current, holding, put_in_state
 from .request.handler import Handler, Route
 from .request.response import is_last
-from .request.work import Hold
 from .runtime import Runtime
 from .startup.checks import Configuration, Hooks
 from .telemetry.log import tell_operator
@@ -47,7 +47,7 @@ class AdmissionMiddleware:
         app: ASGIApp,
         /,
         *,
-        classify: Classify | None = None,
+        classify: Classify | str | None = None,
         on_memory_pressure: OnPressure | None = None,
         memory_monitor: Callable[[], MemoryReading] | None = None,
         **settings: Any,
@@ -60,7 +60,7 @@ class AdmissionMiddleware:
         self,
         app: ASGIApp,
         *,
-        classify: Classify | None = None,
+        classify: Classify | str | None = None,
         on_memory_pressure: OnPressure | None = None,
         memory_monitor: Callable[[], MemoryReading] | None = None,
         **settings: Any,
@@ -72,6 +72,8 @@ class AdmissionMiddleware:
         self._lock = threading.Lock()
         self._configuration: Configuration | SettingsError
         try:
+            if isinstance(classify, str):  # the setting, as in a dump of `Settings`
+                settings["classify"], classify = classify, None
             hooks = Hooks(classify, on_memory_pressure, memory_monitor)
             self._configuration = Configuration(settings, hooks)
         except SettingsError as error:

@@ -1,6 +1,7 @@
 """Builds the parts from the settings, and starts and stops them."""
 
 import asyncio
+import contextlib
 import functools
 import threading
 import time
@@ -17,7 +18,7 @@ from .admin.status import StatusReader
 from .admin.worker import RejectedChange
 from .config import reload
 from .config.classes import Classifier
-from .config.routes import WELL_KNOWN_INFERENCE, Routes, route_path
+from .config.routes import Routes, route_path
 from .config.settings import PREFIX, Settings, SettingsError
 from .config.warnings import without_effect
 from .controller import Controller
@@ -29,12 +30,13 @@ from .gpu.device import open_device
 from .gpu.wiring import Gpu
 from .host import sigterm, workers
 from .host.concurrency import clock_of, in_background, off_the_loop, weakly
-from .protocols.cors import Cors
+from .host.holds import watch_thread_pools
 from .request.classify import Assessor
+from .request.context import current
+from .request.cors import Cors
 from .request.handler import Route
 from .request.receive import BodyBudget
 from .request.services import Charge, Live, Services
-from .request.work import watch_thread_pools
 from .startup.announce import announce
 from .startup.checks import Configuration
 from .startup.rules import rules_of, with_pauses
@@ -43,10 +45,10 @@ from .telemetry.log import FLUSH_SECONDS
 from .telemetry.record import MAX_TEXT
 from .telemetry.totals import Totals
 
-_WELL_KNOWN = Routes(WELL_KNOWN_INFERENCE)
 _REMEMBERED_PATHS = 1024
 _LONGEST_REMEMBERED_PATH = 256
 _READ_FILE_EVERY = 0.4
+_AGREE_ON_SECRET_EVERY = 10
 
 
 class Runtime:
@@ -104,21 +106,40 @@ class Runtime:
             self.controller,
         )
         self._watch_threads(settings)
-        self._engine.on_reading = controller.read_engine
         device = functools.cache(lambda: configuration.device or open_device("nvml"))
         self._engine.start(controller, lambda: device().sample().reading)
         await self._gpu.start()
         if self._link is not None:
             await asyncio.wrap_future(self._link.start())
+            await off_the_loop("secret", self._agree_on_secret)
+            self._repeat("secret", _AGREE_ON_SECRET_EVERY, self._agree_on_secret)
         if settings.config is not None:
-            watcher = reload.Watcher(settings.config, configuration.keywords, settings)
-            follow = functools.partial(
-                _follow_file, watcher, self._stopped, weakly(self.reload, None)
-            )
-            in_background("config", follow)
+            self._watcher = reload.Watcher(settings.config, configuration.keywords)
+            self._repeat("config", _READ_FILE_EVERY, self._read_file)
         drains = settings.drain_on_sigterm and sigterm.listen(controller)
         rules, app = controller.gate.rules, self.services.app
         announce(configuration, self._engine, rules, app, self.routes, drains)
+
+    def _repeat(self, name: str, seconds: float, method: Callable[[], None]) -> None:
+        """In a thread that keeps neither us nor the app alive."""
+        stopped, call = self._stopped, weakly(method, None)
+
+        def repeat() -> None:
+            while not stopped.wait(seconds):
+                call()
+
+        in_background(name, repeat)
+
+    def _agree_on_secret(self) -> None:
+        """So that all workers give a tenant the same pseudonym, and count it as one. A store can
+        be down at the start, or lose its data."""
+        services, link = self.services, self._link
+        if link is not None and link.is_reachable:
+            with contextlib.suppress(Exception):  # the link reports a store that fails
+                secret = link.store.agree_on_secret(services.classifier.secret)
+                if secret != services.classifier.secret:
+                    with self.controller.lock:
+                        services.classifier = Classifier(services.settings, secret)
 
     async def stop(self) -> None:
         sigterm.stop_listening(self.controller)
@@ -149,7 +170,7 @@ class Runtime:
         # `release` is about clients that leave. A request that we stop keeps its permit even so.
         stops = settings.run_timeout or any(each.preemptible for each in settings.classes.values())
         if self._engine.is_generic and (stops or settings.on_disconnect != "release"):
-            watch_thread_pools()
+            watch_thread_pools(current)
 
     async def flush_log(self) -> None:
         for request in list(self.services.live.requests):
@@ -161,33 +182,42 @@ class Runtime:
 
     # The file
 
+    def _read_file(self) -> None:
+        if (read := self._watcher.poll()) is not None:
+            self.reload(read)
+
     def reload(self, read: Settings | SettingsError) -> None:
-        services, log = self.services, self.services.log
         if isinstance(read, SettingsError):
             return self._reject(RejectedChange("reload_failed", f"Nothing has changed: {read}"))
-        changed, need_restart = reload.changes(services.settings, read)
+        changed, need_restart = reload.changes(self.services.settings, read)
         if need_restart:
             names = ", ".join(PREFIX + name.upper() for name in need_restart)
             self._reject(RejectedChange("restart_needed", f"A change to {names} needs a restart."))
         else:
             self.status.rejected_change = None
         if changed:
-            settings = reload.with_live_changes(services.settings, read)
-            classifier = Classifier(settings)
-            self._watch_threads(settings)
-            with self.controller.lock:
-                services.settings, services.classifier = settings, classifier
-                services.charge = self._charge_for(settings)
-                services.live.shortest_timeout = _shortest_timeout(settings)
-                self._resize()
-            log.emit("reloaded", {"changed": changed})
-            for message in without_effect(settings, self._configuration.hooks.classify is not None):
-                log.warn("setting_without_effect", message)
+            self._apply(reload.with_live_changes(self.services.settings, read), changed)
         return None
 
     def _reject(self, change: RejectedChange) -> None:
         self.status.rejected_change = change
         self.services.log.warn_again(change.code, change.message)
+
+    def _apply(self, settings: Settings, changed: object) -> None:
+        services, has_classify = self.services, self._configuration.hooks.classify is not None
+        classifier = Classifier(settings, services.classifier.secret)
+        self._watch_threads(settings)
+        with self.controller.lock:
+            services.settings, services.classifier = settings, classifier
+            services.charge = self._charge_for(settings)
+            services.live.shortest_timeout = _shortest_timeout(settings)
+            self._resize()
+        if settings.observe:
+            for request in list(services.live.requests):
+                request.observe()
+        services.log.emit("reloaded", {"changed": changed})
+        for message in without_effect(settings, has_classify, self.controller.gate.rules):
+            services.log.warn("setting_without_effect", message)
 
     def _resize(self) -> None:
         with self.controller.lock:
@@ -199,7 +229,7 @@ class Runtime:
 
     def _charge_for(self, settings: Settings) -> Charge | None:
         has_quotas = any(tenant.tokens_per_minute for tenant in settings.tenants.values())
-        return self._link.charge if self._link and has_quotas else None
+        return self._link.charge if self._link and has_quotas and not settings.observe else None
 
     # Routes
 
@@ -225,12 +255,14 @@ class Runtime:
         if not self._gated.match(scope) or self._exempt.match(scope):
             is_preflight = method == "OPTIONS" and self._gated.match({**scope, "method": "POST"})
             return self.services.cors.pass_preflight if is_preflight else app
-        mode = settings.on_disconnect
-        if mode == "auto":
-            named = settings.routes is not None or not self._engine.is_generic
-            can_stop = workers.litserve_index() is None  # nothing stops LitServe's workers
-            mode = "cancel" if can_stop and (named or _WELL_KNOWN.match(scope)) else "wait"
-        return Route(inner_path[:MAX_TEXT], mode)
+        on_disconnect = settings.on_disconnect
+        is_litserve = workers.litserve_index() is not None  # nothing stops its workers
+        if on_disconnect == "auto" and not self._engine.is_generic:
+            on_disconnect = "cancel"
+        elif on_disconnect == "auto" and is_litserve:
+            on_disconnect = "wait"
+        reads_to_the_end = is_litserve and on_disconnect == "wait"
+        return Route(inner_path[:MAX_TEXT], on_disconnect, reads_to_the_end=reads_to_the_end)
 
     # The gate
 
@@ -258,14 +290,6 @@ class Runtime:
 def _shortest_timeout(settings: Settings) -> float:
     timeouts = (settings.body_timeout, settings.send_timeout, settings.stall_warning)
     return min(filter(None, (*timeouts, settings.run_timeout)))
-
-
-def _follow_file(
-    watcher: reload.Watcher, stopped: threading.Event, apply: Callable[..., None]
-) -> None:
-    while not stopped.wait(_READ_FILE_EVERY):
-        if (read := watcher.poll()) is not None:
-            apply(read)
 
 
 def _call_all(calls: tuple[Callable[[], None], ...]) -> None:

@@ -288,7 +288,7 @@ async def test_waiting_batch_bodies_leave_room_for_chat(log):
         assert (await status(app))["queued"] == 7
 
 
-@pytest.mark.parametrize(("first", "second"), [(400, 400), (408, 429)])
+@pytest.mark.parametrize(("first", "second"), [(400, 400), (408, 408), (503, 503), (200, 429)])
 @virtual
 async def test_a_request_that_the_app_turns_down_costs_no_quota(log, first, second):
     async def too_long(scope, receive, send):

@@ -121,9 +121,9 @@ def test_classify(log):
     with TestClient(run("def classify")["app"]) as client:
         client.post("/summarise", content="text")
         client.post("/other")
-    assert [(line["tenant"], line["priority"]) for line in log.all()] == [
+    assert [(line["tenant"][:5], line["priority"]) for line in log.all()] == [
         ("batch", 10),
-        ("testclient", 0),
+        ("anon-", 0),
     ]
     assert log.all("warning") == []
 

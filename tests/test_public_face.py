@@ -178,7 +178,7 @@ target_out_of_reach"""
 
 def test_warning_codes():
     source = "".join(path.read_text() for path in (ROOT / "asgi_admission").rglob("*.py"))
-    places = r'(?:\.warn(?:_again)?\(|_say\(|"code": |yield \()\s*"([a-z_]+)",'
+    places = r'(?:\.warn(?:_again)?\(|_say\(|RejectedChange\(|"code": |yield \()\s*"([a-z_]+)",'
     assert set(re.findall(places, source)) == set(WARNINGS.split())
     assert undocumented(WARNINGS.split(), "log") == []
 
@@ -226,6 +226,7 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
         shared=tmp_path.as_uri(),
         token_budget=9999,
         stall_warning="1ms",
+        on_disconnect="cancel",
         disconnect_grace=0,
     )
     async with client_of(gated) as client:

@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from starlette.types import Scope
 
 from ..gate.rules import DEFAULT
-from .keys import is_credential_header, key_digest
+from .keys import (
+    PROCESS_SECRET,
+    is_address,
+    is_credential_header,
+    is_digest_or_address,
+    key_digest,
+    pseudonym,
+)
 from .routes import Routes
 from .settings import Settings
 
@@ -20,9 +27,16 @@ _LONGEST_REMEMBERED_PATH = 256
 class Classifier:
     """For one set of settings: make another after a reload."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._tenants = {name: name for name in settings.tenants}
+    def __init__(self, settings: Settings, secret: bytes = PROCESS_SECRET) -> None:
+        self.secret = secret
+        of_classes = (name for each in settings.classes.values() for name in each.tenants or ())
+        named = filter(is_digest_or_address, (*(settings.tenant_weights or ()), *of_classes))
+        self._tenants = {name: name for name in (*named, *settings.tenants)}
         self._tenants |= {key: name for name, each in settings.tenants.items() for key in each.keys}
+        self._shown: dict[str, str] = {}
+        for name, tenant in list(self._tenants.items()):
+            if name == tenant and is_address(name):
+                self._hide(name)
         # A class with no condition is only for `classify` to name.
         self._names = [name for name, each in settings.classes.items() if each.has_conditions]
         classes = [settings.classes[name] for name in self._names]
@@ -38,9 +52,23 @@ class Classifier:
         ]
         self._by_route = _RouteCondition([each.routes for each in classes])
 
-    def tenant_of(self, name: str) -> str:
-        """The listed tenant that has this name or this key's digest; else the name as it is."""
-        return self._tenants.get(name.lower(), name) if self._tenants else name
+    def tenant_of(self, name: str, is_private: bool = False) -> str:
+        """The name that the gate knows it by: the settings' name for it, if they have one.
+
+        Otherwise it is the name as it is, or a pseudonym if that is private or an address."""
+        if (tenant := self._tenants.get(name.lower())) is None:
+            return pseudonym(name, self.secret) if is_private or is_address(name) else name
+        if is_private and tenant == name:  # only a request shows that a digest is a password's
+            self._hide(name)
+        return tenant
+
+    def shown(self, tenant: str) -> str:
+        """For the log, status and metrics. It differs where the settings' name is private."""
+        return self._shown.get(tenant, tenant)
+
+    def _hide(self, tenant: str) -> None:
+        shown = self._shown[tenant] = pseudonym(tenant, self.secret)
+        self._tenants[shown] = tenant
 
     def class_of(
         self,

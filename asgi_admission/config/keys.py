@@ -1,12 +1,14 @@
-"""API keys: the digest that stands for one, and how to keep one that was written out unseen."""
+"""What stands for a key, a password or an address, so that none of them is shown."""
 
 import functools
 import hashlib
 import ipaddress
+import os
 import re
 
 HIDDEN = "***"
 HOW_TO_DIGEST = "`asgi-admission check --digest` makes one from a key"
+PROCESS_SECRET = os.urandom(16)
 
 _DIGEST = re.compile(r"key-[0-9a-f]{12}", re.IGNORECASE)
 _CREDENTIAL = re.compile("auth|key|token|secret|passw|cookie|session|jwt|credential|signature")
@@ -26,6 +28,22 @@ def key_digest(credential: bytes) -> str:
     return "key-" + hashlib.sha256(key).hexdigest()[:12]
 
 
+@functools.lru_cache(256)
+def pseudonym(name: str, secret: bytes) -> str:
+    """For an address or a password's digest. Anybody could try candidates against a plain hash."""
+    keyed = hashlib.blake2b(name.lower().encode(errors="replace"), key=secret, digest_size=6)
+    return "anon-" + keyed.hexdigest()
+
+
+@functools.lru_cache(256)
+def is_address(text: str) -> bool:
+    """Or a list of them, as in `X-Forwarded-For`."""
+    try:
+        return bool(ipaddress.ip_address(text.partition(",")[0]))
+    except ValueError:
+        return False
+
+
 def is_credential_header(name: str) -> bool:
     return _CREDENTIAL.search(name) is not None
 
@@ -36,10 +54,7 @@ def is_digest(text: str) -> bool:
 
 def is_digest_or_address(text: str) -> bool:
     """Whether a request can have this tenant although no header or hook names it."""
-    try:
-        return is_digest(text) or bool(ipaddress.ip_address(text))
-    except ValueError:
-        return False
+    return is_digest(text) or ("," not in text and is_address(text))
 
 
 def looks_like_key(text: str, *, may_be_an_id: bool = False) -> bool:

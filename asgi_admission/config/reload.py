@@ -25,9 +25,7 @@ _A_SETTING = re.compile(r"^[ \t]*[^#\s]", re.MULTILINE)
 class Watcher:
     """It opens the path anew each time, and so follows a symlink's swap and a rename."""
 
-    def __init__(
-        self, path: str | os.PathLike[str], keywords: Mapping[str, Any], unused: object = None
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str], keywords: Mapping[str, Any]) -> None:
         self._path = os.path.join(os.getcwd(), os.path.expanduser(path))  # the app may chdir
         self._keywords = {**keywords, "config": self._path}
         self._content, self._agreeing = self._read(), 0

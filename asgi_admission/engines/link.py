@@ -13,8 +13,7 @@ from ..controller import Controller
 from ..telemetry.log import Log
 from .base import Capacity, Engine, HasEmptied, Options, after_each_call
 from .faults import Faults
-from .job import Hold, note_background_tasks
-from .job import LinkedJob as LinkedJob
+from .job import Hold, LinkedJob, note_background_tasks
 from .load import add_to_gauge, rewriting
 from .server_state import ServerState, Sleep
 from .sglang import SGLang

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..gate.limits import EngineQueue
-from ..protocols.layers import inner_layer
+from ..host.layers import inner_layer
 from ..protocols.tokens import first_count
 from . import vllm_cache
 from .base import (

@@ -1,1 +1,1 @@
-"""This process: its threads, its signals and its fellow workers."""
+"""What living in someone's process takes: Starlette's layers, anyio, threads and signals."""

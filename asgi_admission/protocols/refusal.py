@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import time
 from dataclasses import dataclass
 
@@ -44,6 +45,9 @@ _ERROR_TYPES = {
     504: ("timeout_error", "timeout_error"),
     503: ("server_error", "overloaded_error"),
 }
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number":\s*(\d{1,15})')
+
+Headers = list[tuple[bytes, bytes]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,25 +92,65 @@ def _error(path: str, status: int, error: dict[str, object]) -> dict[str, object
     return {"error": {"type": openai_type, "param": None, **error}}
 
 
-def as_event(path: str, status: int, body: bytes) -> bytes:
-    """A whole response, as one event of a stream that has already begun."""
+def closing_events(path: str, status: int, body: bytes, response_id: str, after: bytes) -> bytes:
+    """A whole response, as the end of a stream that has begun. `after` is its latest chunk."""
     try:
         value = json.loads(body)
     except (ValueError, RecursionError):
         value = body.decode(errors="replace")
+    path = path.rstrip("/")
+    marker = b"data: [DONE]\n\n" if path.endswith("/completions") else b""
     if status < 300:
-        return f"data: {json.dumps(value)}\n\n".encode()
+        return _event(value) + marker
     error = value.get("error", value) if isinstance(value, dict) else value
-    if not (isinstance(error, dict) and "message" in error):
+    if not (isinstance(error, dict) and isinstance(error.get("message"), str)):
         error = {"message": error if isinstance(error, str) else json.dumps(error), "code": status}
-    event = _error(path, status, error)
-    if path.rstrip("/").endswith("/responses"):  # there the fields stand in the event itself
-        event = {"param": None, **error, "type": "error", **event}
-    name = "event: error\n" if "type" in event else ""
-    return f"{name}data: {json.dumps(event)}\n\n".encode()
+    if path.endswith("/responses"):
+        numbers = map(int, _SEQUENCE_NUMBER.findall(after))
+        return _failed_response(path, status, error, response_id, max(numbers, default=-1) + 1)
+    return _event(_error(path, status, error), "error" if _is_anthropics(path) else None) + marker
 
 
-def quota_headers(path: str, quota: Quota) -> list[tuple[bytes, bytes]]:
+def _failed_response(
+    path: str, status: int, error: dict[str, object], response_id: str, number: int
+) -> bytes:
+    """Some clients heed only the first of these events, and some only the second."""
+    error = {**error, "code": str(error.get("code") or status)}
+    first = {"param": None, **error, "type": "error", **_error(path, status, error)}
+    response = {
+        "id": response_id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "failed",
+        "error": {"code": error["code"], "message": error["message"]},
+        "output": [],
+    }
+    second = {"type": "response.failed", "response": response, "sequence_number": number + 1}
+    return _event({**first, "sequence_number": number}, "error") + _event(second, "response.failed")
+
+
+def _event(data: object, name: str | None = None) -> bytes:
+    opening = f"event: {name}\n" if name else ""
+    return f"{opening}data: {json.dumps(data)}\n\n".encode()
+
+
+def id_headers(path: str) -> tuple[bytes, ...]:
+    """Where the clients of this API look for a request's id."""
+    return (b"x-request-id", b"request-id") if _is_anthropics(path) else (b"x-request-id",)
+
+
+def with_quota(headers: Headers, path: str, quota: Quota) -> Headers:
+    """Where the app tells of a limit of its own, the one with fewer tokens left stands."""
+    ours = _quota_headers(path, quota)
+    theirs = {name.lower(): value for name, value in headers if name.lower() in ours}
+    remaining = next(name for name in ours if b"remaining" in name)
+    left = theirs.get(remaining, b"").strip()
+    if left.isdigit() and float(left) < quota.level:
+        ours |= theirs
+    return [*(each for each in headers if each[0].lower() not in ours), *ours.items()]
+
+
+def _quota_headers(path: str, quota: Quota) -> dict[bytes, bytes]:
     full_in, name = quota.seconds_until(quota.size), "x-ratelimit-{}-tokens"
     minutes, seconds = divmod(math.ceil(full_in * 1000) / 1000, 60)
     reset = (f"{minutes:.0f}m" if minutes else "") + f"{seconds:g}s"
@@ -114,4 +158,4 @@ def quota_headers(path: str, quota: Quota) -> list[tuple[bytes, bytes]]:
         name = "anthropic-ratelimit-tokens-{}"
         reset = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(math.ceil(time.time() + full_in)))
     values = {"limit": quota.size, "remaining": max(0, int(quota.level)), "reset": reset}
-    return [(name.format(kind).encode(), str(value).encode()) for kind, value in values.items()]
+    return {name.format(kind).encode(): str(value).encode() for kind, value in values.items()}

@@ -4,8 +4,8 @@ So it gets the same queue, limits, status and log line, from the same code.
 """
 
 import asyncio
-import contextlib
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from starlette.types import Message, Receive, Scope, Send
@@ -14,7 +14,9 @@ from ..host.concurrency import running_future
 from .classify import Demand
 from .context import LiveRequest, current
 from .handler import Handler, Route
+from .send import ClientGone
 from .services import Services
+from .tally import Tally
 
 _NO_BODY = {"type": "http.request"}
 _DISCONNECT = {"type": "http.disconnect"}
@@ -99,10 +101,6 @@ class Call:
         pass
 
 
-class _SendGivenUp(ConnectionResetError):
-    """Its client has gone, or has stopped reading."""
-
-
 class Socket:
     """One WebSocket. It is read ahead of the app, or a disconnect would hide behind a message."""
 
@@ -113,14 +111,17 @@ class Socket:
         self._server_receive, self._server_send = receive, send
         self._inbox: asyncio.Queue[Message] = asyncio.Queue()
         self._unread_bytes, self._was_read = 0, asyncio.Event()
+        self._tally = Tally()
         self._denied_with: int | None = None  # by the app, in place of the handshake
         self._goodbye: Message | None = None
         self._servers_error: OSError | None = None
         self._has_asked = self._has_app = self._is_closed = self._is_accepted = False
 
     async def serve(self, route: Route) -> None:
-        scope, route = {**self._scope, "method": "WS"}, Route(route.name, route.mode, self._run_app)
+        scope = {**self._scope, "method": "WS"}
+        route = Route(route.name, route.on_disconnect, self._run_app)
         self._handler = Handler(self._services, route, scope, self._receive, self._send)
+        self._handler.account.tally = self._tally
         await self._handler.serve()
 
     async def _receive(self) -> Message:
@@ -139,7 +140,7 @@ class Socket:
             await asyncio.Event().wait()
         # Its code says nothing: uvicorn gives a lost connection 1005, hypercorn a goodbye 1006.
         if self._is_accepted:
-            self._handler.take_leaving_for_success()
+            self._handler.account.leaving_is_success = True
         return _DISCONNECT
 
     async def _send(self, message: Message) -> None:
@@ -171,10 +172,12 @@ class Socket:
         assert isinstance(request, LiveRequest)
         request.on_disconnect(self._wake_app)
         own_scope = {name: value for name, value in scope.items() if name != "method"}
-        with contextlib.suppress(_SendGivenUp):
+        try:
             await self._services.app(
                 own_scope, functools.partial(self._app_receive, request), self._app_send
             )
+        finally:
+            self._count(self._tally.end_turn)
         await _end(send, self._denied_with or 200)
 
     def _wake_app(self) -> None:
@@ -187,10 +190,28 @@ class Socket:
         )
         if message["type"] == "websocket.disconnect":
             request.has_heard = True
-        else:
-            self._unread_bytes -= _size_of(message)
-            self._was_read.set()
+            return message
+        self._unread_bytes -= _size_of(message)
+        self._was_read.set()
+        self._tally.note_question(message)
+        # The turn that empties a quota ends in peace. The next is not begun.
+        if self._tally.is_between_turns and not self._spend() and self._handler.dismiss("quota"):
+            return await self._app_receive(request)
         return message
+
+    def _spend(self) -> bool:
+        """Charges the turns so far to the tenant's quota. Whether any of that is left."""
+        account = self._handler.account
+        return self._services.controller.spend(account.ticket, account.served())
+
+    def _count(self, read: Callable[[], object]) -> None:
+        try:
+            has_ended_a_turn = read()
+        except Exception as error:
+            self._services.log.warn("parser_failed", "A response could not be read.", error)
+        else:
+            if has_ended_a_turn:
+                self._spend()
 
     async def _app_send(self, message: Message) -> None:
         self._is_accepted |= message["type"] == "websocket.accept"
@@ -199,8 +220,9 @@ class Socket:
         self._is_closed |= message["type"] == "websocket.close"
         if not self._is_accepted:
             self._denied_with = self._denied_with or message.get("status", 403)
+        self._count(lambda: self._tally.note_event(message))
         if not await self._handler.forward(message):
-            raise self._servers_error or _SendGivenUp  # a server knows its own, and logs none
+            raise self._servers_error or ClientGone  # a server knows its own, and logs none
 
 
 def _size_of(message: Message) -> int:

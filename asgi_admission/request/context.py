@@ -11,9 +11,9 @@ from contextvars import ContextVar, copy_context
 from starlette.types import Scope
 
 from ..host.concurrency import call_on
+from ..host.holds import Hold, Holds, Stop
 from ..protocols import tokens
 from ..telemetry.log import Log
-from .work import Hold, Holds, Stop
 
 _LATE_HOLD = (
     "hold() was called after the request's permit had gone back, so it holds nothing. "

@@ -5,82 +5,106 @@ It tells the request's `Lifecycle` what happens, and does what that returns.
 
 import asyncio
 import contextlib
+import functools
 import math
-from collections.abc import Callable
+from contextvars import Context
+from typing import Any
 
 import anyio
 from msgspec import Struct
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..host.app_run import AppRun
 from ..host.concurrency import call_on, resolve, running_loop
+from ..host.holds import Holds
+from ..protocols.prompt import read_prompt
 from ..protocols.refusal import status_of
 from ..telemetry.status import LiveRow
+from .account import Account
 from .answers import Answers
-from .attempt import Attempt
 from .classify import Demand
-from .intake import Intake
-from .receive import Receiver
-from .record import Account
-from .send import Sender
+from .context import LiveRequest, current, put_in_state
+from .receive import BodyRefused, Receiver
+from .send import Sender, is_client_gone
 from .services import Services
-from .state import Action, Actions, Client, Lifecycle, Mode, State
+from .state import Action, Actions, Client, Lifecycle, OnDisconnect, State
 
 _LINGER = 0.1
+_SPECS_WITHOUT_RAISING_SEND = ("2.0", "2.1", "2.2", "2.3")
 
 
 class Route(Struct, frozen=True):
     name: str
-    mode: Mode
+    on_disconnect: OnDisconnect
     # For work that is no HTTP request: what stands in for the app, and what the work needs.
     app: ASGIApp | None = None
     demand: Demand | None = None
+    # Its work goes on in another process, so a stream must too, to show when that ends.
+    reads_to_the_end: bool = False
 
 
 class Handler:
     # Set only when there is one, so that a waiter stays small.
-    _intake: Intake | None = None
-    _attempt: Attempt | None = None
+    _classifying: anyio.CancelScope | None = None
     _answers: Answers | None = None
     _answering: asyncio.Task[None] | None = None
     _stopped: asyncio.Future[None] | None = None
     _linger: asyncio.TimerHandle | None = None
     _dismissed_for = ""
+    # Of one call of the app. Only preemption makes a second.
+    _run: AppRun | None = None
+    _request: LiveRequest
+    _engine_stop: asyncio.Task[None] | None = None
+    _told_at = math.inf  # to stop
+    _runs_until = math.inf
 
     def __init__(
         self, services: Services, route: Route, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self.loop = loop = asyncio.get_running_loop()
         self._services, self._route, self._scope = services, route, scope
-        self._server_receive = receive
-        self._life = Lifecycle(route.mode)
-        self._account = Account.open(services, self._life, scope, route.name)
-        self._account.is_http = route.app is None
-        task = asyncio.current_task(loop)
-        self._receiver = Receiver(receive, services.budget, services.now, loop, task)
+        self._server_receive, is_observed = receive, services.settings.observe
+        self._life = Lifecycle("observe" if is_observed else route.on_disconnect)
+        self.account = Account.open(services, self._life, scope, route.name, route.app is None)
+        self._receiver = Receiver(
+            receive,
+            services.budget,
+            services.live.client_time,
+            loop,
+            asyncio.current_task(loop),
+            self.account.ticket.tenant,
+            is_observed,
+            self._connection_closed,
+            self._crowded_out,
+        )
+        self._beat = services.live.beat_of(loop)
         self._sender = self._new_sender(send)
 
     async def serve(self) -> None:
         life = self._life
-        self._services.live.add(self)
+        self._services.live.add(self, self._beat)
         try:
-            await self._admit()
+            await self._take_in()
+            if life.state is State.QUEUED:
+                await self._queue()
             while life.state is State.RUNNING:
                 await self._run_app()
                 if life.state in (State.PREEMPTED, State.QUEUED):
                     await self._queue_again()
             if life.state is State.REFUSING:
-                if self._attempt is not None:  # it was cancelled just after a preemption
+                if self._run is not None:  # it was cancelled just after a preemption
                     self._start_over()
                 await self.answers.refuse(life.reason or "")
-            elif life.outcome == "disconnected" and self._account.record.status is None:
-                await self.answers.answer_nobody(self._server_receive)
+            elif life.outcome == "disconnected" and self.account.status is None:
+                if not (self._is_observed and self._run):  # else the app's own sends have passed
+                    await self.answers.answer_nobody(self._server_receive)
             elif self._answers is not None:
                 await self._explain_silence()
         except asyncio.CancelledError:
             self._act(life.cancelled())
             raise
         except Exception as error:
-            if self._attempt is None:
+            if self._run is None:
                 self._returned(error)
             await self._explain_silence()
             raise
@@ -98,11 +122,28 @@ class Handler:
         if is_waiting and self._answers is not None and self._answers.has_only_kept_alive:
             await self._answers.break_in("exception")
 
+    def _clean_up(self) -> list[asyncio.Task[Any]]:
+        """Returns the tasks that are yet to end."""
+        self._receiver.release_body()
+        if self._run is None:
+            self._act(self._life.returned())
+        else:
+            self._run.note_end()
+        tasks = (
+            self._receiver.stop_watching(),
+            self._stop_keeping_alive(),
+            self._run.task if self._run else None,
+            self._engine_stop,
+            self._answering,
+        )
+        return [task for task in tasks if task and not task.done()]
+
     @property
     def answers(self) -> Answers:
         if self._answers is None:
-            parts = (self._account, self._receiver, self._sender, self._connection_closed)
-            self._answers = Answers(self._services, self._scope, *parts)
+            self._answers = Answers(
+                self._services, dict(self._scope), self.account, self._receiver, self._sender
+            )
         return self._answers
 
     @property
@@ -110,50 +151,129 @@ class Handler:
         """Why it was refused or stopped, and the hint in seconds."""
         return self._life.reason or "cancelled", self.answers.retry_after
 
+    @property
+    def _is_observed(self) -> bool:
+        return self._receiver.is_observed
+
     def _new_sender(self, send: Send) -> Sender:
-        services, account = self._services, self._account
-        parts = (self._life, account, account.response, self._act, self._response_began)
-        return Sender(send, self.loop, services, *parts)
+        return Sender(
+            send,
+            self.loop,
+            self._services,
+            self._beat,
+            self._life,
+            self.account,
+            self.account.response,
+            self._act,
+            self._response_began,
+        )
 
-    # Before the app is called
+    # On the way to the queue
 
-    async def _admit(self) -> None:
-        services, account, life = self._services, self._account, self._life
-        checks_key = services.engine.checks_keys and account.is_http
-        if checks_key and (answer := await services.engine.own_refusal(self._scope)):
-            self._act(life.refused(None))
-            return await self.answers.send(answer)
-        parts = (life, account, self._receiver, self._act, self._connection_closed)
-        self._intake = Intake(services, *parts)
-        await self._intake.take_in(self._scope, self._route.demand)
-        self._intake = None
-        if life.state is State.QUEUED:
-            await self._queue()
-        return None
+    async def _take_in(self) -> None:
+        services, account, life, scope = self._services, self.account, self._life, self._scope
+        if not self._is_observed:
+            checks_key = services.engine.checks_keys and account.is_http
+            if checks_key and (answer := await services.engine.own_refusal(scope)):
+                self._act(life.refused(None))
+                return await self.answers.send(answer)
+            if services.controller.gate.draining:
+                return self._act(life.refused("draining"))
+        try:
+            body = await self._receiver.read_body(account.caller.body_length() or 0)
+        except BodyRefused as refused:
+            return self._act(life.refused(refused.code))
+        if body is None:
+            return self._connection_closed()
+        self._act(life.body_read())
+        encoding, hashes = account.caller.body_encoding(), services.controller.wants_pieces
+        has_no_steps = services.memory is None and services.charge is None
+        if has_no_steps and services.assessor.is_instant(body, encoding):
+            prompt = read_prompt(body, scope["path"], encoding, hashes)
+            account.describe(scope, prompt, self._route.demand)
+        else:
+            await self._classify(body, encoding, hashes)
+        if services.budget.is_short and self._would_crowd_out_the_urgent():
+            self._act(life.refused("queue_full"))
+            services.controller.refund(account.ticket)
+        return self._act(life.classified())
+
+    async def _classify(self, body: bytes, encoding: str, hashes: bool) -> None:
+        services, account, scope = self._services, self.account, self._scope
+        assessor, demand = services.assessor, self._route.demand
+        self._receiver.watch()
+        with anyio.CancelScope() as self._classifying:
+            prompt = await assessor.prompt(body, scope["path"], encoding, hashes)
+            if assessor.would_wait and demand is None:
+                if self._is_observed:
+                    demand = Demand()
+                else:
+                    self._wait_as_in_the_queue(self._classifying)
+            if self._life.state is State.CLASSIFYING:
+                account.describe(scope, prompt, demand or await assessor.demand(scope, body))
+                if services.memory is not None and not self._is_observed:
+                    await services.memory.fresh_reading()
+                if services.charge is not None:
+                    await services.charge(account.ticket)
+        if self._classifying.cancelled_caught:
+            self._act(self._life.refused("queue_timeout"))
+        self._classifying = None
+        if self._life.state is not State.CLASSIFYING:
+            services.controller.refund(account.ticket)
+
+    def _wait_as_in_the_queue(self, waiting: anyio.CancelScope) -> None:
+        """For a thread to call the hook in."""
+        services = self._services
+        if services.assessor.waiting >= services.controller.gate.queue.shared_room:
+            self._act(self._life.refused("queue_full"))
+        elif (timeout := services.settings.queue_timeout) is not None:
+            waiting.deadline = anyio.current_time() + timeout
+
+    def _would_crowd_out_the_urgent(self) -> bool:
+        """A body has to be held before its class is known, so the last room is kept for them."""
+        classes = self._services.controller.gate.lines.classes
+        own = classes.get(self.account.ticket.request_class)
+        if own is None or not own.waiting or self._life.state is not State.CLASSIFYING:
+            return False
+        return any(each.rules.priority < own.rules.priority for each in list(classes.values()))
+
+    # In the queue
 
     async def _queue(self) -> None:
-        services, ticket = self._services, self._account.ticket
+        services, account = self._services, self.account
+        ticket, settings = account.ticket, services.settings
         # A file can make its class preemptible while it waits.
-        may_yield = services.settings.classes or services.settings.config
-        on_preempt = self._preempt_soon if may_yield and self._account.is_http else None
-        keepalive = services.settings.keepalive
-        keepalive = keepalive if keepalive and self._account.wants_events else None
-        if keepalive and services.now() + keepalive < ticket.answer_by:
-            ticket.answer_by = math.inf  # a client's limit on silence will never be reached
+        may_yield = (settings.classes or settings.config) and account.is_http
+        on_preempt = self._preempt_soon if may_yield and not self._is_observed else None
+        if settings.keepalive and account.wants_events and not self._is_observed:
+            self._keep_alive(settings.keepalive)
         if decision := services.controller.enter(ticket, on_preempt):
-            self._receiver.watch(self._connection_closed)
-            if keepalive:
-                self.answers.keep_alive(keepalive)
+            self._receiver.watch()
             await decision
-            if self._answers is not None and not self._account.kept_alive:
-                self._answers.stop_keeping_alive()  # so its response can have its own status
         if ticket.refusal is None:
             self._receiver.keeps_body = ticket.can_be_preempted
             self._act(self._life.granted())
         else:
             self._act(self._life.refused(ticket.refusal))
             if services.memory is not None:
-                services.memory.note_refusal(ticket, self._account.record.request_id)
+                services.memory.note_refusal(ticket, account.request_id)
+
+    def _keep_alive(self, interval: float) -> None:
+        account, headers = self.account, self._scope["headers"]
+        if self.answers.keepalive is not None:  # it was preempted
+            return
+        # Once a keep-alive has gone out, it is too late to say that the stream is compressed.
+        self._scope["headers"] = [each for each in headers if each[0] != b"accept-encoding"]
+        self.answers.keep_alive(interval)
+        is_in_time = self._services.now() + interval < account.ticket.answer_by
+        if is_in_time and self._services.settings.deadlines:
+            account.ticket.answer_by = account.arrived + account.caller.patience_when_kept_alive()
+
+    def _stop_keeping_alive(self) -> asyncio.Task[None] | None:
+        if self._answers is None or self._answers.keepalive is None:
+            return None
+        self._answers.keepalive.task.cancel()
+        return self._answers.keepalive.task
 
     async def _queue_again(self) -> None:
         if self._life.state is State.PREEMPTED:
@@ -164,25 +284,23 @@ class Handler:
             await self._queue()
 
     def _start_over(self) -> None:
-        self._account.start_over()
-        self._attempt = None
+        self.account.start_over()
+        self._run = self._engine_stop = None
+        self._told_at = self._runs_until = math.inf
         self._sender = self.answers.sender = self._new_sender(self._sender.server_send)
 
     # While the app runs
 
     async def _run_app(self) -> None:
-        services, account = self._services, self._account
         # Routers change the scope, and a preempted request needs it again as it was.
         scope = _copy_of(self._scope) if self._receiver.keeps_body else self._scope
-        if scope is self._scope and account.caller.header(b"origin"):
-            self.answers.keep_scope()
-        parts = (self._receiver.deliver(), self._returned, self._work_stopped)
-        attempt = Attempt(services, self._life, account, *parts)
-        attempt.prepare(scope)  # if this raises, there is no task to clean up after
-        self._attempt, run = attempt, attempt.run
-        attempt.start(self._route.app or services.app, scope, self._sender)
+        if self._answers is None and self.account.caller.header(b"origin"):
+            self._answers = self.answers  # with a copy of its own
+        self._prepare(scope)  # if this raises, there is no task to clean up after
+        self._run = self._sender.run = run = AppRun(self._returned)
+        run.task = self.loop.create_task(run.run(functools.partial(self._call_app, run, scope)))
         if not run.task.done():  # with eager tasks, it may be
-            await self._receiver.listen(self._connection_closed)
+            await self._receiver.listen()
         if not run.task.done():
             await asyncio.wait([run.task])
             run.note_end()
@@ -192,32 +310,61 @@ class Handler:
         if run.error is not None and self._answering is None:
             raise run.error
 
-    def _clean_up(self) -> list[asyncio.Task[None]]:
-        """Returns the tasks that are yet to end."""
-        self._receiver.release_body()
-        tasks = [self._receiver.stop_watching()]
-        if (attempt := self._attempt) is None:
-            self._act(self._life.returned())
-        else:
-            attempt.run.note_end_once_done()
-            tasks += [attempt.run.task, attempt.engine_stop]
-        tasks += [self._answering, self._answers.stop_keeping_alive() if self._answers else None]
-        return [task for task in tasks if task and not task.done()]
+    def _prepare(self, scope: Scope) -> None:
+        services, account = self._services, self.account
+        account.request = self._request = LiveRequest(
+            account.request_id, Holds(self._hold_released), services.log, self.loop, services.pool
+        )
+        account.silent_since = now = services.now()
+        if services.settings.run_timeout:
+            self._runs_until = now + services.settings.run_timeout
+        put_in_state(scope, self._request)
+        self._receiver.deliver()
+        if services.engine.is_generic:  # an engine never blocks the loop
+            services.live.quicken(self.loop, self._beat, now)
+        elif account.is_http:
+            account.job = services.engine.begin(scope, self._request.hold, account.in_background)
+        # From 2.4 on, apps stop listening for the disconnect and expect `send` to raise.
+        raises = scope.get("asgi", {}).get("spec_version", "2.0") not in _SPECS_WITHOUT_RAISING_SEND
+        if self._life.on_disconnect in ("auto", "observe"):
+            self._sender.server_raises = raises
+        elif raises or self._route.reads_to_the_end:
+            spec = "2.4" if self._route.reads_to_the_end else "2.3"
+            scope["asgi"] = {**scope.get("asgi", {}), "spec_version": spec}
+
+    async def _call_app(self, run: AppRun, scope: Scope) -> None:
+        app, job, sender = self._route.app or self._services.app, self.account.job, self._sender
+        token = current.set(self._request)
+        if job is not None:
+            job.make_current()
+        try:
+            if not sender.is_muted:
+                await app(scope, self._receiver.receive, sender.send)
+        except Exception as error:
+            if not is_client_gone(error):  # a server, too, ignores what its own `send` raised
+                raise
+        finally:
+            run.close_plain_generator()
+            current.reset(token)
+            if job is not None:
+                job.end()
 
     # Events that come by a callback
 
     def _connection_closed(self) -> None:
-        life = self._life
-        if life.has_response_to_give:
-            self._act(life.connection_closed(self._account.response.has_ended()))
-        elif self._attempt is not None:
-            self._attempt.delivery.close()
+        if self._life.has_response_to_give:
+            self._act(self._life.connection_closed(self.account.response.has_ended()))
+        else:
+            self._receiver.hang_up()
+
+    def _crowded_out(self) -> None:
+        self._act(self._life.crowded_out())
 
     def _response_began(self, start: Message) -> None:
         if self._receiver.keeps_body:
-            self._services.controller.spare(self._account.ticket)
-            self._receiver.release_body()
-        if self._attempt is not None and self._account.caller.header(b"origin"):
+            self._services.controller.spare(self.account.ticket)
+            self._receiver.stop_keeping_body()
+        if self._run is not None and self.account.caller.header(b"origin"):
             self._services.cors.note(self._scope, start)
 
     def _preempt_soon(self) -> None:
@@ -226,183 +373,219 @@ class Handler:
             self.loop.call_soon_threadsafe(self._preempt)
 
     def _preempt(self) -> None:
-        if self._life.state is State.QUEUED and self._account.ticket.is_running:
+        if self._life.state is State.QUEUED and self.account.ticket.is_running:
             self._preempt_soon()
         elif not self._sender.has_begun:
             self._act(self._life.preempted())
-
-    async def forward(self, message: Message) -> bool:
-        """A WebSocket's own message, under SEND_TIMEOUT. Whether the server took it."""
-        return await self._sender.forward(message, self._services.now())
-
-    def take_leaving_for_success(self) -> None:
-        self._account.leaving_is_success = True
 
     def _returned(self, error: BaseException | None) -> None:
         if isinstance(error, asyncio.CancelledError):
             self._act(self._life.cancelled())
         elif error is not None:
-            self._account.note_error(error)
+            self.account.note_error(error)
         # By then, the server's report of the finished response has nearly always ended it.
         self.loop.call_soon(self._receiver.stop_listening)
         if self._answers is not None and self._life.state is not State.PREEMPTING:
-            self._answers.stop_keeping_alive()
+            self._stop_keeping_alive()
         self._act(self._life.returned(raised=error is not None))
 
-    def _work_stopped(self) -> None:
-        self._act(self._life.work_stopped())
+    def _hold_released(self) -> None:
+        call_on(self.loop, self._see_if_work_has_stopped)
+
+    def _see_if_work_has_stopped(self) -> None:
+        if self._request.holds.try_to_stop():
+            self.account.note_stop(was_cut_short=self._told_at < math.inf)
+            self._act(self._life.work_stopped())
+
+    def _stop_lingering(self) -> None:
+        self._act(self._life.linger_over())
+
+    # For a WebSocket
+
+    async def forward(self, message: Message) -> bool:
+        """Its own message, under SEND_TIMEOUT. Whether the app may go on sending."""
+        now, left_at = self._services.now(), self.account.left_at
+        is_late = left_at is not None and now - left_at > self._services.settings.disconnect_grace
+        if is_late and self._life.on_disconnect == "auto":
+            return False
+        return await self._sender.forward(message, now)
+
+    def dismiss(self, reason: str) -> bool:
+        """Whether it is being stopped."""
+        if not self._is_observed:
+            self._dismissed_for = reason  # its line may have been written with another
+            self._act(self._life.dismissed(reason))
+        return not self._is_observed
 
     # For `Live`
 
     @property
     def is_running(self) -> bool:
-        return self._account.request is not None
+        return self.account.request is not None
 
     def check_timeouts(self, now: float) -> float:
+        stall_due = self.account.check_for_stall(now)
+        if self._is_observed:
+            return stall_due
         settings, receiver = self._services.settings, self._receiver
-        reading_due = sending_due = running_due = math.inf
+        blocked, reading_due, sending_due = self._services.live.blocked, math.inf, math.inf
         if receiver.is_reading and receiver.heard_at is not None:
-            reading_due = receiver.heard_at + settings.body_timeout
+            reading_due = receiver.heard_at + blocked + settings.body_timeout
             if now >= reading_due:
-                receiver.time_out()
+                receiver.refuse("body_timeout")
         if self._sender.sending_since:
-            sending_due = min(self._sender.sending_since.values()) + settings.send_timeout
+            sending_due = min(self._sender.sending_since.values()) + blocked + settings.send_timeout
             if now >= sending_due:
                 self._act(self._life.client_lost(False, "slow_client"))
                 self._sender.mute()
-        if (attempt := self._attempt) is not None:
-            if now >= attempt.runs_until:
-                attempt.runs_until = math.inf
-                self._dismiss("run_timeout")
-            running_due = attempt.runs_until
-        return min(reading_due, sending_due, running_due, self._account.check_for_stall(now))
+        if now >= self._runs_until:
+            self._runs_until = math.inf
+            self.dismiss("run_timeout")
+        return min(reading_due, sending_due, self._runs_until, stall_due)
 
-    def excuse(self, seconds: float, now: float) -> None:
-        self._receiver.excuse(seconds, now)
-        for task, since in self._sender.sending_since.items():
-            self._sender.sending_since[task] = min(now, since + seconds)
+    def observe(self) -> None:
+        if self._life.outcome is None:  # one that is being stopped is not brought back
+            self._receiver.is_observed = True
+            self._life.observe()
 
     def cancel_if(self, request_id: str | None, tenant: str | None) -> bool:
-        record = self._account.record
-        is_meant = request_id in (None, record.request_id) and tenant in (
-            None,
-            (record.tenant or "").lower(),
-        )
-        if is_meant:
-            call_on(self.loop, lambda: self._dismiss("cancelled"))
-        return is_meant
-
-    def _dismiss(self, reason: str) -> None:
-        self._dismissed_for = reason  # its line may have been written with another
-        self._act(self._life.dismissed(reason))
+        account = self.account
+        tenants = (None, account.ticket.tenant.lower(), (account.tenant or "").lower())
+        if self._is_observed or request_id not in (None, account.request_id):
+            return False
+        if tenant in tenants:
+            call_on(self.loop, lambda: self.dismiss("cancelled"))
+        return tenant in tenants
 
     @property
     def progressed_at(self) -> float:
-        return self._account.progressed_at
+        return self.account.progressed_at
 
     def is_stuck(self, now: float) -> bool:
-        account, limit = self._account, self._services.settings.stall_warning
-        if self._attempt is not None and self._attempt.told_at < math.inf:
-            return account.stopped_at is None and now - self._attempt.told_at >= limit
+        account, limit = self.account, self._services.settings.stall_warning
+        if self._told_at < math.inf:
+            return account.stopped_at is None and now - self._told_at >= limit
         is_flowing = self._life.state is State.STREAMING and not self._sender.sending_since
         return account.is_stalled(now) and (is_flowing or account.job is not None)
 
     def row(self, now: float) -> LiveRow:
-        return self._account.row(now, on_its_loop=running_loop() is self.loop)
+        return self.account.row(now, on_its_loop=running_loop() is self.loop)
 
     def is_stalled(self, now: float) -> bool:
-        return self._account.is_stalled(now)
+        return self.account.is_stalled(now)
 
     async def give_up(self) -> None:
-        if not self._account.is_http:
-            self._dismiss("cancelled")
-            self._act(self._life.linger_over())
+        if not self.account.is_http:
+            self.dismiss("cancelled")
+            self._stop_lingering()
             self.write_owed_line()
 
     def write_owed_line(self) -> None:
-        engine_stop = self._attempt.engine_stop if self._attempt else None
-        if engine_stop is None or engine_stop.done():  # the server does wait for that
+        if self._engine_stop is None or self._engine_stop.done():  # the server does wait for that
             self._act(self._life.shutting_down())
 
-    # Actions
+    # What the lifecycle asks for
 
     def _act(self, actions: Actions) -> None:
+        services, account = self._services, self.account
         for action in actions:
-            _ACTIONS[action](self)
-
-    def _note_departure(self) -> None:
-        self._account.left_at = self._services.now()
-
-    def _hang_up(self) -> None:
-        self._sender.mute()
-        if self._attempt is not None:
-            self._attempt.delivery.close()
-
-    def _stop_classifying(self) -> None:
-        if self._intake is not None:
-            self._intake.stop_classifying()
-
-    def _stop_engine(self) -> None:
-        if self._attempt is not None:
-            self._attempt.stop_engine()
-
-    def _tell_app(self) -> None:
-        if self._attempt is not None:
-            self._attempt.tell_app()
-
-    def _cancel_after_grace(self) -> None:
-        if self._attempt is not None:
-            self._attempt.cancel_after_grace()
-
-    def _answer_for_the_app(self) -> None:
-        if not self._sender.has_begun:
-            code = self._life.reason or ""
-            self._account.record.status = status_of(code, self._services.settings.reject_status)
-        self._answering = self.loop.create_task(self.answers.break_in(self._life.reason or ""))
-
-    def _end_holds(self) -> None:
-        if self._attempt is not None:
-            self._attempt.end_holds(self._dismissed_for)
-
-    def _wake(self) -> None:
-        if self._stopped is not None:
-            resolve(self._stopped)
-
-    def _cancel_now(self) -> None:
-        if self._attempt is not None:
-            self._attempt.cancel_now()
+            match action:
+                case Action.END_RESPONSE:
+                    self._end_response()
+                case Action.LEAVE_GATE:
+                    served = account.served()
+                    account.peak_in_flight = services.controller.leave(account.ticket, served)
+                case Action.START_LINGER:
+                    self._linger = self.loop.call_later(
+                        _LINGER, self._stop_lingering, context=Context()
+                    )
+                case Action.STOP_LINGERING:
+                    self._stop_lingering()
+                case Action.WRITE_LINE:
+                    if self._linger is not None:
+                        self._linger.cancel()
+                    account.write()
+                case Action.FORGET:
+                    services.live.requests.pop(self, None)
+                case Action.HANG_UP:
+                    self._sender.mute()
+                    self._receiver.hang_up()
+                case Action.NOTE_DEPARTURE:
+                    account.left_at = services.now()
+                    self._stop_keeping_alive()
+                case Action.STOP_CLASSIFYING if self._classifying is not None:
+                    self._classifying.cancel()
+                case Action.ANSWER_FOR_THE_APP:
+                    self._answer_for_the_app(self._life.reason or "")
+                case Action.WAKE if self._stopped is not None:
+                    resolve(self._stopped)
+                case Action.STOP_ENGINE if self._run is not None:
+                    self._stop_engine(self._run)
+                case Action.TELL_APP if self._run is not None:
+                    self._tell_app(self._run)
+                case Action.CANCEL_AFTER_GRACE if self._run is not None:
+                    self._cancel_after_grace(self._run)
+                case Action.CANCEL_NOW if self._run is not None:
+                    self._run.cancel_for_the_server()
+                case Action.END_HOLDS if self._run is not None:
+                    self._end_holds(self._request.holds, self._dismissed_for)
 
     def _end_response(self) -> None:
-        self._account.response.close()
-        if self._attempt is None:
-            self._work_stopped()
-        else:
-            self._attempt.end_response()
+        self.account.response.close()
+        if self._run is None:
+            return self._act(self._life.work_stopped())
+        self._run.spare()
+        holds = self._request.holds
+        holds.app_is_done = True
+        if self._life.outcome == "failed" or self.account.response.is_apps_failure:
+            holds.pool_jobs_count = True  # such as one that the app gave up waiting for
+        return self._see_if_work_has_stopped()
 
-    def _start_linger(self) -> None:
-        self._linger = self.loop.call_later(_LINGER, self._stop_lingering)
+    def _answer_for_the_app(self, code: str) -> None:
+        if not self._sender.has_begun:
+            self.account.status = status_of(code, self._services.settings.reject_status)
+        self._answering = self.loop.create_task(self.answers.break_in(code))
 
-    def _stop_lingering(self) -> None:
-        self._act(self._life.linger_over())
+    def _stop_engine(self, run: AppRun) -> None:
+        if (job := self.account.job) and not self._engine_stop:
+            hold = self._request.holds.pool_job()
+            self._engine_stop = self.loop.create_task(job.stop_with(run.task))
+            self._engine_stop.add_done_callback(lambda _: hold.release())
 
-    def _leave_gate(self) -> None:
-        account = self._account
-        peak = self._services.controller.leave(account.ticket, account.served())
-        account.record.peak_in_flight = peak
+    def _tell_app(self, run: AppRun) -> None:
+        if self._life.on_disconnect == "auto":
+            self._told_at = self._services.now()
+        elif self._life.on_disconnect != "observe" and run.task is not None:
+            run.close_generators_at_the_end(self._request.holds)
+        self._request.holds.pool_jobs_count = True
+        self._request.turn_flag()
 
-    def _write_line(self) -> None:
-        if self._linger is not None:
-            self._linger.cancel()
-        self._account.write()
+    def _cancel_after_grace(self, run: AppRun) -> None:
+        job, request, receiver = self.account.job, self._request, self._receiver
+        self._told_at = min(self._told_at, self._services.now())
+        run.close_generators_at_the_end(request.holds)
+        if job is not None and job.cancels_at_once:
+            run.may_clean_up = False  # SGLang's sleeps for 2 s, and aborts what we have
+            return run.cancel_after(0)
+        return run.cancel_after(
+            self._services.settings.disconnect_grace,
+            # An app that knows, and has fallen silent, is cleaning up.
+            is_cleaning_up=lambda: request.has_heard or receiver.was_heard,
+            # A WSGI thread needs the app's task to take its output, or it blocks for ever.
+            must_go_on=lambda: request.holds.has_wsgi_thread,
+        )
 
-    def _forget(self) -> None:
-        self._services.live.requests.pop(self, None)
+    def _end_holds(self, holds: Holds, reason: str) -> None:
+        def end() -> None:
+            if holds.end_holds(reason):
+                self._services.log.warn("hold_ended", "A hold() was ended, to free its permit.")
+
+        if (job := self.account.job) is not None:
+            job.cancel_background()
+        is_stopping = self._life.outcome is not None or job is not None
+        self._told_at = min(self._told_at, self._services.now())
+        self.loop.call_later(self._services.settings.disconnect_grace * is_stopping, end)
 
 
 def _copy_of(scope: Scope) -> Scope:
     return {**scope, "headers": list(scope["headers"]), "state": dict(scope.get("state", ()))}
-
-
-_ACTIONS: dict[Action, Callable[[Handler], None]] = {
-    action: getattr(Handler, f"_{action.name.lower()}") for action in Action
-}

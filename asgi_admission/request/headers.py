@@ -14,6 +14,17 @@ from ..telemetry.record import MAX_TEXT
 _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _INTEGER = re.compile(rb"\s*[+-]?\d{1,15}\s*")
+_SCHEMES_OF_PASSWORDS = (b"basic", b"digest")
+_SCHEMES = (b"bearer", *_SCHEMES_OF_PASSWORDS)
+_TIMEOUTS = (
+    b"x-stainless-read-timeout",  # of Python's SDKs
+    b"x-stainless-timeout",  # of Node's
+    b"x-request-timeout",
+    b"x-envoy-expected-rq-timeout-ms",
+)
+# Node's `fetch` leaves after this much silence, whatever its SDK declares.
+_NODE_PATIENCE = 300
+_CLAUDE_CODE_PATIENCE = 600  # however many keep-alives it gets
 
 _ids = random.Random()  # our own, since an app may seed the global one alike in every worker
 if hasattr(os, "register_at_fork"):
@@ -45,6 +56,9 @@ class Caller:
         self.header = self._headers.get
         client = scope.get("client")
         self.address = str(client[0])[:MAX_TEXT] if client else None
+        # As declared, in seconds: on silence, and on the whole request.
+        declares_none = self._headers.keys().isdisjoint(_TIMEOUTS)
+        self.timeouts = (math.inf, math.inf) if declares_none else self._read_timeouts()
 
     def request_id(self) -> str:
         given = self._headers.get(b"x-request-id")
@@ -69,31 +83,51 @@ class Caller:
     def priority(self, header: str | None) -> int:
         return 0 if header is None else whole_number(self._configured(header)) or 0
 
-    def tenant(self, header: str | None) -> str | None:
+    def tenant(self, header: str | None) -> tuple[str | None, bool]:
+        """Who is asking, and whether that name is private: an address, or a password's digest."""
         if header and (named := self._configured(header)):
-            is_secret = is_credential_header(header)
-            return key_digest(named) if is_secret else named.decode(errors="replace")[:MAX_TEXT]
+            if not is_credential_header(header):
+                return named.decode(errors="replace")[:MAX_TEXT], False
+            if _has_key(named):
+                return key_digest(named), "passw" in header or _is_login(named)
         for name in (b"authorization", b"x-api-key", b"api-key"):
-            if name in self._headers and (key := self._headers[name].strip()):
-                return key_digest(key)
-        return self.address
+            if name in self._headers and _has_key(key := self._headers[name].strip()):
+                return key_digest(key), _is_login(key)
+        return self.address, True
+
+    def _read_timeouts(self) -> tuple[float, float]:
+        python, node, whole, envoy = map(self._headers.get, _TIMEOUTS)
+        return _seconds(python or node), min(_seconds(whole), _seconds(envoy) / 1000)
 
     def patience(self, stream: bool) -> tuple[float, float]:
-        """Seconds that the client waits for the first bytes, and for the last."""
-        header = self._headers.get
-        # Python's clients send the first, and Node's the second.
-        silence = _seconds(header(b"x-stainless-read-timeout") or header(b"x-stainless-timeout"))
-        whole = min(
-            _seconds(header(b"x-request-timeout")),
-            _seconds(header(b"x-envoy-expected-rq-timeout-ms")) / 1000,
-        )
+        """Seconds that the client really waits for the first bytes, and for the last."""
+        silence, whole = self.timeouts
+        if _NODE_PATIENCE < silence < math.inf and not self._headers.get(_TIMEOUTS[0]):
+            silence = _NODE_PATIENCE
         return (silence, whole) if stream else (math.inf, min(silence, whole))
+
+    def patience_when_kept_alive(self) -> float:
+        return _CLAUDE_CODE_PATIENCE if b"x-claude-code-session-id" in self._headers else math.inf
+
+    def ignores_comments(self) -> bool:
+        """Codex waits for headers without a limit, but then only 300 s for each event."""
+        names = self._headers.get(b"originator", b"") + self._headers.get(b"user-agent", b"")
+        return b"codex" in names.lower() or {b"session-id", b"thread-id"} <= self._headers.keys()
 
     def _configured(self, header: str) -> bytes:
         # The setting cannot tell `-` from `_`. The usual spelling wins.
         wanted = header.encode()
         spellings = (v for name, v in self._headers.items() if name.replace(b"_", b"-") == wanted)
         return (self._headers.get(wanted) or next(spellings, b"")).strip()
+
+
+def _has_key(credential: bytes) -> bool:
+    """A client with no key may still send the scheme."""
+    return bool(credential) and credential.lower() not in _SCHEMES
+
+
+def _is_login(credential: bytes) -> bool:
+    return credential.split()[0].lower() in _SCHEMES_OF_PASSWORDS
 
 
 def _seconds(value: bytes | None) -> float:
@@ -103,4 +137,4 @@ def _seconds(value: bytes | None) -> float:
         seconds = float(value.strip().lower().removesuffix(b"s"))
     except ValueError:
         return math.inf
-    return seconds if seconds > 0 else math.inf  # Envoy's 0 means no timeout
+    return seconds if 0 < seconds < 1e12 else math.inf  # Envoy's 0 means no timeout

@@ -1,8 +1,12 @@
-"""The one reader of the server's `receive()`. It keeps the body, and latches the disconnect."""
+"""The one reader of the server's `receive()`, and the `receive()` that the app is given.
+
+It keeps the body, within the room that all bodies share, and latches the disconnect.
+"""
 
 import asyncio
 import io
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +20,7 @@ _MAX_SURPLUS_MESSAGES = 8
 # After an early answer, the rest of a body is read and dropped within these bounds.
 _DISCARD_SECONDS = 30
 _DISCARD_SILENCE = 5.0
+_OBSERVED_SILENCE = 0.25  # an upload that pauses for longer may be waiting for the app
 
 
 class BodyRefused(Exception):
@@ -29,7 +34,7 @@ class BodyBudget:
     def __init__(self, max_body: int, max_buffered: int, body_timeout: float) -> None:
         self.max_body = min(max_body, max_buffered)  # a larger one could never be held
         self.taken = 0
-        self.uploads: dict[Receiver, float] = {}  # that came in pieces, to when they began
+        self._holders: dict[Receiver, int] = {}
         self._size, self._body_timeout = max_buffered, body_timeout
         self._lock = threading.RLock()
 
@@ -37,174 +42,214 @@ class BodyBudget:
     def is_short(self) -> bool:
         return self.taken > self._size * 3 / 4
 
-    def take(self, receiver: "Receiver", size: int) -> bool:
+    def take(self, asker: "Receiver", size: int) -> bool:
         with self._lock:
-            if self.taken + size > self._size and not self._make_room(receiver, size):
-                return False
-            self.taken, receiver.held = self.taken + size, receiver.held + size
+            while self.taken + size > self._size:
+                if asker.is_observed or (loser := self._who_gives_way(asker, size)) is asker:
+                    return False
+                self.give_back(loser)
+                loser.give_way("body_timeout" if self._trickles(loser) else "queue_full")
+            self.taken += size
+            self._holders[asker] = self._holders.get(asker, 0) + size
             return True
 
-    def give_back(self, receiver: "Receiver") -> None:
+    def give_back(self, holder: "Receiver") -> None:
         with self._lock:
-            self.taken, receiver.held = self.taken - receiver.held, 0
+            self.taken -= self._holders.pop(holder, 0)
 
-    def _make_room(self, receiver: "Receiver", size: int) -> bool:
-        """Uploads that have trickled for longer than the timeout give theirs up, oldest first."""
-        began_by = receiver.now() - self._body_timeout
-        uploads = list(self.uploads.items())
-        slow = [each for each, began in uploads if began < began_by and each is not receiver]
-        if self.taken - sum(each.held for each in slow) + size > self._size:
-            return False
-        while self.taken + size > self._size:
-            self.give_back(yielding := slow.pop(0))
-            call_on(yielding.loop, yielding.time_out)
-        return True
+    def _who_gives_way(self, asker: "Receiver", size: int) -> "Receiver":
+        """An upload that trickles; else the largest body of the tenant that holds the most."""
+        asked = max(self._holders.get(asker, 0) + size, asker.stated_length)
+        held = {**self._holders, asker: asked}
+        by_tenant: Counter[str] = Counter()
+        for each, room in held.items():
+            by_tenant[each.tenant] += room
 
+        def rank(each: Receiver) -> tuple[bool, int, int]:
+            return each is not asker and self._trickles(each), by_tenant[each.tenant], held[each]
 
-class Delivery(Struct, eq=False):
-    """The `receive()` of one call of the app."""
+        # Of equals, the newest.
+        return max([asker, *(each for each in reversed(held) if each.can_give_way)], key=rank)
 
-    _body: bytes | None
-    _on_delivered: Callable[[], None]
-    was_heard: bool = False  # the app has been given the disconnect
-    _position: int = 0
-    _closed: bool = False
-    _listeners: asyncio.Event | None = None
-
-    async def receive(self) -> Message:
-        """A known disconnect comes without suspending, as `is_disconnected` needs."""
-        if not self._closed:
-            if (body := self._body) is not None:
-                # In pieces, as a server does: an app that streams an upload copies each one.
-                piece = body[self._position : self._position + _PIECE_BYTES]
-                self._position += len(piece)
-                if self._position == len(body):
-                    self._body = None
-                    self._on_delivered()
-                return {"type": "http.request", "body": piece, "more_body": self._body is not None}
-            self._listeners = self._listeners or asyncio.Event()
-            await self._listeners.wait()
-        self.was_heard = True
-        return {"type": "http.disconnect"}
-
-    def close(self) -> None:
-        self._closed, self._body = True, None
-        if self._listeners is not None:
-            self._listeners.set()
+    def _trickles(self, upload: "Receiver") -> bool:
+        return upload.is_reading and upload.now() - upload.began > self._body_timeout
 
 
 class Receiver(Struct, eq=False):
     _receive: Receive
     _budget: BodyBudget
-    now: Clock
-    loop: asyncio.AbstractEventLoop
+    now: Clock  # it stands still while the loop is blocked
+    _loop: asyncio.AbstractEventLoop
     _server_task: Any
+    tenant: str
+    is_observed: bool  # then a body that cannot be held is not refused, but left to the app
+    on_close: Callable[[], None]
+    on_crowded_out: Callable[[], None]
     body: bytes | None = None
+    stated_length: int = 0
     keeps_body: bool = False  # once the app has it, for another call
-    held: int = 0  # of the budget
     body_ended: bool = False
     is_reading: bool = False
+    began: float = 0
     heard_at: float | None = None  # None until reading has begun
+    _is_partial: bool = False  # the app reads the rest of it from the server
+    _pending: asyncio.Task[Message] | None = None  # a read that we stopped waiting for
+    _refusal: str = "body_timeout"  # if reading is interrupted
     _interrupts: Interrupts = field(default_factory=Interrupts)
     _earlier_cancels: int = 0
     _closed: bool = False
     _is_listening: bool = False
-    _watcher: asyncio.Task[None] | None = None
+    _watcher: asyncio.Task[Any] | None = None
+    # For one call of the app.
+    was_heard: bool = False  # it has been given the disconnect
+    _position: int | None = None  # in the body, while there is more to give it
+    _was_delivered: bool = False
+    _has_hung_up: bool = False
+    _listeners: asyncio.Event | None = None
 
     # The body
 
-    async def read_body(self, stated_length: int | None, now: float) -> bytes | None:
+    async def read_body(self, stated_length: int) -> bytes | None:
         """None if the client left."""
-        if stated_length and stated_length > self._budget.max_body:
+        if stated_length > self._budget.max_body and not self.is_observed:
             raise BodyRefused("body_too_large")
-        self.heard_at, self.is_reading = now, True
+        self.stated_length, self.is_reading = stated_length, True
+        self.began = self.heard_at = self.now()
         self._earlier_cancels = cancels_of(self._server_task)
         try:
-            chunk = await self._next_chunk()
+            chunk = await self._take_chunk(0)
             if chunk is not None:
-                self._hold(chunk, 0)
-                self.body = bytes(chunk) if self.body_ended else await self._collect(chunk, now)
+                self.body = bytes(chunk) if self.body_ended else await self._collect(chunk)
             return self.body
         except asyncio.CancelledError:
             if self._interrupts.take_back(self._server_task):
-                raise BodyRefused("body_timeout") from None
+                raise BodyRefused(self._refusal) from None
             raise
         finally:
             self.is_reading = False
             if self._interrupts:
                 self._interrupts.take_back(self._server_task)
 
-    def time_out(self) -> None:
-        if self.is_reading:
-            self._interrupts.interrupt(self._server_task, self._earlier_cancels)
-
-    def excuse(self, seconds: float, now: float) -> None:
-        if self.heard_at is not None:
-            self.heard_at = min(now, self.heard_at + seconds)
-        if self in self._budget.uploads:
-            self._budget.uploads[self] += seconds
-
-    async def _collect(self, first: bytes, began: float) -> bytes | None:
-        self._budget.uploads[self] = began
+    async def _collect(self, first: bytes) -> bytes | None:
         # It hands over its bytes with no copy, which would pause the loop.
         with io.BytesIO() as body:
-            try:
-                body.write(first)
-                while not self.body_ended:
-                    self.heard_at = self.now()
-                    if (chunk := await self._next_chunk()) is None:
-                        return None
-                    self._hold(chunk, body.tell())
-                    body.write(chunk)
-                return body.getvalue()
-            finally:
-                del self._budget.uploads[self]
+            body.write(first)
+            while not (self.body_ended or self._is_partial):
+                self.heard_at = self.now()
+                if (chunk := await self._take_chunk(body.tell())) is None:
+                    return None
+                body.write(chunk)
+            return body.getvalue()
 
-    def _hold(self, chunk: bytes, so_far: int) -> None:
-        if so_far + len(chunk) > self._budget.max_body:
-            raise BodyRefused("body_too_large")
-        if not self._budget.take(self, len(chunk)):
-            raise BodyRefused("queue_full")
+    async def _take_chunk(self, so_far: int) -> bytes | None:
+        if self.is_observed:
+            self._pending = asyncio.ensure_future(self._receive())
+            if not (await asyncio.wait([self._pending], timeout=_OBSERVED_SILENCE))[0]:
+                self._is_partial = True
+                return b""
+        if not (chunk := await self._next_chunk()):
+            return chunk
+        is_too_large = max(so_far + len(chunk), self.stated_length) > self._budget.max_body
+        if is_too_large or not self._budget.take(self, len(chunk)):
+            if not self.is_observed:
+                raise BodyRefused("body_too_large" if is_too_large else "queue_full")
+            self._is_partial = not self.body_ended
+        return chunk
 
-    def deliver(self) -> Delivery:
-        return Delivery(self.body, self._delivered)
+    @property
+    def can_give_way(self) -> bool:
+        return not (self._was_delivered or self.is_observed)
 
-    def _delivered(self) -> None:
-        if not self.keeps_body:
+    def give_way(self, code: str) -> None:
+        """Any thread may ask."""
+        call_on(self._loop, lambda: self.refuse(code))
+
+    def refuse(self, code: str) -> None:
+        if self.is_reading:
+            self._refusal = code
+            self._interrupts.interrupt(self._server_task, self._earlier_cancels)
+        else:
+            self.on_crowded_out()
+
+    def stop_keeping_body(self) -> None:
+        self.keeps_body = False
+        if self._position is None:  # the app has read it
             self.release_body()
 
     def release_body(self) -> None:
-        self.body = None
-        if self.held:
-            self._budget.give_back(self)
+        self.body = self._position = None
+        self._budget.give_back(self)
 
-    async def discard_body(self, on_close: Callable[[], None]) -> None:
+    async def discard_body(self) -> None:
         """With a body unread, a server hangs, or breaks the pipe of a client that has yet to read
         its answer."""
-        self.watch(on_close)
+        self.watch()
         began = self.heard_at = self.now()
         while not (self.body_ended or self._closed):
             if self.now() >= min(began + _DISCARD_SECONDS, self.heard_at + _DISCARD_SILENCE):
                 return
             await asyncio.sleep(0.005)
 
+    # For the app
+
+    def deliver(self) -> None:
+        """To a new call of the app."""
+        self._position, self._was_delivered = 0, True
+        self.was_heard = self._has_hung_up = False
+        self._listeners = None
+
+    async def receive(self) -> Message:
+        """A known disconnect comes without suspending, as `is_disconnected` needs."""
+        if not self._has_hung_up:
+            if (body := self.body) is not None and (position := self._position) is not None:
+                # In pieces, as a server does: an app that streams an upload copies each one.
+                piece = body[position : position + _PIECE_BYTES]
+                self._position = position + len(piece)
+                if self._position == len(body):
+                    self._position = None
+                    if not self.keeps_body:
+                        self.release_body()
+                more_body = self._position is not None or self._is_partial
+                return {"type": "http.request", "body": piece, "more_body": more_body}
+            if not self._is_partial:
+                self._listeners = self._listeners or asyncio.Event()
+                await self._listeners.wait()
+            elif (chunk := await self._pass_chunk()) is not None:
+                return {"type": "http.request", "body": chunk, "more_body": self._is_partial}
+        self.was_heard = True
+        return {"type": "http.disconnect"}
+
+    async def _pass_chunk(self) -> bytes | None:
+        if (chunk := await self._next_chunk()) is None:
+            self._closed = True
+            self.on_close()
+        elif self.body_ended:
+            self._is_partial = False
+            self.watch()
+        return chunk
+
+    def hang_up(self) -> None:
+        self._has_hung_up = True
+        if self._listeners is not None:
+            self._listeners.set()
+
     # The disconnect
 
-    def watch(self, on_close: Callable[[], None]) -> None:
+    def watch(self) -> None:
         """Listens for it in a task of its own, while the server's has other work."""
-        if self._watcher is None and not self._closed:
-            self._watcher = asyncio.create_task(self._read_until_closed(on_close))
+        if self._watcher is None and not (self._closed or self._is_partial):
+            self._watcher = asyncio.create_task(self._read_until_closed())
 
-    async def listen(self, on_close: Callable[[], None]) -> None:
+    async def listen(self) -> None:
         """The same in the server's task, which saves one, until `stop_listening`."""
         # Granian's own tasks cannot be cancelled, and it drops bytes if a read is.
         if not COUNTS_CANCELS or type(self._server_task) is not asyncio.Task or self.keeps_body:
-            self.watch(on_close)
-        if self._watcher is not None or self._closed:
+            self.watch()
+        if self._watcher is not None or self._closed or self._is_partial:
             return
         self._is_listening = True
         try:
-            await self._read_until_closed(on_close)
+            await self._read_until_closed()
         except asyncio.CancelledError:
             if not self._interrupts.take_back(self._server_task):
                 raise
@@ -217,12 +262,12 @@ class Receiver(Struct, eq=False):
         if self._is_listening:
             self._interrupts.interrupt(self._server_task, self._earlier_cancels)
 
-    def stop_watching(self) -> asyncio.Task[None] | None:
+    def stop_watching(self) -> asyncio.Task[Any] | None:
         """Returns the task that is yet to end."""
-        watcher, self._watcher = self._watcher, None
+        watcher, self._watcher = self._watcher or self._pending, None
         return watcher if watcher is not None and watcher.cancel() else None
 
-    async def _read_until_closed(self, on_close: Callable[[], None]) -> None:
+    async def _read_until_closed(self) -> None:
         surplus = 0
         while surplus < _MAX_SURPLUS_MESSAGES:  # a test double may repeat the body for ever
             surplus += self.body_ended
@@ -232,13 +277,14 @@ class Receiver(Struct, eq=False):
                 return  # the server cannot tell us of a disconnect, which is no sign of one
             if chunk is None:
                 self._closed = True
-                on_close()
+                self.on_close()
                 return
             self.heard_at = self.now()
 
     async def _next_chunk(self) -> bytes | None:
+        """None if the client left."""
         try:
-            message = await self._receive()
+            message = await (self._receive() if self._pending is None else self._take_pending())
         except OSError:
             return None
         if message["type"] == "http.disconnect":
@@ -246,3 +292,14 @@ class Receiver(Struct, eq=False):
         self.body_ended |= not message.get("more_body", False)
         chunk: bytes = message.get("body", b"")
         return chunk
+
+    async def _take_pending(self) -> Message:
+        """Cancelling this loses nothing, and of two who wait only one gets the message."""
+        pending = self._pending
+        assert pending is not None
+        if not pending.done():
+            await asyncio.wait([pending])
+        if self._pending is None:
+            return await self._receive()
+        self._pending = None
+        return pending.result()

@@ -9,7 +9,7 @@ from ..control.progress import Progress
 from ..protocols.events import ReplyFacts
 from ..protocols.reply import ReplyReader
 from ..telemetry.log import Log
-from .headers import read_headers, whole_number
+from .headers import whole_number
 
 _BODY_MESSAGES = ("http.response.body", "http.response.zerocopysend")
 _NO_FACTS = ReplyFacts(1)
@@ -27,16 +27,16 @@ class Response(Struct, eq=False):
     status: int = 0
     is_stream: bool = False
     is_plain_event_stream: bool = False
-    own_id: bytes | None = None
     length: int | None = None
     started_at: float | None = None
     first_token_at: float | None = None
     last_chunk_at: float = 0
+    last_chunk: bytes = b""  # of a stream
+    body_bytes: int = 0
     chunks: int = 0  # after the first token
     _progress: Progress | None = None
     _chunks_before_flow: int = 6  # past these, a stream whose tokens we cannot read flows too
     _reader: ReplyReader | None = None
-    _body_bytes: int = 0
     _is_closed: bool = False
 
     @property
@@ -44,10 +44,10 @@ class Response(Struct, eq=False):
         """Rather than the request's fault. A 408 is the app's own timeout."""
         return self.status >= 500 or self.status == 408
 
-    def note_start(self, message: Message, choices: int, now: float) -> None:
-        self.status, self.started_at = message["status"], now
-        header = read_headers(message["headers"]).get
-        self.own_id = header(b"x-request-id")
+    def note_start(
+        self, status: int, headers: dict[bytes, bytes], choices: int, now: float
+    ) -> None:
+        self.status, self.started_at, header = status, now, headers.get
         self.length = whole_number(header(b"content-length"))
         kind, encoding = header(b"content-type", b""), header(b"content-encoding", b"")
         self._reader = ReplyReader(kind.decode("latin-1"), encoding.decode("latin-1"), choices)
@@ -55,7 +55,7 @@ class Response(Struct, eq=False):
         self.is_plain_event_stream = b"event-stream" in kind and not encoding
 
     def note_chunk(self, body: bytes, now: float) -> None:
-        self._body_bytes += len(body)
+        self.body_bytes += len(body)
         if (reader := self._reader) is not None:
             try:
                 reader.feed(body)
@@ -63,7 +63,7 @@ class Response(Struct, eq=False):
                 self._parser_failed(error)
             if self.first_token_at is None and reader.has_first_token:
                 self.first_token_at = now
-        self.last_chunk_at = now
+        self.last_chunk_at, self.last_chunk = now, body
         if self._progress is not None:
             self.chunks += 1
             self._progress.chunks += 1
@@ -77,12 +77,12 @@ class Response(Struct, eq=False):
     def note(self, message: Message, is_last: bool, now: float) -> int:
         """Any message after the start. Returns the body bytes that it carries."""
         if message["type"] != "http.response.body":
-            size = max(0, (self.length or 0) - self._body_bytes) if is_last else 0
-            self._body_bytes += size
+            size = max(0, (self.length or 0) - self.body_bytes) if is_last else 0
+            self.body_bytes += size
             return size
         body = message.get("body", b"")
         if is_last and not self.is_stream:
-            self._body_bytes += len(body)
+            self.body_bytes += len(body)
             self.close(body)
         else:
             self.note_chunk(body, now)
@@ -101,13 +101,16 @@ class Response(Struct, eq=False):
         reader = self._reader
         return reader.tokens_so_far() if reader else None
 
+    @property
+    def is_whole(self) -> bool:
+        return self.length is not None and self.body_bytes >= self.length
+
     def has_ended(self) -> bool:
         """Whether the client has all that it waits for, last chunk or not."""
-        if self.length is not None and self._body_bytes >= self.length:
-            return True
-        return self.is_stream and self.facts().ended
+        return self.is_whole or (self.is_stream and self.facts().ended)
 
     def close(self, last_chunk: bytes = b"") -> None:
+        self.last_chunk = b""
         if self._reader is not None and not self._is_closed:
             self._is_closed = True
             try:

@@ -6,25 +6,24 @@ blocked send returns first, and the app's cancel lands in the generator's own ne
 """
 
 import asyncio
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import anyio
 from msgspec import Struct, field
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Send
 
+from ..host.app_run import AppRun
 from ..host.concurrency import Interrupts, cancels_of
-from ..protocols.layers import generator_of, is_parked
-from ..protocols.refusal import quota_headers
+from ..host.frames import generator_being_sent
+from .account import Account
 from .context import current
-from .headers import sane_id
-from .record import Account
+from .headers import read_headers
 from .response import Response, is_last
-from .services import Services
+from .services import Beat, Services
 from .state import Actions, Lifecycle, State
-from .work import AppRun, current_holds
 
 _DROPS_BEFORE_A_CANCEL = 3  # a clean-up may send a last word or two
 _LONG_SILENCE = 0.02
@@ -32,19 +31,33 @@ _HOGGING_SECONDS = 0.01
 _TURNS_TO_HEAR_A_DISCONNECT = 12
 
 
+class ClientGone(ConnectionResetError):
+    """What our `send` raises to an app whose client has left, or has stopped reading."""
+
+
+def is_client_gone(error: BaseException | None) -> bool:
+    """Also as Starlette and task groups pass it on."""
+    if isinstance(error, ClientDisconnect):
+        return is_client_gone(error.__context__)
+    inner = getattr(error, "exceptions", None)
+    return all(map(is_client_gone, inner)) if inner else isinstance(error, ClientGone)
+
+
 class Sender(Struct, eq=False):
     server_send: Send
     _loop: asyncio.AbstractEventLoop
     _services: Services
+    _beat: Beat
     _life: Lifecycle
     _account: Account
     _response: Response
-    _act: Callable[[Actions], None]
-    _on_start: Callable[[Message], None]
+    act: Callable[[Actions], None]
+    on_start: Callable[[Message], None]
     run: AppRun | None = None
+    server_raises: bool = False  # for a client that has left, as from ASGI 2.4 on
     is_muted: bool = False
     has_begun: bool = False  # the response's start has been passed on
-    sending_since: dict[Any, float] = {}  # by task
+    sending_since: dict[Any, float] = {}  # by task, in the client's time
     _interrupts: Interrupts = field(default_factory=Interrupts)
     _look_up_at: float = 0
     _turn: int = -1
@@ -62,20 +75,21 @@ class Sender(Struct, eq=False):
         else:
             size = self._response.note(message, False, now)
             if self.is_muted:
-                await self._drop(now)
+                await self._drop(message, now)
             else:
                 account.silent_since = account.silent_since and now
                 if await self.forward(message, now):
-                    account.record.bytes_sent += size
+                    account.bytes_sent += size
                 else:
-                    self._lost(account.response.has_ended())
+                    self.act(self._life.client_lost(self._response.has_ended()))
+                    await self._do_as_the_server(message)
         if now > self._look_up_at:
             await self._let_others_run()
 
     async def forward(self, message: Message, now: float) -> bool:
         """Whether the server took it."""
         task = asyncio.current_task(self._loop)
-        self.sending_since[task] = now
+        self.sending_since[task] = now - self._services.live.blocked
         try:
             await self.server_send(message)
         except BaseException as error:
@@ -91,36 +105,33 @@ class Sender(Struct, eq=False):
 
     def mute(self) -> None:
         self.is_muted = True
-        for task in self.sending_since:
-            self._interrupts.interrupt(task, cancels_of(task))
+        if self._life.on_disconnect != "observe":
+            for task in self.sending_since:
+                self._interrupts.interrupt(task, cancels_of(task))
 
     async def _send_start(self, message: Message, now: float) -> None:
-        account, life = self._account, self._life
-        record, response = account.record, self._response
-        # If it has blocked the loop, clients may have left unheard. An engine never blocks.
-        if now - (account.silent_since or now) > _LONG_SILENCE and not account.job:
+        account, life, response = self._account, self._life, self._response
+        # If it has blocked the loop, clients may have left unheard.
+        if now - (account.silent_since or now) > _LONG_SILENCE and self._beat.is_late(now):
             await _hear_disconnects()
         message = {**message, "headers": list(message.get("headers", ()))}
-        response.note_start(message, account.ticket.size.choices, now)
+        given = read_headers(message["headers"])
+        response.note_start(message["status"], given, account.ticket.size.choices, now)
         if self.is_muted:
-            await self._drop(now)
+            await self._drop(message, now)
             return
-        if account.ticket.quota is not None:
-            message["headers"] += quota_headers(record.path, account.ticket.quota)
-        if response.own_id is None:
-            message["headers"].append((b"x-request-id", record.request_id.encode()))
-        else:  # the log must have the id that the client sees
-            record.request_id = sane_id(response.own_id) or record.request_id
+        message["headers"] = account.with_own_headers(message["headers"], given)
         self.has_begun = True
-        self._on_start(message)
+        self.on_start(message)
         if life.state is State.RUNNING:
             account.silent_since = now
             if response.length is None:
-                self._act(life.stream_began())
+                self.act(life.stream_began())
         if await self.forward(message, now):
-            record.status = message["status"]
+            account.status = message["status"]
         else:
-            self._lost(response.has_ended())
+            self.act(life.client_lost(response.has_ended()))
+            await self._do_as_the_server(message)
 
     async def _send_last(self, message: Message, now: float) -> None:
         account, life = self._account, self._life
@@ -128,23 +139,23 @@ class Sender(Struct, eq=False):
         size = self._response.note(message, True, now)
         if self._response is not account.response:
             return  # of a call that was preempted
-        self._act(life.last_chunk())
+        self.act(life.last_chunk())
         if account.span is not None:
             account.annotate_span()
-        if not self.is_muted:
-            if await self._forward_last(message, now):
-                account.record.bytes_sent += size
-            else:
-                self._lost(had_all)
+        if was_sent := not self.is_muted and await self._forward_last(message, now):
+            account.bytes_sent += size
+        elif not self.is_muted:
+            self.act(life.client_lost(had_all))
         if life.state is State.FINISHING:
             account.ended_at = self._services.now()
-        self._act(life.last_chunk_sent())
+        self.act(life.last_chunk_sent())
+        if not was_sent:
+            await self._do_as_the_server(message)
 
     async def _forward_last(self, message: Message, now: float) -> bool:
         # From within this send, uvicorn starts the connection's next request, in this context.
         request = self._account.request
-        request_token = current.set(request.outer if request else current.get())
-        holds_token = current_holds.set(None)
+        token = current.set(request.outer if request else current.get())
         try:
             if self._life.phase == "streaming":
                 # Servers report the end as a disconnect, and Starlette takes that for a real one.
@@ -152,32 +163,47 @@ class Sender(Struct, eq=False):
                     return await self.forward(message, now)
             return await self.forward(message, now)
         finally:
-            current.reset(request_token)
-            current_holds.reset(holds_token)
+            current.reset(token)
 
-    def _lost(self, has_all: bool) -> None:
-        self._act(self._life.client_lost(has_all))
+    # With nobody to read it
 
-    async def _drop(self, now: float) -> None:
-        account = self._account
-        grace_is_over = now - (account.left_at or now) > self._services.settings.disconnect_grace
-        self._act(self._life.output_dropped(account.response.has_ended(), grace_is_over))
-        if self.run is None:
+    async def _drop(self, message: Message, now: float) -> None:
+        account, life, response = self._account, self._life, self._response
+        grace = self._services.settings.disconnect_grace
+        grace_is_over = now - (account.left_at or now) > grace
+        self.act(life.output_dropped(response.has_ended(), grace_is_over))
+        await self._do_as_the_server(message)
+        if self.run is None or life.on_disconnect == "observe":
             return
         # Starlette cancels a stream by itself, also where we would not.
         is_cancelled = grace_is_over and anyio.current_effective_deadline() == -math.inf
-        if not (self.run.is_overdue or is_cancelled):
-            return
+        if self.run.is_overdue or is_cancelled:
+            await self._let_the_cancel_land(self.run)
+        elif grace_is_over and life.on_disconnect == "auto":
+            # A reply that only begins now has its grace too: a background task may follow it.
+            goes_on = now - (response.started_at or now) > grace and not response.is_whole
+            if goes_on and message.get("more_body"):
+                raise ClientGone
+
+    async def _do_as_the_server(self, message: Message) -> None:
+        if self.run is not None and self._account.left_at is not None:
+            if self._life.on_disconnect == "observe":
+                await self.server_send(message)
+            elif self.server_raises:
+                raise ClientGone
+
+    async def _let_the_cancel_land(self, run: AppRun) -> None:
+        """A generator that never awaits gives it nowhere to land but here, outside of it."""
         self._overdue_drops += 1
         if self._overdue_drops % _DROPS_BEFORE_A_CANCEL:
             return
-        # A generator that never awaits gives a cancel nowhere to land but here, outside of it.
-        if generator := _generator_being_sent():
+        may_close = run.is_overdue or self._life.on_disconnect != "auto"
+        if may_close and (generator := generator_being_sent()):
             with anyio.CancelScope(shield=True):
                 await generator.aclose()
         else:
-            if self.run.is_overdue:
-                self.run.cancel()
+            if run.is_overdue:
+                run.cancel()
             await anyio.lowlevel.checkpoint()
 
     async def _let_others_run(self) -> None:
@@ -195,16 +221,6 @@ async def _hear_disconnects() -> None:
     with anyio.CancelScope(shield=True):
         for _ in range(_TURNS_TO_HEAR_A_DISCONNECT):
             await asyncio.sleep(0)
-
-
-def _generator_being_sent() -> Any:
-    """By the Starlette response that has called us. It is parked at its `yield`."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if is_parked(generator := generator_of(frame)):
-            return generator
-        frame = frame.f_back
-    return None
 
 
 def _means_closed(error: BaseException) -> bool:

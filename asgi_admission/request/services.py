@@ -1,6 +1,7 @@
 """What all the requests of one middleware share."""
 
 import asyncio
+import math
 import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import Context
@@ -16,15 +17,16 @@ from ..engines.link import EngineLink
 from ..gate.ticket import Ticket
 from ..gpu.reclaim import Reclaimer
 from ..host.concurrency import Clock, Turns
-from ..protocols.cors import Cors
 from ..telemetry.log import Log
 from ..telemetry.status import LiveRow
 from ..telemetry.totals import Totals
 from .classify import Assessor
+from .cors import Cors
 from .receive import BodyBudget
 
 Charge = Callable[[Ticket], Awaitable[None]]
 _BLOCKED = 0.02
+_SHORTEST_PAUSE = 0.005
 
 
 class Watched(Protocol):
@@ -47,8 +49,8 @@ class Watched(Protocol):
     def is_stuck(self, now: float) -> bool:
         """Whether it should have shown progress by now: as a stream, or by stopping."""
 
-    def excuse(self, seconds: float, now: float) -> None:
-        """The loop was blocked for that long, which is not its client's fault."""
+    def observe(self) -> None:
+        """OBSERVE has been switched on. Any thread may tell it."""
 
     def cancel_if(self, request_id: str | None, tenant: str | None) -> bool:
         """Any thread may ask."""
@@ -82,6 +84,18 @@ class PastProgress:
         return self._silence >= seconds > now - self._silent_until
 
 
+@dataclass(slots=True)
+class Beat:
+    """One loop's timer. While it is overdue, that loop is blocked."""
+
+    due: float = math.inf
+    pause: float = math.inf
+    check_at: float = 0
+
+    def is_late(self, now: float) -> bool:
+        return now > self.due + _SHORTEST_PAUSE
+
+
 class Live:
     """The requests under way. One timer looks after all their timeouts, so none needs its own."""
 
@@ -89,40 +103,49 @@ class Live:
         self.requests: dict[Watched, None] = {}
         self.progress = PastProgress(clock())
         self.shortest_timeout = shortest_timeout
+        self.blocked = 0.0  # seconds in all. They are no client's fault, so its timeouts skip them
         self._now = clock
-        self._swept: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+        self._beats: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Beat]
+        self._beats = weakref.WeakKeyDictionary()
 
-    def add(self, request: Watched) -> None:
+    def client_time(self) -> float:
+        return self._now() - self.blocked
+
+    def beat_of(self, loop: asyncio.AbstractEventLoop) -> Beat:
+        return self._beats.get(loop) or self._beats.setdefault(loop, Beat())
+
+    def add(self, request: Watched, beat: Beat) -> None:
         self.requests[request] = None
-        if request.loop not in self._swept:
-            self._swept.add(request.loop)
-            now = self._now()
-            self._beat_again(request.loop, now, now + self.shortest_timeout)
+        if beat.due == math.inf:
+            self._set(request.loop, beat, self._now(), _SHORTEST_PAUSE)
 
-    def _beat_again(self, loop: asyncio.AbstractEventLoop, now: float, check_at: float) -> None:
-        """It beats more often than it checks, to see how long the loop is blocked for."""
-        pause = max(min(self.shortest_timeout / 16, 0.5), 0.001)
-        loop.call_later(pause, self._beat, now + pause, check_at, context=Context())
+    def quicken(self, loop: asyncio.AbstractEventLoop, beat: Beat, now: float) -> None:
+        """An app is about to run, and may block the loop. From then on each pause doubles."""
+        if beat.due > now + _SHORTEST_PAUSE:
+            self._set(loop, beat, now, _SHORTEST_PAUSE)
 
-    def _beat(self, expected: float, check_at: float) -> None:
+    def _set(self, loop: asyncio.AbstractEventLoop, beat: Beat, now: float, pause: float) -> None:
+        beat.pause = max(min(pause, self.shortest_timeout / 16, 0.5), 0.001)
+        beat.due = now + beat.pause
+        loop.call_later(beat.pause, self._beat, beat, beat.due, context=Context())
+
+    def _beat(self, beat: Beat, due: float) -> None:
+        if due != beat.due:  # it has been quickened since
+            return
         loop, now = asyncio.get_running_loop(), self._now()
-        check_at = min(check_at, now + self.shortest_timeout)
+        if now - due > _BLOCKED:
+            self.blocked += now - due
+        # No timeout that begins from now on can be due before the shortest has passed.
+        latest = now + self.shortest_timeout
+        beat.check_at = min(beat.check_at, latest)
         try:
-            if now - expected > _BLOCKED:
-                for request in self._requests_on(loop):
-                    request.excuse(now - expected, now)
-            if now >= check_at:
-                dues = [each.check_timeouts(now) for each in self._requests_on(loop)]
-                # No timeout that begins from now on can be due before the shortest has passed.
-                check_at = min([now + self.shortest_timeout, *dues])
+            if now >= beat.check_at:
+                dues = (r.check_timeouts(now) for r in list(self.requests) if r.loop is loop)
+                beat.check_at = min([latest, *dues])
         finally:
+            beat.due = math.inf
             if self.requests:
-                self._beat_again(loop, now, check_at)
-            else:
-                self._swept.discard(loop)
-
-    def _requests_on(self, loop: asyncio.AbstractEventLoop) -> list[Watched]:
-        return [request for request in list(self.requests) if request.loop is loop]
+                self._set(loop, beat, now, 2 * beat.pause)
 
 
 @dataclass(slots=True)

@@ -26,7 +26,9 @@ from typing import Literal
 
 from ..telemetry.record import Outcome, Phase
 
-Mode = Literal["cancel", "wait", "release"]  # what a disconnect does to the app
+# What a disconnect does to the app. `auto` leaves it to end as its framework and server would;
+# `observe` also passes on whatever it still sends.
+OnDisconnect = Literal["auto", "cancel", "wait", "release", "observe"]
 
 
 class State(enum.Enum):
@@ -61,7 +63,7 @@ class Work(enum.Enum):
     WITHOUT_PERMIT = enum.auto()  # `release` has given it back
 
 
-class Action(enum.IntEnum):  # a plain enum is slow to look up by
+class Action(enum.Enum):
     NOTE_DEPARTURE = enum.auto()
     HANG_UP = enum.auto()  # on the app: its sends are dropped, and it receives the disconnect
     STOP_CLASSIFYING = enum.auto()
@@ -85,17 +87,17 @@ _BEFORE_THE_APP = (State.RECEIVING, State.CLASSIFYING, State.QUEUED)
 _PRODUCING = (State.RUNNING, State.STREAMING)
 _YIELDING = (State.PREEMPTING, State.PREEMPTED)
 _AFTER_THE_RESPONSE = (State.LINGERING, State.HOLDING, State.OVERRUNNING, State.DONE)
-_STOP_WHATEVER_THE_MODE = (
+_STOP_THE_APP = (
     *(Action.STOP_ENGINE, Action.TELL_APP),
     *(Action.CANCEL_AFTER_GRACE, Action.HANG_UP),
 )
 
 
 class Lifecycle:
-    __slots__ = ("client", "mode", "outcome", "phase", "reason", "state", "work")
+    __slots__ = ("client", "on_disconnect", "outcome", "phase", "reason", "state", "work")
 
-    def __init__(self, mode: Mode) -> None:
-        self.mode: Mode = mode
+    def __init__(self, on_disconnect: OnDisconnect) -> None:
+        self.on_disconnect: OnDisconnect = on_disconnect
         self.state = State.RECEIVING
         self.client = Client.PRESENT
         self.work = Work.NONE
@@ -107,6 +109,14 @@ class Lifecycle:
     @property
     def has_response_to_give(self) -> bool:
         return self.state is not State.FINISHING and self.state not in _AFTER_THE_RESPONSE
+
+    @property
+    def _stops_engine(self) -> bool:
+        return self.on_disconnect in ("cancel", "release")
+
+    def observe(self) -> None:
+        if self.client is Client.PRESENT:
+            self.on_disconnect = "observe"
 
     # On the way to the app
 
@@ -132,6 +142,10 @@ class Lifecycle:
             if code is not None:
                 self._end_as("rejected", code)
         return ()
+
+    def crowded_out(self) -> Actions:
+        """Its body has to make room for another."""
+        return self._turn_away("rejected", "queue_full") if self.state in _BEFORE_THE_APP else ()
 
     # The response
 
@@ -169,7 +183,7 @@ class Lifecycle:
             return (Action.NOTE_DEPARTURE, Action.HANG_UP)
         self.client = Client.GONE
         self._end_as("disconnected", reason)
-        return (Action.NOTE_DEPARTURE, *self._stop(self.mode != "wait"), Action.HANG_UP)
+        return (Action.NOTE_DEPARTURE, *self._stop(self._stops_engine), Action.HANG_UP)
 
     def output_dropped(self, has_all: bool, grace_is_over: bool) -> Actions:
         """The app has sent more, to a client that has left."""
@@ -180,14 +194,14 @@ class Lifecycle:
             self._end_as("disconnected")
         elif not grace_is_over:  # else it would send keep-alives for ever
             return ()
-        return self._stop(self.mode != "wait")
+        return self._stop(self._stops_engine)
 
     def cancelled(self) -> Actions:
         """By the server."""
         if self.state not in _AFTER_THE_RESPONSE:
             self._end_as("failed", "cancelled")
         self.client = Client.GONE
-        return (*self._stop(stops_engine=True), Action.HANG_UP, Action.CANCEL_NOW)
+        return (*self._stop(self.on_disconnect != "observe"), Action.HANG_UP, Action.CANCEL_NOW)
 
     # Stopping it though its client is still there
 
@@ -196,15 +210,12 @@ class Lifecycle:
         if self.state is not State.RUNNING or self.client is not Client.PRESENT:
             return ()
         self.state = State.PREEMPTING
-        return _STOP_WHATEVER_THE_MODE
+        return _STOP_THE_APP
 
     def dismissed(self, reason: str) -> Actions:
-        """By an operator, or for having run for too long."""
+        """By an operator, for having run for too long, or for a quota that it has used up."""
         if self.state in _BEFORE_THE_APP and reason == "cancelled":
-            action = Action.LEAVE_GATE if self.state is State.QUEUED else Action.STOP_CLASSIFYING
-            self.state = State.REFUSING
-            self._end_as("failed", reason)
-            return (action,)
+            return self._turn_away("failed", reason)
         if self.work is Work.NONE:
             return ()
         if self.state in (*_PRODUCING, *_YIELDING):
@@ -213,7 +224,7 @@ class Lifecycle:
             if self.state in _YIELDING:
                 return (*answer, *self._stop(stops_engine=False), Action.END_HOLDS)
             self.state = State.STOPPING
-            return (*_STOP_WHATEVER_THE_MODE, *answer, Action.END_HOLDS)
+            return (*_STOP_THE_APP, *answer, Action.END_HOLDS)
         if self.state is State.STOPPING:  # its client had left, and it was allowed to go on
             return (Action.STOP_ENGINE, Action.CANCEL_AFTER_GRACE, Action.END_HOLDS)
         return (Action.END_HOLDS,)
@@ -272,6 +283,12 @@ class Lifecycle:
         if self.outcome is None:
             self.outcome, self.reason = outcome, reason
 
+    def _turn_away(self, outcome: Outcome, reason: str) -> Actions:
+        action = Action.LEAVE_GATE if self.state is State.QUEUED else Action.STOP_CLASSIFYING
+        self.state = State.REFUSING
+        self._end_as(outcome, reason)
+        return (action,)
+
     def _stop(self, stops_engine: bool) -> Actions:
         if self.state in _BEFORE_THE_APP:
             return self._end_without_running()
@@ -282,10 +299,10 @@ class Lifecycle:
             return ()
         self.state = State.STOPPING
         actions = (Action.STOP_ENGINE, Action.TELL_APP) if stops_engine else (Action.TELL_APP,)
-        if self.mode == "release" and self.outcome == "disconnected":
+        if self.on_disconnect == "release" and self.outcome == "disconnected":
             self.work = Work.WITHOUT_PERMIT
             return (*actions, Action.LEAVE_GATE)
-        return (*actions, Action.CANCEL_AFTER_GRACE) if self.mode == "cancel" else actions
+        return (*actions, Action.CANCEL_AFTER_GRACE) if self.on_disconnect == "cancel" else actions
 
     def _end_without_running(self) -> Actions:
         first = {State.CLASSIFYING: Action.STOP_CLASSIFYING, State.QUEUED: Action.LEAVE_GATE}

@@ -12,8 +12,8 @@ from ..config.shown import shown
 from ..config.warnings import ONLY_OBSERVES, without_a_reading, without_effect
 from ..engines.link import EngineLink
 from ..gate.rules import Rules
+from ..host.layers import routes_of
 from ..host.workers import declared_workers, litserve_index
-from ..protocols.layers import routes_of
 from ..stores.opening import without_password
 from .checks import Configuration
 

@@ -38,8 +38,6 @@ class Configuration:
     """Raises SettingsError. It starts no thread, so a server may still fork."""
 
     def __init__(self, keywords: dict[str, Any], hooks: Hooks) -> None:
-        if isinstance(hooks.classify, str):  # the setting, as in a dump of `Settings`
-            keywords, hooks = keywords | {"classify": hooks.classify}, replace(hooks, classify=None)
         for name, hook in vars(hooks).items():
             if hook is not None and not callable(hook):
                 raise SettingsError(f"The keyword {name} is {hook!r}. It accepts a function.")

@@ -147,7 +147,7 @@ async def test_a_stream_that_is_cancelled_ends_with_an_error_event(log):
         assert (await app.client.delete("/admission/requests/a/1")).json() == {"cancelled": 1}
         await stream
         assert app.app.running == {"b"}
-    assert json.loads(stream.body.rpartition(b"data: ")[2])["error"]["code"] == "cancelled"
+    assert json.loads(stream.body.split(b"data: ")[-2])["error"]["code"] == "cancelled"
     assert log.only(request_id="a/1", status=200)["reason"] == "cancelled"
 
 

@@ -76,9 +76,9 @@ async def test_a_line_has_every_field_in_its_order(log):
         "reason phase finish_reason prompt_tokens completion_tokens reasoning_tokens cached_tokens "
         "tokens_exact queue_ms ttft_ms total_ms overrun_ms queue_depth peak_in_flight waited_for "
         "bytes_sent error_type tpot_ms within_target class preemptions response_id max_tokens "
-        "sequences client"
+        "sequences conversation expected_cached_tokens timeout_ms client"
     )
-    assert (line["trace_id"], line["tenant"], line["priority"]) == (trace, "192.0.2.1", 0)
+    assert (line["trace_id"], line["priority"]) == (trace, 0)
     assert 0 <= line["ttft_ms"] <= line["total_ms"]
 
 
@@ -100,8 +100,8 @@ def test_a_key_gives_the_same_tenant_in_any_header():
     assert tenant == caller(x_goog_api_key="sk-1").tenant("x-goog-api-key")
     assert tenant == caller(authorization="bearer  sk-1").tenant("x-tenant")
     assert tenant != caller(authorization="Bearer sk-2").tenant(None)
-    assert caller(x_tenant="gold", authorization="k").tenant("x-tenant") == "gold"
-    assert caller().tenant(None) is None
+    assert caller(x_tenant="gold", authorization="k").tenant("x-tenant") == ("gold", False)
+    assert caller().tenant(None)[0] is None
 
 
 @pytest.mark.parametrize(("text", "value"), [("-3", -3), (" +2", 2), ("high", 0), ("9" * 5000, 0)])
@@ -212,7 +212,9 @@ async def test_a_line_names_the_response_and_what_was_asked_for(log, log_client,
     assert [log.only()[name] for name in names] == ["chatcmpl-1", 7, 6, address]
 
 
-@pytest.mark.parametrize(("seconds", "patience"), [("600", 600), ("NOT_GIVEN", math.inf)])
+@pytest.mark.parametrize(
+    ("seconds", "patience"), [("600", 300), ("20", 20), ("NOT_GIVEN", math.inf)]
+)
 def test_the_timeout_of_the_node_clients_is_read(seconds, patience):
     caller = Caller({"headers": [(b"X-Stainless-Timeout", seconds.encode())]})
     assert (caller.patience(True), caller.patience(False)) == (

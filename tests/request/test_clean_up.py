@@ -1,4 +1,4 @@
-"""After a disconnect, an app's clean-up runs, and work that goes on is cancelled."""
+"""Under ON_DISCONNECT=cancel, an app's clean-up runs, and work that goes on is cancelled."""
 
 import asyncio
 from importlib.metadata import version
@@ -27,6 +27,7 @@ CANCELLED_ONCE = POSITIONS if Version(version("anyio")) >= Version("4.2") else [
 
 def gated(endpoint, position="alone", **settings):
     """The position is that of a BaseHTTPMiddleware, which runs the endpoint in another task."""
+    settings = {"on_disconnect": "cancel", **settings}
     ours = Middleware(AdmissionMiddleware, **settings)
     base = Middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request))
     layers = {
@@ -38,6 +39,10 @@ def gated(endpoint, position="alone", **settings):
     }[position]
     app = Starlette(routes=[Route("/{path:path}", endpoint, methods=["POST"])], middleware=layers)
     return AdmissionMiddleware(app, **settings) if position == "wrapped" else app
+
+
+def cancelling(app):
+    return AdmissionMiddleware(app, on_disconnect="cancel")
 
 
 def now():
@@ -141,7 +146,7 @@ async def test_an_app_that_has_heard_has_30_seconds(log, hear, clean_up, ends_af
         await hear(receive)
         await asyncio.sleep(clean_up)
 
-    assert await seconds_after_leaving(AdmissionMiddleware(app)) == pytest.approx(ends_after, 0.01)
+    assert await seconds_after_leaving(cancelling(app)) == pytest.approx(ends_after, 0.01)
 
 
 async def test_an_app_that_has_heard_and_goes_on_sending_is_cancelled(log):
@@ -151,7 +156,7 @@ async def test_an_app_that_has_heard_and_goes_on_sending_is_cancelled(log):
         async for body in tokens():
             await send(chunk(body))
 
-    assert await seconds_after_leaving(AdmissionMiddleware(app)) <= 1.5
+    assert await seconds_after_leaving(cancelling(app)) <= 1.5
 
 
 async def test_an_app_that_swallows_the_cancel_and_goes_on_sending_gets_another(log):
@@ -163,7 +168,7 @@ async def test_an_app_that_swallows_the_cancel_and_goes_on_sending_gets_another(
             async for body in tokens():
                 await send(chunk(body))
 
-    assert await seconds_after_leaving(AdmissionMiddleware(app)) <= 1.5
+    assert await seconds_after_leaving(cancelling(app)) <= 1.5
 
 
 async def test_clean_up_that_an_on_disconnect_callback_has_begun_is_not_cancelled(log):

@@ -189,7 +189,7 @@ async def test_a_client_that_stops_reading_counts_as_gone(log, blocked):
     "error", [OSError(), RuntimeError("<TCPTransport>; the handler is closed")]
 )
 async def test_a_send_that_raises_for_a_closed_socket_is_a_disconnect(log, error):
-    stage = Stage(sends(start(), chunk(token()), until_disconnect))
+    stage = Stage(sends(start(), chunk(token()), until_disconnect), on_disconnect="wait")
     call = Call(stage.app, asgi={"spec_version": "2.4"})
     call.send_error = error
     await call

@@ -29,7 +29,8 @@ async def after_waiting(seconds, script, body=STREAM, settings=(), **request):
 
 def last_event(call):
     assert (call.status, call.sent[-1].get("more_body", False)) == (200, False)
-    return json.loads(call.body.split(b"data: ")[-1])
+    assert call.body.endswith(DONE)
+    return json.loads(call.body.split(b"data: ")[-2])
 
 
 async def test_a_waiting_stream_gets_comments_and_then_its_answer(log):
@@ -49,16 +50,17 @@ async def test_comments_go_on_until_the_first_bytes_of_the_answer(log):
 
 async def test_comments_go_on_while_an_answer_that_is_no_event_stream_is_collected(log):
     steps = (start(headers=[]), chunk(b"[1,"), lambda _: asyncio.sleep(20), chunk(b"2]"), LAST)
-    assert (await after_waiting(15, sends(*steps))).body == COMMENT * 3 + b"data: [1, 2]\n\n"
+    call = await after_waiting(15, sends(*steps))
+    assert call.body == COMMENT * 3 + b"data: [1, 2]\n\n" + DONE
 
 
 @pytest.mark.parametrize(
     ("seconds", "asked"),
-    [(9, {}), (35, {"body": QUESTION}), (35, {"path": "/api/chat"})],
+    [(4, {}), (35, {"body": QUESTION}), (35, {"path": "/api/chat"})],
     ids=["a short wait", "no stream", "lines of JSON"],
 )
 async def test_who_keeps_a_real_status(log, seconds, asked):
-    script = sends(lambda _: asyncio.sleep(20), start(400), LAST)
+    script = sends(lambda _: asyncio.sleep(5), start(400), LAST)
     call = await after_waiting(seconds, script, **asked)
     assert (call.status, call.body) == (400, b"")
 

@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Mount
 
 from asgi_admission import AdmissionMiddleware, current_request
-from tests.harness import CHAT, Call, chunk, start, token
+from tests.harness import CHAT, DONE, Call, chunk, start, token
 
 from .test_clean_up import POSITIONS, gated, now
 from .test_endings import LAST, Stage, ending, forever, sends
@@ -40,7 +40,7 @@ async def test_the_wait_in_the_queue_does_not_count(log):
 async def test_a_stream_of_events_ends_with_an_error(log):
     stage = Stage(sends(start(), chunk(token()), forever), run_timeout=10)
     call = await Call(stage.app)
-    last_event = json.loads(call.body.split(b"data: ")[-1])
+    last_event = json.loads(call.body.removesuffix(DONE).split(b"data: ")[-1])
     assert (last_event["error"]["code"], call.sent[-1].get("more_body")) == ("run_timeout", None)
     assert ending(log.only()) == ("failed", "run_timeout", 200)
     await stage.assert_clean()
@@ -96,7 +96,9 @@ async def cannot_be_stopped(_):
 @pytest.mark.parametrize(("first", "reason"), [((), "stalled"), ((chunk(token()),), None)])
 async def test_streams_that_all_end_without_a_word_fail_the_probe(log, first, reason, settings):
     """None of them lasts for STALL_WARNING."""
-    app = Stage(sends(start(), *first, forever), stall_warning=10, **settings).app
+    app = Stage(
+        sends(start(), *first, forever), stall_warning=10, on_disconnect="cancel", **settings
+    ).app
     reasons = []
     for _ in range(6):
         call = Call(app)
@@ -129,7 +131,7 @@ async def trickles(scope, receive, send):
 async def test_the_probe_fails_only_for_work_that_should_have_progressed(
     log, script, settings, reason
 ):
-    app = Stage(script, stall_warning=10, **settings).app
+    app = Stage(script, stall_warning=10, on_disconnect="cancel", **settings).app
     calls = [Call(app, name) for name in "abc"]
     await asyncio.sleep(9)
     assert await liveness(app) is None

@@ -11,7 +11,7 @@ BOTH = (False, True)
 EVENTS = [
     *((name,) for name in ("body_read", "classified", "granted", "stream_began", "last_chunk")),
     *((name,) for name in ("last_chunk_sent", "cancelled", "linger_over", "work_stopped")),
-    *((name,) for name in ("server_returned", "shutting_down", "preempted")),
+    *((name,) for name in ("server_returned", "shutting_down", "preempted", "crowded_out")),
     *(("dismissed", reason) for reason in ("cancelled", "run_timeout")),
     *(("refused", code) for code in (None, "queue_full")),
     *((name, value) for name in ("connection_closed", "returned") for value in BOTH),
@@ -72,7 +72,7 @@ class World:
         assert action not in ONCE or action not in done, self.path
         is_working = "ran" in done and "stopped" not in done
         if action is Action.LEAVE_GATE and is_working:
-            assert (life.mode, life.outcome) == ("release", "disconnected"), self.path
+            assert (life.on_disconnect, life.outcome) == ("release", "disconnected"), self.path
         if action is Action.WRITE_LINE and is_working and Action.TELL_APP in done:
             assert self.path[-1] == ("shutting_down",), self.path
         if action is Action.FORGET:
@@ -82,7 +82,7 @@ class World:
             "preempted",
             "dismissed",
         ):
-            assert life.mode == "cancel", self.path
+            assert life.on_disconnect == "cancel", self.path
         if action is Action.TELL_APP:
             assert is_working, self.path
             assert Action.END_RESPONSE not in done, self.path
@@ -100,7 +100,7 @@ def reachable(mode):
     return worlds.values()
 
 
-@pytest.mark.parametrize("mode", ["cancel", "wait", "release"])
+@pytest.mark.parametrize("mode", ["auto", "cancel", "wait", "release", "observe"])
 def test_from_any_state_it_ends_with_one_line_and_its_permit_back(mode):
     worlds = reachable(mode)
     assert {world.life.state for world in worlds} == set(State)
@@ -162,7 +162,9 @@ def test_what_the_line_says(events, ending):
     ("mode", "events", "expected"),
     [
         ("cancel", [LEAVES], "STOP_ENGINE TELL_APP CANCEL_AFTER_GRACE"),
+        ("auto", [LEAVES], "TELL_APP"),
         ("wait", [LEAVES], "TELL_APP"),
+        ("observe", [("cancelled",)], "TELL_APP CANCEL_NOW"),
         ("release", [LEAVES], "STOP_ENGINE TELL_APP LEAVE_GATE"),
         ("wait", [("cancelled",)], "STOP_ENGINE TELL_APP CANCEL_NOW"),
         ("release", [("cancelled",)], "STOP_ENGINE TELL_APP CANCEL_NOW"),

@@ -24,6 +24,7 @@ from .test_clean_up import gated
 from .test_endings import LAST, Stage, forever, sends, until_disconnect
 
 pytestmark = pytest.mark.anyio
+CANCELS = {"on_disconnect": "cancel", "disconnect_grace": 0}
 
 
 def starlette(endpoint):
@@ -64,7 +65,7 @@ async def assert_permit_kept_until(stage, let_go):
 )
 async def test_a_thread_that_ignores_the_flag_keeps_the_permit(log, in_thread, interruption):
     work = Stubborn()
-    stage = Stage(sends(lambda _: in_thread(work), forever), disconnect_grace=0)
+    stage = Stage(sends(lambda _: in_thread(work), forever), **CANCELS)
     call = Call(stage.app)
     await work.running.wait()
     (call.leave if interruption == "disconnect" else call.task.cancel)()
@@ -101,7 +102,7 @@ async def test_a_wsgi_thread_runs_to_its_end_and_then_gives_the_permit_back(log,
         yield from [token()] * 30  # more than the bridge's queue holds
 
     bridge = WSGIMiddleware(wsgi)
-    stage = Stage(Mount("", bridge) if mounted else bridge, disconnect_grace=0)
+    stage = Stage(Mount("", bridge) if mounted else bridge, **CANCELS)
     call = Call(stage.app, http_version="1.1")
     await work.running.wait()
     call.leave()
@@ -170,11 +171,8 @@ asyncio.run(main())
 @pytest.mark.parametrize(
     ("path", "settings", "cancelled"),
     [
-        (CHAT, {}, True),
-        ("/mounted" + CHAT, {}, True),
-        ("/login", {}, False),
-        ("/api-keys/generate", {}, False),
-        ("/mine", {"routes": "/mine"}, True),
+        (CHAT, {}, False),
+        ("/mine", {"routes": "/mine"}, False),
         ("/login", {"on_disconnect": "cancel"}, True),
         (CHAT, {"on_disconnect": "wait"}, False),
     ],
@@ -257,9 +255,9 @@ async def test_a_generator_that_never_awaits_nor_looks_is_still_cancelled(log):
 
 
 @pytest.mark.parametrize("position", ["alone", "inside", "outside"])
-@pytest.mark.parametrize("path", [CHAT, "/never-cancelled-by-us"])
+@pytest.mark.parametrize("mode", ["cancel", "wait"])
 async def test_a_generator_that_never_awaits_is_closed_when_its_blocked_client_leaves(
-    log, path, position
+    log, mode, position
 ):
     closed = asyncio.Event()
 
@@ -275,7 +273,7 @@ async def test_a_generator_that_never_awaits_is_closed_when_its_blocked_client_l
     async def endpoint(_):
         return StreamingResponse(tokens())
 
-    call = Call(gated(endpoint, position, disconnect_grace="10ms"), path=path)
+    call = Call(gated(endpoint, position, disconnect_grace="10ms", on_disconnect=mode))
     await turns()
     call.leave()
     await turns()
@@ -377,7 +375,7 @@ async def test_at_shutdown_a_request_whose_thread_still_runs_gets_its_line(log):
     async def endpoint(_):
         await asyncio.to_thread(work)
 
-    app = AdmissionMiddleware(starlette(endpoint), disconnect_grace=0)
+    app = AdmissionMiddleware(starlette(endpoint), **CANCELS)
     async with client_of(app):
         call = Call(app)
         await work.running.wait()

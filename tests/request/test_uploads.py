@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import threading
 import tracemalloc
 
 import pytest
 from starlette.responses import Response
 
 from asgi_admission import AdmissionMiddleware
-from tests.harness import Call, block_the_loop, chunk, start, turns
+from tests.harness import Call, HeldApp, block_the_loop, chunk, start, turns
 
 from .test_clean_up import now
 from .test_endings import LAST, sends
@@ -51,34 +50,70 @@ async def test_nor_is_it_the_readers(log):
 
 async def test_nor_does_it_make_an_upload_yield_its_room(log):
     app = AdmissionMiddleware(counts_bytes, body_timeout=1, max_buffered=100)
-    steady = Call(app, body=b"x" * 90, more=True)
+    steady = Call(app, body=b"x" * 40, more=True)
     await asyncio.sleep(0.2)
     block_the_loop(2)
     await asyncio.sleep(0.1)
-    assert (await Call(app, "b", body=b"x" * 20)).error_code == "queue_full"
+    assert (await Call(app, "b", body=b"x" * 70)).error_code == "queue_full"
     steady.upload(b"x")
-    assert (await steady).body == b"91"
+    assert (await steady).body == b"41"
 
 
-async def test_uploads_that_trickle_yield_their_room_when_it_is_short(log):
-    app = AdmissionMiddleware(counts_bytes, max_body=1000, max_buffered=4000, body_timeout=60)
+async def test_uploads_that_trickle_yield_their_room_even_to_a_larger_body(log):
+    app = AdmissionMiddleware(counts_bytes, max_body=1000, max_buffered=2000, body_timeout=60)
     await Call(app, path="/admission/metrics", method="GET")  # time flies while it is imported
-    slow = [Call(app, str(number), body=b"x" * 990, more=True) for number in range(4)]
+    slow = [Call(app, str(number), body=b"x" * 490, more=True) for number in range(4)]
     await asyncio.sleep(50)
-    assert (await Call(app, "early", body=b"x" * 100)).error_code == "queue_full"
+    assert (await Call(app, "early", body=b"x" * 500)).error_code == "queue_full"
     status = await Call(app, path="/admission/status", method="GET")
-    assert json.loads(status.body)["buffered_bytes"] == 4 * 990
+    assert json.loads(status.body)["buffered_bytes"] == 4 * 490
     metrics = await Call(app, path="/admission/metrics", method="GET")
-    assert b"admission_buffered_bytes 3960" in metrics.body
+    assert b"admission_buffered_bytes 1960" in metrics.body
     for upload in slow:
         upload.upload(b"x", more=True)
     await asyncio.sleep(20)
-    assert (await Call(app, "late", body=b"x" * 100)).body == b"100"
-    for upload in slow[1:]:
+    assert (await Call(app, "late", body=b"x" * 500)).body == b"500"
+    for upload in slow:
         upload.upload(b"x")
-    assert [(await upload).status for upload in slow] == [408, 200, 200, 200]
+    assert sorted([(await upload).status for upload in slow]) == [200, 200, 200, 408]
     status = await Call(app, path="/admission/status", method="GET")
     assert json.loads(status.body)["buffered_bytes"] == 0
+
+
+@pytest.mark.parametrize("other_client", ["192.0.2.1", "192.0.2.2"])
+async def test_uploads_that_stall_one_byte_short_give_way_at_once(log, other_client):
+    app = AdmissionMiddleware(counts_bytes, max_body=1000, max_buffered=4000)
+    stalled = [Call(app, str(number), body=b"x" * 999, more=True) for number in range(4)]
+    await turns()
+    assert (await Call(app, body=b"x" * 100, client=(other_client, 1))).body == b"100"
+    for upload in stalled:
+        upload.upload(b"x")
+    assert [(await upload).status for upload in stalled] == [200, 200, 200, 503]
+
+
+async def test_the_tenant_that_holds_the_most_gives_way_though_its_bodies_are_smaller(log):
+    held = HeldApp()
+    app = AdmissionMiddleware(held, max_concurrent=1, max_buffered=4000)
+    await Call(app, "holder").got_bytes.wait()
+    many = [Call(app, str(number), body=b"x" * 100) for number in range(40)]
+    await turns()
+    other = Call(app, "other", body=b"x" * 1000, client=("192.0.2.2", 1))
+    await turns()
+    held.finish_all()
+    assert (await other).status == 200
+    assert [(await each).status for each in many] == [200] * 30 + [503] * 10
+
+
+async def test_a_batch_of_5000_and_a_chat_behind_it_are_all_served_on_defaults(tmp_path):
+    async def answers(scope, receive, send):
+        await asyncio.sleep(2)
+        await Response()(scope, receive, send)
+
+    app = AdmissionMiddleware(answers, log=str(tmp_path / "log"))
+    body = json.dumps({"prompt": "x" * 8000}).encode()
+    calls = [Call(app, str(number), body=body) for number in range(5000)]
+    calls.append(Call(app, "chat", client=("192.0.2.2", 1)))
+    assert {(await call).status for call in calls} == {200}
 
 
 @pytest.mark.parametrize(("pause", "ends_after"), [(1, 30), (4, 30), (100, 5)])
@@ -102,9 +137,6 @@ async def test_a_large_body_is_held_once(log):
             call.upload(piece, more=True)
         call.upload(b"")
         await call
-        for thread in threading.enumerate():
-            if thread.name == "admission-read":  # it has the body until it has ended
-                thread.join()
         left, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

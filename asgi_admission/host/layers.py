@@ -1,15 +1,11 @@
-"""The app's other middleware, borrowed to answer a request that never reaches the app."""
+"""The app's other middleware and its routes, found by walking what wraps what."""
 
-import asyncio
 import copy
-import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.concurrency import iterate_in_threadpool
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.routing import Match, Route, Router, WebSocketRoute
 from starlette.staticfiles import StaticFiles
@@ -17,7 +13,6 @@ from starlette.types import ASGIApp, Receive, Scope
 
 Wrapper = Callable[[ASGIApp], ASGIApp]
 _MAX_DEPTH = 64
-NO_RESPONSE = "No response returned."  # what BaseHTTPMiddleware raises
 
 
 def inner_layer(app: Any, is_wanted: Callable[[type], bool]) -> Wrapper | None:
@@ -73,52 +68,6 @@ def is_behind_base_http(scope: Scope, receive: Receive) -> bool:
     return bool(
         declared_layer(scope.get("app"), lambda layer: issubclass(layer, BaseHTTPMiddleware))
     )
-
-
-def chain_of_base_http(task: asyncio.Task[Any]) -> list[Any]:
-    """The task, and those that each BaseHTTPMiddleware within it has started: the app's last."""
-    for frame in _frames_of(task):
-        if frame.f_code is BaseHTTPMiddleware.__call__.__code__:
-            # anyio has no public list of a group's tasks. Without one, the chain ends here.
-            group = frame.f_locals.get("task_group")
-            members = getattr(group, "_tasks", None)
-            members = members or getattr(getattr(group, "cancel_scope", None), "_tasks", ())
-            for child in members:
-                if child.get_name().endswith("call_next.<locals>.coro") and child is not task:
-                    return [*{task, *members} - {child}, *chain_of_base_http(child)]
-    return [task]
-
-
-def generator_behind_base_http(task: asyncio.Task[Any]) -> Any:
-    """That of a streaming response, whose sends go to that middleware and not to us."""
-    *callers, endpoint = chain_of_base_http(task)
-    return next(filter(None, map(generator_of, _frames_of(endpoint))), None) if callers else None
-
-
-def plain_generator_of(task: asyncio.Task[Any]) -> Any:
-    """That of a streaming response, which Starlette steps in threads and never closes."""
-    for frame in _frames_of(chain_of_base_http(task)[-1]):
-        if (stepper := generator_of(frame)) and stepper.ag_code is iterate_in_threadpool.__code__:
-            inner = stepper.ag_frame and stepper.ag_frame.f_locals.get("iterator")
-            return inner if inspect.isgenerator(inner) else None
-    return None
-
-
-def generator_of(frame: FrameType) -> Any:
-    generator = getattr(frame.f_locals.get("self"), "body_iterator", None)
-    return generator if inspect.isasyncgen(generator) else None
-
-
-def is_parked(generator: Any) -> bool:
-    """At a `yield`."""
-    return bool(generator and generator.ag_frame and not generator.ag_running)
-
-
-def _frames_of(task: asyncio.Task[Any]) -> Iterator[FrameType]:
-    awaited: Any = task.get_coro()
-    while frame := getattr(awaited, "cr_frame", None):
-        yield frame
-        awaited = awaited.cr_await
 
 
 def _copier(layer: Any) -> Wrapper:

@@ -4,7 +4,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .layers import layer_on_the_way
+from ..host.layers import layer_on_the_way
 
 Headers = list[tuple[bytes, bytes]]
 
