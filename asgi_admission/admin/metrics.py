@@ -67,6 +67,7 @@ class Scrape(Collector):
     def __init__(self, reader: StatusReader, pool: Pool) -> None:
         self._status, self._workers = reader.summary(pool), pool.siblings
         self._rules, self._settings = reader.rules, reader.services.settings
+        self._shown = reader.services.classifier.shown
         # One sum would fall when a worker ends, and a counter must never fall.
         is_one_of_many = bool(reader.link or reader.inner())
         self._by_worker = [
@@ -158,9 +159,10 @@ class Scrape(Collector):
     def _tenants(self) -> Iterator[Metric]:
         names = [name for name in self._settings.tenants if name != DEFAULT]
         counts = [each.tenants for each in self._workers]
-        yield from _loads("tenant", {name: running_and_waiting(name, counts) for name in names})
+        shown = self._shown
+        yield from _loads("tenant", {shown(n): running_and_waiting(n, counts) for n in names})
         ended = [
-            ({**labels, "tenant": name}, worker.totals.tenants.get(name) or TenantTotals())
+            ({**labels, "tenant": shown(name)}, worker.totals.tenants.get(name) or TenantTotals())
             for (labels, worker), name in itertools.product(self._by_worker, names)
         ]
         yield _metric("counter", "tenant_requests", "Of listed tenants.", _outcomes(ended))

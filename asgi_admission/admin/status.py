@@ -254,7 +254,7 @@ class StatusReader:
 
     def _tenants(self, workers: list[WorkerStatus]) -> dict[str, TenantStatus]:
         return {
-            name: TenantStatus(
+            self.services.classifier.shown(name): TenantStatus(
                 *running_and_waiting(name, (each.tenants for each in workers)),
                 paused=own.max_concurrent == 0,
                 tokens_left=own.tokens_per_minute

@@ -132,7 +132,9 @@ class Account(Struct, eq=False):
         return self._services.classifier.shown(self.ticket.tenant) or None
 
     @property
-    def wants_events(self) -> bool:
+    def may_be_kept_alive(self) -> bool:
+        if self.caller.ignores_comments() and not self.is_responses:  # no other API has an event
+            return False
         if b"text/event-stream" in (self.caller.header(b"accept") or b""):
             return self.is_http and self._may_stream
         return bool(self.stream) and not self.path.endswith(_STREAMS_OF_NO_EVENTS)

@@ -245,7 +245,7 @@ class Handler:
         # A file can make its class preemptible while it waits.
         may_yield = (settings.classes or settings.config) and account.is_http
         on_preempt = self._preempt_soon if may_yield and not self._is_observed else None
-        if settings.keepalive and account.wants_events and not self._is_observed:
+        if settings.keepalive and account.may_be_kept_alive and not self._is_observed:
             self._keep_alive(settings.keepalive)
         if decision := services.controller.enter(ticket, on_preempt):
             self._receiver.watch()

@@ -57,8 +57,7 @@ class KeepAlive:
 
     async def _keep_sending(self, interval: float) -> None:
         account = self._account
-        needs_events = account.caller.ignores_comments() and account.is_responses
-        body = _AS_EVENT if needs_events else _AS_COMMENT
+        body = _AS_EVENT if account.caller.ignores_comments() else _AS_COMMENT
         with contextlib.suppress(OSError, RuntimeError):  # `receive()` reports a lost client too
             while True:
                 await asyncio.sleep(interval)

@@ -1,12 +1,13 @@
 import asyncio
 import json
+import re
 
 import pytest
 from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import JSONResponse
 
-from tests.harness import DONE, QUESTION, Call, chunk, start, token
+from tests.harness import CHAT, DONE, QUESTION, SSE, Call, chunk, start, token
 
 from .test_endings import LAST, Stage, ending, forever, sends
 
@@ -14,6 +15,8 @@ pytestmark = pytest.mark.anyio
 VIRTUAL_TIME = True
 STREAM = {**QUESTION, "stream": True}
 COMMENT = b": keep-alive\n\n"
+KEEPALIVE_EVENT = b'event: keepalive\ndata: {"type": "keepalive"}\n\n'
+RESPONSES = "/v1/responses"
 ANSWERS = sends(start(), chunk(token()), chunk(DONE, more=False))
 
 
@@ -126,3 +129,51 @@ async def test_a_stream_of_speech_gets_no_comments(log):
         start(headers=[(b"content-type", b"audio/mpeg")]), chunk(b"\xff\xfb", more=False)
     )
     assert (await after_waiting(15, script, path="/v1/audio/speech")).body == b"\xff\xfb"
+
+
+async def test_comments_cover_a_prefill_that_follows_a_short_wait_or_none(log):
+    script = sends(lambda _: asyncio.sleep(30), start(), chunk(token()), chunk(DONE, more=False))
+    assert (await after_waiting(3, script)).body == COMMENT * 3 + token() + DONE
+
+
+async def test_a_stream_that_begins_in_time_keeps_its_headers_and_is_kept_alive_too(log):
+    own = start(headers=[*SSE, (b"x-own", b"1")])
+    call = await after_waiting(3, sends(own, lambda _: asyncio.sleep(20), chunk(DONE, more=False)))
+    assert (call.headers["x-own"], call.body) == ("1", COMMENT * 2 + DONE)
+
+
+@pytest.mark.parametrize(
+    ("path", "headers", "sent"),
+    [
+        (RESPONSES, {"originator": "codex_cli_rs"}, KEEPALIVE_EVENT),
+        (RESPONSES, {"session-id": "1", "thread-id": "2"}, KEEPALIVE_EVENT),
+        (RESPONSES, {"user-agent": "OpenAI/Python"}, COMMENT),
+        (CHAT, {"originator": "codex_cli_rs"}, b""),
+    ],
+)
+async def test_no_client_is_sent_what_would_make_it_leave(log, path, headers, sent):
+    """Codex waits for headers without end, but only events reset its timer after them."""
+    call = await after_waiting(15, ANSWERS, path=path, headers=headers)
+    assert call.body == sent + token() + DONE
+
+
+def events_of(call):
+    events = re.findall(r"event: (.*)\ndata: (.*)\n\n", call.body.decode())
+    assert all(name == json.loads(data)["type"] for name, data in events)
+    return [json.loads(data) for _, data in events]
+
+
+@pytest.mark.parametrize(("seconds", "code"), [(15, "400"), (150, "queue_timeout")])
+async def test_a_late_failure_of_a_response_ends_as_that_api_does(log, seconds, code):
+    script = JSONResponse({"error": {"message": "No", "code": 400}}, 400)
+    error, failed = events_of(await after_waiting(seconds, script, path=RESPONSES))
+    assert (error["type"], error["code"], error["sequence_number"]) == ("error", code, 0)
+    assert (failed["type"], failed["sequence_number"]) == ("response.failed", 1)
+    assert failed["response"]["error"] == {"code": code, "message": error["message"]}
+
+
+async def test_a_late_failure_of_a_message_ends_as_that_api_does(log):
+    call = await after_waiting(15, JSONResponse({"detail": "No"}, 400), path="/v1/messages")
+    (error,) = events_of(call)
+    assert (error["type"], error["error"]["type"]) == ("error", "invalid_request_error")
+    assert DONE not in call.body
