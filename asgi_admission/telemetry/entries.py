@@ -34,23 +34,23 @@ class LoggedRequest(Record, kw_only=True):
     ms_per_token: float | None = None  # as logged, else worked out for a whole stream
 
     def __post_init__(self) -> None:
-        if self.outcome is None:
+        outcome, total_ms, ttft_ms = self.outcome, self.total_ms, self.ttft_ms
+        if outcome is None:
             raise ValueError("a request of another program's log")
         self.logged_at = logged_at = _seconds(self.time)
-        self.arrived_at = logged_at and logged_at - (self.total_ms or 0) / 1000
-        self.ran = self.outcome == "completed" or (
-            self.outcome != "rejected" and self.phase in ("running", "streaming")
+        self.arrived_at = logged_at and logged_at - (total_ms or 0.0) / 1000.0
+        self.ran = ran = outcome == "completed" or (
+            outcome != "rejected" and self.phase in ("running", "streaming")
         )
-        self.ms_per_token = self.tpot_ms
-        self.running_ms = self.generating_ms = None  # a line may have fields of these names
-        if not self.ran or self.total_ms is None or self.queue_ms is None:
-            return
-        running = self.total_ms - self.queue_ms
-        self.running_ms = running if running > 0 else 0.0
-        if self.ttft_ms is not None:
-            self.generating_ms = running - self.ttft_ms if running > self.ttft_ms else 0.0
-            if self.tpot_ms is None and self.generating_ms and (tokens := self.whole_output) > 1:
-                self.ms_per_token = self.generating_ms / (tokens - 1)
+        running_ms = generating_ms = None
+        token_ms = self.tpot_ms
+        if ran and total_ms is not None and self.queue_ms is not None:
+            running_ms = total_ms - self.queue_ms if total_ms > self.queue_ms else 0.0
+            if ttft_ms is not None:
+                generating_ms = running_ms - ttft_ms if running_ms > ttft_ms else 0.0
+                if token_ms is None and generating_ms and (tokens := self.whole_output) > 1:
+                    token_ms = generating_ms / (tokens - 1)
+        self.running_ms, self.generating_ms, self.ms_per_token = running_ms, generating_ms, token_ms
 
     @property
     def has_tokens(self) -> bool:

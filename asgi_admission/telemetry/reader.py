@@ -8,7 +8,6 @@ same rule is applied to what it wraps. An entry that a logged prompt quotes does
 import contextlib
 import functools
 import gzip
-import io
 import itertools
 import json
 import os
@@ -25,7 +24,7 @@ from .entries import LogEntry, LoggedRequest, Notice
 MAX_LINE = 1 << 20  # far more than an entry takes
 _MAX_STARTS = 32  # tried in one line
 _MAX_LAYERS = 6
-_LINES_BETWEEN_UPDATES = 4096
+_BLOCK = 1 << 16
 _GZIP = b"\x1f\x8b"
 
 _STAMP = r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-][\d:]{4,5})"
@@ -75,29 +74,31 @@ class LogReader:
         account, earlier_bytes = self.account, 0
         for name, size in self._sizes.items():
             earlier_lines, earlier_skipped = account.lines, account.skipped_lines
+            finder = _Finder(account)
             with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
-                for entry in _Finder(account).entries(self._lines(name, file)):
-                    if size and account.lines % _LINES_BETWEEN_UPDATES == 0 and not file.closed:
+                for lines in self._lines(name, file):
+                    yield from finder.entries(lines)
+                    if size:
                         on_progress(earlier_bytes + file.tell())
-                    account.lines += 1
-                    if entry is None:
-                        account.skipped_lines += 1
-                    else:
-                        yield entry
+            yield from finder.leftovers()
             earlier_bytes += size
             if account.lines - earlier_lines == account.skipped_lines - earlier_skipped > 0:
                 account.files_without_entries.append(name)
 
-    def _lines(self, name: str, file: Any) -> Iterator[str]:
-        """Of a line over `MAX_LINE`, only its end."""
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-        with io.TextIOWrapper(stream, "utf-8", errors="replace") as text:
-            try:
-                while line := text.readline(MAX_LINE):
-                    if len(line) < MAX_LINE:
-                        yield line
-            except (EOFError, zlib.error, gzip.BadGzipFile):
-                self.account.damaged_files.append(name)
+    def _lines(self, name: str, file: Any) -> Iterator[list[bytes]]:
+        """Some at a time. Of a line over `MAX_LINE`, only its end."""
+        if file.peek(2).startswith(_GZIP):
+            file = gzip.GzipFile(fileobj=file)
+        begun = b""
+        try:
+            while block := file.read1(_BLOCK):
+                # Entries are ASCII, so a zero is never part of one, whatever put it there.
+                block = begun[-MAX_LINE:] + block.replace(b"\0", b"").replace(b"\r", b"\n")
+                *lines, begun = block.split(b"\n")
+                yield lines
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            self.account.damaged_files.append(name)
+        yield [begun]
 
 
 class _Unfinished(Exception):
@@ -112,25 +113,36 @@ class _Finder:
         self._parts: dict[str, str] = {}  # by the stream that they came on
         self._margin = 0  # of the indented object that is being joined
 
-    def entries(self, lines: Iterator[str]) -> Iterator[LogEntry | None]:
-        """None stands for a line that holds no entry."""
-        for line in lines:
-            if line.startswith('{"time"'):  # as nearly every line of a plain log does
+    def entries(self, lines: list[bytes]) -> list[LogEntry]:
+        found: list[LogEntry | None] = []  # None for a line that holds no entry
+        for line in filter(None, lines):
+            if line.startswith(b'{"time"'):  # as nearly every line of a plain log does
                 try:
-                    yield _decode_request(line)
+                    found.append(_decode_request(line))
                     continue
                 except _UNREADABLE:
                     pass
-            # Entries are ASCII, so zeros and byte order marks are never part of one.
-            bare = line.replace("\0", "").lstrip("\ufeff\ufffd").removesuffix("\n")
-            for whole in self._unindented(bare):
+            text = line.decode(errors="replace").lstrip("\ufeff\ufffd")
+            for whole in self._unindented(text):
                 try:
-                    yield self._find(whole)
+                    found.append(self._find(whole))
                 except _Unfinished:
                     continue
+        return self._counted(found)
+
+    def leftovers(self) -> list[LogEntry]:
+        """From lines whose rest never came."""
+        found = []
         for rest in list(self._parts.values()):
             with contextlib.suppress(_Unfinished):
-                yield self._find(rest)
+                found.append(self._find(rest))
+        return self._counted(found)
+
+    def _counted(self, found: list[LogEntry | None]) -> list[LogEntry]:
+        entries = [entry for entry in found if entry is not None]
+        self._account.lines += len(found)
+        self._account.skipped_lines += len(found) - len(entries)
+        return entries
 
     def _unindented(self, line: str) -> Iterator[str]:
         """Makes one line of each indented object, as `jq` and log services write them."""

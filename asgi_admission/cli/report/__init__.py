@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -126,15 +127,16 @@ def _sum_up(
 def _batches(
     entries: Iterable[LogEntry], on_notice: Callable[[Notice], None]
 ) -> Iterator[list[LoggedRequest]]:
+    """Each is good only until the next is asked for."""
     batch: list[LoggedRequest] = []
     for entry in entries:
-        if isinstance(entry, Notice):
+        if not isinstance(entry, LoggedRequest):
             on_notice(entry)
             continue
         batch.append(entry)
         if len(batch) == _BATCH:
             yield batch
-            batch = []
+            batch.clear()
     yield batch
 
 
@@ -144,11 +146,19 @@ def _print_as_json(report: Report, tenants: Iterator[Tenant]) -> None:
     print(figures.removesuffix("]\n}"), end="")
     separator = "\n    "
     while some := list(itertools.islice(tenants, _BATCH)):
-        rows = json.dumps(msgspec.to_builtins(some))[1:-1]
-        print(separator + rows.replace(', {"tenant"', ',\n    {"tenant"'), end="")
+        lines = _in_ascii(msgspec.json.Encoder().encode_lines(some))
+        print(separator + lines.rstrip().replace("\n", ",\n    "), end="")
         separator = ",\n    "
     print("\n  ]\n}")
 
 
 def _as_json(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value), indent=2)
+
+
+def _in_ascii(encoded: bytes) -> str:
+    """JSON with escapes for all else, which is safe on a terminal."""
+    text = encoded.decode()
+    if text.isascii() and "\x7f" not in text:
+        return text
+    return re.sub("[^\0-~]+", lambda run: json.dumps(run[0])[1:-1], text)

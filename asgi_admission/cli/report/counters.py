@@ -1,6 +1,7 @@
 """Ways to count whose memory does not grow with the log."""
 
 import itertools
+import operator
 import sqlite3
 from bisect import bisect, bisect_left
 from collections import Counter, defaultdict
@@ -17,11 +18,12 @@ _Row = TypeVar("_Row", bound=Struct)
 _Number = TypeVar("_Number", int, float)
 
 
-def plus(total: _Number | None, terms: Iterable[_Number | None]) -> _Number | None:
+def plus(total: _Number | None, terms: list[_Number | None]) -> _Number | None:
     """A sum stays unknown until one of its terms is known."""
-    known = [term for term in terms if term is not None]
+    if terms.count(None) == len(terms):
+        return total
     # Rounded, since a sum of floats ends in noise that depends on the order of the lines.
-    return round(sum(known, total or 0), 1) if known else total
+    return round(sum(filter(None, terms), total or 0), 1)
 
 
 class Spread(Struct):
@@ -51,6 +53,11 @@ class Distribution:
             counts[scale][floor(ms / steps[scale] + 0.5)] += 1
         self._sum += sum(known)
         self._max = max(self._max, max(known, default=0))
+
+    def merge(self, other: "Distribution") -> None:
+        for scale, counts in other._counts.items():
+            self._counts[scale] = list(map(operator.add, self._counts[scale], counts))
+        self._sum, self._max = self._sum + other._sum, max(self._max, other._max)
 
     def spread(self) -> Spread:
         if not self._counts:

@@ -7,9 +7,9 @@ shows as the first, and with no limit as the second.
 
 import heapq
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from math import ceil, floor
 from typing import NamedTuple
 
 from msgspec import Struct, msgpack
@@ -44,9 +44,9 @@ class _Slot(Struct, gc=False):
     """A request is noted only where it begins and ends, so a long one costs no more."""
 
     # Of those that arrived in it. A delay ends with the first token, else with the wait.
-    delay_ms: float = 0
-    max_delay_ms: float = 0
-    delays_end_at: float = 0
+    delay_ms: float = 0.0
+    max_delay_ms: float = 0.0
+    delays_end_at: float = 0.0
     # Of those that began or ceased to generate in it. A speed is in tokens a millisecond.
     began: int = 0
     speed_began: float = 0
@@ -78,7 +78,7 @@ class Spells:
 
     def add(self, selected: list[LoggedRequest], among: list[LoggedRequest]) -> None:
         self._runs.add(among)  # whoever slowed those selected may be another
-        slots, length, floor = self._slots.by_index, self._slots.seconds, math.floor
+        slots, length = self._slots.by_index, float(self._slots.seconds)
         for request in selected:
             arrived_at, ended_at = request.arrived_at, request.logged_at
             if arrived_at is None or ended_at is None:
@@ -88,18 +88,18 @@ class Spells:
             slot.delay_ms += delay_ms
             if delay_ms > slot.max_delay_ms:
                 slot.max_delay_ms = delay_ms
-            if (delay_ends_at := arrived_at + delay_ms / 1000) > slot.delays_end_at:
+            if (delay_ends_at := arrived_at + delay_ms / 1000.0) > slot.delays_end_at:
                 slot.delays_end_at = delay_ends_at
             token_ms = request.ms_per_token
             if token_ms is None and request.whole_output >= _ENOUGH_TOKENS:
                 token_ms = (request.running_ms or 0) / request.whole_output
             if token_ms and token_ms >= _QUICKEST_TOKEN_MS and delay_ends_at < ended_at:
-                slot = slots[floor(delay_ends_at / length)]
+                slot, speed = slots[floor(delay_ends_at / length)], 1.0 / token_ms
                 slot.began += 1
-                slot.speed_began += 1 / token_ms
-                slot = slots[math.ceil(ended_at / length) - 1]
+                slot.speed_began += speed
+                slot = slots[ceil(ended_at / length) - 1]
                 slot.ceased += 1
-                slot.speed_ceased += 1 / token_ms
+                slot.speed_ceased += speed
         self._slots.make_room()
 
     def worst(self) -> list[Spell]:
@@ -145,7 +145,7 @@ class Spells:
         usual_ms = _quantile((slot.max_delay_ms for slot in arrivals.values()), 0.5)
         for index, slot in arrivals.items():
             if slot.max_delay_ms >= max(_SLOW_DELAY_MS, _TIMES_THE_USUAL_DELAY * usual_ms):
-                yield range(index, math.ceil(slot.delays_end_at / self._slots.seconds))
+                yield range(index, ceil(slot.delays_end_at / self._slots.seconds))
 
     def _joined(self, slow: list[range]) -> list[range]:
         spells: list[range] = []
@@ -179,7 +179,7 @@ def _within(spell: range, stretches: list[_Stretch]) -> list[_Stretch]:
 
 def _quantile(values: Iterable[float], share: float) -> float:
     ordered = sorted(values)
-    return ordered[math.ceil(len(ordered) * share) - 1] if ordered else 0
+    return ordered[ceil(len(ordered) * share) - 1] if ordered else 0
 
 
 class _Share(Struct, gc=False):
@@ -195,22 +195,19 @@ class _Runs:
         self._database.execute("CREATE TABLE batches (first, last, runs)")
 
     def add(self, requests: list[LoggedRequest]) -> None:
-        runs = [
-            (r.logged_at - r.running_ms / 1000, r.logged_at, r.tenant)
-            for r in requests
-            if r.running_ms and r.logged_at
-        ]
-        if runs:
-            span = min([run[0] for run in runs]), max([run[1] for run in runs])
-            insert = "INSERT INTO batches VALUES (?, ?, ?)"
-            self._database.execute(insert, (*span, msgpack.encode(runs)))
+        if ran := [r for r in requests if r.running_ms and r.logged_at]:
+            ends, lengths = [r.logged_at or 0 for r in ran], [r.running_ms or 0 for r in ran]
+            runs = msgpack.encode((ends, lengths, [r.tenant for r in ran]))
+            span = min(ends) - max(lengths) / 1000, max(ends)
+            self._database.execute("INSERT INTO batches VALUES (?, ?, ?)", (*span, runs))
 
     def heaviest(self, since: float, until: float) -> tuple[str | None, float | None]:
         """The tenant that ran the most in this time, and its share."""
         shares, total = Tally(_Share, key_fields=1), 0.0
         query = "SELECT runs FROM batches WHERE first < ? AND last > ?"
         for (runs,) in self._database.execute(query, (until, since)):
-            for start, end, tenant in msgpack.decode(runs):
+            for end, ms, tenant in zip(*msgpack.decode(runs), strict=True):
+                start = end - ms / 1000
                 seconds = (end if end < until else until) - (start if start > since else since)
                 if seconds > 0:
                     shares.rows.setdefault(tenant, _Share(tenant or "")).seconds += seconds

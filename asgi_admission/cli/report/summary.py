@@ -5,6 +5,7 @@ Requests come in batches, so that most of the work is done by Python's built-in 
 
 import functools
 import heapq
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -152,7 +153,7 @@ class Summary:
         self._outcomes: Counter[str | None] = Counter()
         self._reasons: defaultdict[str | None, Labels] = defaultdict(Labels)
         self._finish_reasons, self._error_types, self._waited_for = Labels(), Labels(), Labels()
-        self._queue, self._ttft, self._generating = Distribution(), Distribution(), Distribution()
+        self._ttft, self._generating = Distribution(), Distribution()
         self._running, self._total = Distribution(), Distribution()
         self._per_token: defaultdict[tuple[int, int], Distribution] = defaultdict(Distribution)
         self._classes: dict[str, tuple[RequestClass, Distribution]] = {}
@@ -217,7 +218,6 @@ class Summary:
 
     def _add_runs(self, ran: list[LoggedRequest]) -> None:
         self._waited_for.add([r.waited_for for r in ran])
-        self._queue.add([r.queue_ms for r in ran])
         self._ttft.add([r.ttft_ms for r in ran])
         self._generating.add([r.generating_ms for r in ran])
         self._running.add([r.running_ms for r in ran])
@@ -255,8 +255,10 @@ class Summary:
     def report(self, account: InputAccount) -> Report:
         first_arrival, last_end = self._timeline.span()
         spells = self._spells.worst()
+        all_waits = Distribution()
         for figures, waits in self._classes.values():
             figures.queue_ms = waits.spread()
+            all_waits.merge(waits)
         classes = [figures for figures, _ in self._classes.values()]
         tenant_count = self.tenants.finish(self._named_tenants)
         of_interest = self._named_tenants | {spell.tenant for spell in spells if spell.tenant}
@@ -271,7 +273,7 @@ class Summary:
             finish_reasons=self._finish_reasons.counts(),
             error_types=self._error_types.counts(),
             waited_for=self._waited_for.counts(),
-            queue_ms=self._queue.spread(),
+            queue_ms=all_waits.spread(),
             ttft_ms=self._ttft.spread(),
             after_first_token_ms=self._generating.spread(),
             generation_ms=self._running.spread(),
@@ -310,8 +312,8 @@ def _grouped(
     requests: Iterable[LoggedRequest], key: Callable[[LoggedRequest], _T]
 ) -> dict[_T, list[LoggedRequest]]:
     groups: defaultdict[_T, list[LoggedRequest]] = defaultdict(list)
-    for request in requests:
-        groups[key(request)].append(request)
+    for name, alike in itertools.groupby(requests, key):  # quick where neighbours are alike
+        groups[name] += alike
     return groups
 
 
