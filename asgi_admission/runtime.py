@@ -107,7 +107,7 @@ class Runtime:
         )
         self._watch_threads(settings)
         device = functools.cache(lambda: configuration.device or open_device("nvml"))
-        self._engine.start(controller, lambda: device().sample().reading)
+        self._engine.start(controller, lambda: device().sample().reading, self._resize)
         await self._gpu.start()
         if self._link is not None:
             await asyncio.wrap_future(self._link.start())

@@ -30,6 +30,8 @@ def eventually(look, timeout=20):
 
 
 class ServerProcess:
+    health_path = "/health"
+
     def __init__(self, command, folder, environment=(), startup_seconds=30):
         """`{port}` in the command stands for a free port."""
         self.port = free_port()
@@ -84,7 +86,7 @@ class ServerProcess:
         assert self.process.poll() is None, self.output[-5000:]
         try:
             socket.create_connection(("127.0.0.1", self.port)).close()
-            return httpx.get(self.url + "/health", timeout=60, trust_env=False).is_success
+            return httpx.get(self.url + self.health_path, timeout=60, trust_env=False).is_success
         except (OSError, httpx.TransportError):
             time.sleep(0.05)
             return False

@@ -93,5 +93,7 @@ print(*sys.modules)
     run = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
-    optional = "httpx mlx opentelemetry prometheus_client psutil pynvml redis rich torch uvicorn"
+    optional = (
+        "aiohttp httpx mlx opentelemetry prometheus_client psutil pynvml redis rich torch uvicorn"
+    )
     assert set(optional.split()) & set(run.stdout.split()) == set()

@@ -162,6 +162,8 @@ def test_codes():
         "run_timeout": 504,
         "cancelled": 503,
         "exception": 500,
+        "upstream_unavailable": 502,
+        "bad_path": 400,
     }
     assert {c: refusal.refusal(c, "/", 503, 0).status for c in refusal._MESSAGES} == statuses
     assert undocumented(statuses, "requests") == []
@@ -173,7 +175,7 @@ eviction_failed insufficient_memory limits_not_shared log_lines_dropped memory_n
 memory_unreadable parser_failed pressure_hook_failed restore_failed shared_recovered
 shared_unavailable span_failed status_failed
 hold_ended late_hold reload_failed restart_needed routes_gated setting_without_effect
-target_out_of_reach"""
+target_out_of_reach upstream_recovered upstream_unavailable"""
 
 
 def test_warning_codes():
@@ -277,7 +279,8 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ([], "check demo top report gpu sglang"),
+        ([], "check demo top report gpu sglang proxy"),
+        (["proxy"], "URL --host --port"),
         (["check"], "FILE --digest"),
         (["demo"], "--serve --port"),
         (["top"], "URL --token --interval --once"),

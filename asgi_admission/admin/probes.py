@@ -21,7 +21,7 @@ class Probes:
 
     def why_not_live(self) -> str | None:
         services, now = self._services, self._services.now()
-        if services.engine.is_dead:
+        if services.engine.is_dead and not services.engine.engine.is_apart:
             return "engine_dead"
         progress = services.engine.progress()
         if progress != self._engine_progress or services.engine.is_resting:

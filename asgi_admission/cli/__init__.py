@@ -13,7 +13,7 @@ from importlib import metadata
 
 from ..config.settings import SettingsError
 from ..telemetry.log import tell_operator
-from . import check, demo, gpu, report, top
+from . import check, demo, gpu, proxy, report, top
 from .errors import CommandError
 from .wording import printable
 
@@ -23,8 +23,13 @@ _COMMANDS = {
     "top": (top, "watch a server's permits, queue and requests"),
     "report": (report, "sum up a log, or tell one request's story"),
     "gpu": (gpu, "show who holds the GPU's memory, and what a request needs"),
+    "proxy": (proxy, "forward to llama-server, Ollama or another server, behind the middleware"),
 }
-_EXTRAS = {"rich": "cli", "uvicorn": "cli", "jinja2": "html", "plotly": "html"}  # by package
+_EXTRAS = {  # by package
+    **dict.fromkeys(("rich", "uvicorn"), "cli"),
+    **dict.fromkeys(("jinja2", "plotly"), "html"),
+    **dict.fromkeys(("aiohttp", "yarl"), "proxy"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,8 +62,9 @@ def _dispatch(arguments: list[str]) -> int:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:
             raise
+        extra = "proxy" if options.command == "proxy" else _EXTRAS[package]
         raise CommandError(
-            f"{options.command} needs {package}: pip install 'asgi-admission[{_EXTRAS[package]}]'"
+            f"{options.command} needs {package}: pip install 'asgi-admission[{extra}]'"
         ) from None
     except KeyboardInterrupt:
         return 130

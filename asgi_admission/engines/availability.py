@@ -19,8 +19,8 @@ class Availability(Limit):
 
     name = "engine"
 
-    def __init__(self, engine: EngineHealth) -> None:
-        self._engine = engine
+    def __init__(self, engine: EngineHealth, code: GateRefusal) -> None:
+        self._engine, self._code = engine, code
 
     def answer(self, ticket: Ticket, now: float) -> Answer:
         return go_if(not (self._engine.is_asleep or self._engine.is_dead))
@@ -29,4 +29,4 @@ class Availability(Limit):
         return None
 
     def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
-        return "engine_unavailable" if self._engine.is_dead else None
+        return self._code if self._engine.is_dead else None

@@ -14,6 +14,7 @@ from starlette.types import Message, Scope
 
 from ..config.routes import EVERY_POST
 from ..gate.limits import EngineQueue
+from ..gate.ticket import GateRefusal
 from ..host.concurrency import clock_of
 from ..protocols.tokens import Usage
 from .faults import Faults
@@ -29,7 +30,7 @@ HasEmptied = Callable[[dict[str, Any], Any], object]  # given a call's arguments
 
 @dataclass(frozen=True)
 class Capacity:
-    batch_size: int  # of one data-parallel engine
+    batch_size: int  # of one data-parallel engine; 0 if it tells only of its cache
     data_parallel_size: int = 1
     api_processes: int = 1
     kv_cache_tokens: int | None = None  # of one data-parallel engine
@@ -107,6 +108,7 @@ class Engine:
     routes: tuple[str, ...] = EVERY_POST
     waiting_gauges: tuple[Gauge, ...] = ()
     app_state: object = None
+    is_apart = False  # it is the proxy's upstream, which can go and come back while we stay up
 
     def __init__(self) -> None:
         self.jobs: set[Any] = set()  # each that `begin` has made, until it ends
@@ -128,6 +130,9 @@ class Engine:
     def hook_jobs(self, faults: Faults) -> None:
         """Raises if this version lacks what `begin` needs."""
 
+    def hook_restarts(self, note: Callable[[Capacity | None], None]) -> None:
+        """`note` is for each time that it has come back, with an empty cache."""
+
     def begin(self, scope: Scope) -> Job | None:
         return None
 
@@ -139,6 +144,10 @@ class Engine:
 
     def is_dead(self) -> bool:
         return False
+
+    @property
+    def unavailable_code(self) -> GateRefusal:
+        return "upstream_unavailable" if self.is_apart else "engine_unavailable"
 
     def is_paused(self) -> bool:
         """By an operator. It then holds requests itself."""

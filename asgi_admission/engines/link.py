@@ -25,6 +25,8 @@ _LAST_PRIORITY = 2**53 - 1  # the largest integer that every reader of JSON keep
 
 
 def find_engine(outer_app: object, inner_app: ASGIApp) -> Engine:
+    if isinstance(upstream := getattr(inner_app, "admission_engine", None), Engine):
+        return upstream
     return VLLM.find(outer_app, inner_app) or SGLang.find(outer_app) or Engine()
 
 
@@ -61,9 +63,18 @@ class EngineLink:
             except Exception as error:
                 self._faults.report("processes", error, "cannot write to the temporary folder")
 
-    def start(self, controller: Controller, read_memory: ReadMemory) -> None:
+    def start(
+        self, controller: Controller, read_memory: ReadMemory, resize: Callable[[], None]
+    ) -> None:
         if self.is_generic:
             return
+
+        def note_restart(capacity: Capacity | None) -> None:
+            self.capacity = capacity
+            resize()
+            controller.empty_cache()
+
+        self.engine.hook_restarts(note_restart)
         sleeper = None
         if isinstance(self.engine, VLLM):
             with self._faults.guarded("sleep"):
@@ -168,11 +179,12 @@ class EngineLink:
 
     @property
     def reads_queue(self) -> bool:
-        return self.capacity is not None and self._faults.can_read_queue
+        has_queue = self.capacity is not None and not self.engine.is_apart
+        return has_queue and self._faults.can_read_queue
 
     def describe(self) -> dict[str, object]:
         found = dataclasses.asdict(self.capacity) if self.capacity else {}
-        slack = {"slack": self.capacity.slack} if self.capacity else {}
+        slack = {"slack": self.capacity.slack} if self.capacity and self.capacity.share else {}
         name = {"name": self.engine.name, "version": self.engine.version}
         return {**name, **found, **slack, "missing": sorted(self._faults.broken)}
 

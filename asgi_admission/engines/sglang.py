@@ -5,7 +5,7 @@ import copy
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from starlette.types import Scope
@@ -51,6 +51,14 @@ _CACHE_WINDOW = 128  # `lpm` does not sort a longer queue
 _WAITING_TOKENS = ("num_waiting_uncached_tokens", "num_total_tokens", "num_active_tokens")
 
 
+def inference_routes(environment: Mapping[str, str]) -> tuple[str, ...]:
+    moved = (environment.get(name, path) for name, path in _MOVABLE_PATHS.items())
+    return (
+        *(f"POST {path}" for path in (*_PATHS, *moved)),
+        *(f"PUT {path}" for path in _PUT_PATHS),
+    )
+
+
 class SGLang(Engine):
     name = "sglang"
     # With priority scheduling, the total is the series whose `priority` is empty.
@@ -64,11 +72,7 @@ class SGLang(Engine):
     def __init__(self, server: Any) -> None:
         super().__init__()
         self.version = getattr(sys.modules.get("sglang"), "__version__", None)
-        moved = (os.environ.get(name, path) for name, path in _MOVABLE_PATHS.items())
-        self.routes = (
-            *(f"POST {path}" for path in (*_PATHS, *moved)),
-            *(f"PUT {path}" for path in _PUT_PATHS),
-        )
+        self.routes = inference_routes(os.environ)
         self._server = server
         self._last_seen_empty = 0.0
         self.app_state = getattr(server.app, "state", None)

@@ -39,7 +39,7 @@ class EngineWatch:
         self._reader: asyncio.Task[None] | None = None
         self._resets_seen = server.cache_resets
         with controller.lock:
-            controller.limits.add(Availability(health))
+            controller.limits.add(Availability(health, engine.unavailable_code))
         self._looker = Context().run(asyncio.create_task, self._keep_looking())
 
     def stop(self) -> None:
@@ -108,8 +108,9 @@ class EngineWatch:
                 controller.step(controller.gate.decide)
 
     def _refuse_waiters(self) -> None:
-        refuse = functools.partial(self._controller.gate.refuse_waiters, "engine_unavailable")
-        self._controller.step(refuse)
-        if not self._controller.terminating:  # then it was told to stop
+        controller, code = self._controller, self._engine.unavailable_code
+        controller.step(functools.partial(controller.gate.refuse_waiters, code))
+        # An upstream tells of its own outages. While we terminate, an engine was told to stop.
+        if not (self._engine.is_apart or controller.terminating):
             message = f"{self._engine.name} has stopped working, so requests are refused."
             self._faults.log.warn("engine_unavailable", message)

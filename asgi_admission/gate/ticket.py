@@ -23,6 +23,7 @@ GateRefusal = Literal[
     "shared_unavailable",
     "quota",
     "engine_unavailable",
+    "upstream_unavailable",
 ]
 
 

@@ -16,6 +16,8 @@ _MESSAGES = {
     "too_large": "The request needs more GPU memory than this server can ever have free.",
     "shared_unavailable": "The store that holds this server's limits cannot be reached.",
     "engine_unavailable": "The server's inference engine has stopped working.",
+    "upstream_unavailable": "The inference server behind this proxy is not answering.",
+    "bad_path": "The request's path has a dot segment or a broken escape.",
     "deadline": "The request could not be served within its own timeout, or this server's target.",
     "displaced": "The request lost its place in a full queue.",
     "draining": "The server is draining, and takes no new requests.",
@@ -35,6 +37,8 @@ _FIXED_STATUS = {
     "quota": 429,
     "run_timeout": 504,
     "exception": 500,
+    "upstream_unavailable": 502,
+    "bad_path": 400,
 }
 # OpenAI's name for the error, and Anthropic's.
 _ERROR_TYPES = {
@@ -69,7 +73,7 @@ def refusal(code: str, path: str, reject_status: int, predicted_wait: float) -> 
         seconds = predicted_wait + 0.001
     elif code == "cancelled":
         headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey it
-    elif status not in (413, 500, 504):
+    elif status not in (400, 413, 500, 504):
         # The clients add no jitter to a hint. Clamping comes first, so both ends keep some.
         seconds = min(max(predicted_wait, 1.25), 48) * random.uniform(0.8, 1.25)
     error: dict[str, object] = {"message": _MESSAGES[code], "code": code}

@@ -14,7 +14,7 @@ _CLASS_FIELDS = {field.name for field in fields(ClassRules)}
 
 def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Rules:
     capacity, from_engine = engine.capacity, {}
-    if capacity is not None and settings.max_concurrent is None:
+    if capacity and capacity.share and settings.max_concurrent is None:
         from_engine["max_concurrent"] = capacity.permits
     if capacity and capacity.cache_share and watches_memory and settings.token_budget is None:
         from_engine["token_budget"] = capacity.cache_share
@@ -47,7 +47,9 @@ def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Ru
         engine_tokens=queue.cache_share if queue else None,
         never_waits=engine.must_not_wait or settings.observe,
         observes=settings.observe,
-        finds_limit=not (capacity or settings.max_concurrent or settings.shared),
+        finds_limit=not (
+            "max_concurrent" in from_engine or settings.max_concurrent or settings.shared
+        ),
         cached_weight=settings.cached_weight,
     )
 

@@ -37,6 +37,7 @@ _FOR_REFUSALS = {
     "quota": "Slow those tenants down, or raise their tokens_per_minute.",
     "engine_unavailable": "The engine had died: its own log says why. A liveness probe on "
     "/admission/live has it restarted.",
+    "upstream_unavailable": "The server behind the proxy was not up: its own log says why.",
     "draining": "Take a server out of the load balancer before it drains.",
 }
 _OFFLOAD = (
