@@ -263,12 +263,12 @@ class _Body(Struct, gc=False):
                 return _Field(amount, *large_json.list_items(raw))
         if name == "text" and isinstance(value, dict):  # in Responses, the output's format
             value = None
-        amount = rendering.add_field(name, value)
-        if value and isinstance(value, list):
-            return _Field(amount, len(value), type(value[0]))
-        if value and name == "questions" and isinstance(value, dict):
-            return _Field(amount, len(value))
-        return _Field(amount, isinstance(value, (str, list, dict)))
+        items, kind = int(isinstance(value, (str, list, tuple, dict))), None
+        if value and isinstance(value, (list, tuple)):
+            items, kind = len(value), type(value[0])
+        elif value and name == "questions" and isinstance(value, dict):
+            items = len(value)
+        return _Field(rendering.add_field(name, value), items, kind)
 
     def _decoded(self, raw: Raw) -> object:
         """It stays as it is if it could hold too many values."""

@@ -25,14 +25,15 @@ _UNREAD_KEYS = frozenset(("type", "cache_control", *UNREAD_FIELDS))
 _BILLING_BLOCK = "x-anthropic-billing-header"  # Claude Code's: it varies, and vLLM drops it
 _MAX_RENDERED_MEDIA = 250
 _PIECE = struct.Struct(f"{PIECE_BYTES}s")
-_BATCH_TEXTS, _SLICE = 64, 64 << 10
+_BATCH, _SLICE = 64, 64 << 10
 _PROCESS_KEY = secrets.randbits(64)
 _BETWEEN = b",%d," % secrets.randbits(62)  # parts JSON values, and no client can guess it
 _decode_strings = msgspec.json.Decoder(list[str]).decode
 
 # The shapes of chat, Messages, Responses and Ollama. A field that is not named here is skipped,
 # so ids, signatures and cache markers never count. Every list holds only objects: counting a
-# body's braces then bounds what decoding it can make.
+# body's braces then bounds what decoding it can make. Tuples of them, unlike lists, bring on no
+# full run of the garbage collector.
 
 
 class _Source(Struct, gc=False):
@@ -48,10 +49,10 @@ class Block(Struct, gc=False):
 
     type: str
     text: str | None = None
-    thinking: "str | list[Block] | None" = None  # a list in Mistral's
+    thinking: "str | tuple[Block, ...] | None" = None  # a list in Mistral's
     name: str | None = None
     input: Raw = Raw()
-    content: "str | Block | list[Block] | None" = None
+    content: "str | Block | tuple[Block, ...] | None" = None
     source: str | _Source | None = None
     image_url: str | _Source | None = None
     audio_url: str | _Source | None = None
@@ -62,7 +63,7 @@ class Block(Struct, gc=False):
     file_id: Raw = Raw()
 
 
-Content = str | Block | list[Block] | None
+Content = str | Block | tuple[Block, ...] | None
 
 
 class _Function(Struct, gc=False):
@@ -81,7 +82,7 @@ class Message(Struct, gc=False):
 
     role: str | None = None
     content: Content = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: tuple[_Call, ...] | None = None
     function_call: _Function | None = None
     type: str | None = None
     name: str | None = None
@@ -135,24 +136,27 @@ class Rendering(Struct, gc=False):
 
     def add_field(self, name: str, value: object) -> Amount:
         """Returns what that field of the body amounts to."""
-        self._amount, self._texts, self._jsons = Amount(), [], []
+        self._amount = Amount()
         if name in MEDIA_FIELDS:
             self._add_object({name: value})
         elif name not in SCHEMA_FIELDS:
             self._add(value)
         elif value:
             self._add_json(msgspec.json.encode(value))
-        for start in range(0, len(self._jsons), _BATCH_TEXTS):
-            self._decode_jsons(self._jsons[start : start + _BATCH_TEXTS])
         if self.pieces and name == "input" and type(value) is str:
             self.pieces.feed(b"user")  # as the next turn will send it
-        for start in range(0, len(self._texts), _BATCH_TEXTS):
-            self._read(self._texts[start : start + _BATCH_TEXTS])
+        self._flush()
         return self._amount
+
+    def _flush(self) -> None:
+        if self._jsons:
+            self._decode_jsons()
+        self._read(self._texts)
+        self._texts, self._jsons = [], []
 
     def _read(self, texts: list[str]) -> None:
         """Short ones together, and a long one in slices, so that none is copied whole."""
-        if max(map(len, texts)) < MEDIA_BYTES and MEDIUM not in texts:
+        if max(map(len, texts), default=0) < MEDIA_BYTES and MEDIUM not in texts:
             texts = ["".join(texts)]
         else:
             texts = [self._medium(text) if _is_medium(text) else text for text in texts]
@@ -167,10 +171,11 @@ class Rendering(Struct, gc=False):
     def _add(self, value: Any) -> None:
         if isinstance(value, list):
             first = type(value[0]) if value else None
-            if first is Block:
-                self._add_blocks(value)
-            elif first is Message:
-                self._add_messages(value)
+            if first is Message:
+                while value:  # each is read and freed while the processor's cache still has it
+                    self._add_messages(value[:_BATCH])
+                    self._flush()
+                    del value[:_BATCH]
             elif first is int and str not in map(type, value):
                 self._amount.token_ids += len(value)
             else:
@@ -178,7 +183,7 @@ class Rendering(Struct, gc=False):
                     self._add(item)
         elif isinstance(value, str):
             self._texts.append(value)
-        elif isinstance(value, Block):
+        elif isinstance(value, (Block, tuple)):
             self._add_blocks(value)
         elif isinstance(value, dict):
             self._add_object(value)
@@ -189,8 +194,8 @@ class Rendering(Struct, gc=False):
             self._jsons.append(len(self._texts))
             self._texts.append(json)
 
-    def _decode_jsons(self, places: list[int]) -> None:
-        texts = self._texts
+    def _decode_jsons(self) -> None:
+        texts, places = self._texts, self._jsons
         json = b"[%b]" % _BETWEEN.join([texts[at] for at in places])
         json = msgspec.json.format(json, indent=-1)
         # With a slash for each quote, each is one valid string, whose escapes can be decoded.
@@ -221,7 +226,7 @@ class Rendering(Struct, gc=False):
             elif message.type:
                 self._add_json(message.arguments or message.input or message.action)
             if message.function_call:
-                message.tool_calls = [_Call(message.function_call)]
+                message.tool_calls = (_Call(message.function_call),)
             if message.tool_calls:
                 for call in message.tool_calls:
                     if function := call.function or call.custom:
@@ -229,7 +234,7 @@ class Rendering(Struct, gc=False):
                         self._add_json(function.arguments or function.input)
 
     def _add_blocks(self, blocks: Any) -> None:
-        for block in blocks if type(blocks) is list else (blocks,):
+        for block in blocks if type(blocks) is tuple else (blocks,):
             content = block.text or block.content or block.thinking
             if type(content) is str:
                 if not (block.text and content.startswith(_BILLING_BLOCK)):

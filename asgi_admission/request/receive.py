@@ -16,6 +16,7 @@ from starlette.types import Message, Receive
 from ..host.concurrency import COUNTS_CANCELS, Clock, Interrupts, call_on, cancels_of
 
 _PIECE_BYTES = 1 << 20
+_WHOLE_BYTES = 4 << 20  # an agent's prompt passes with no copy
 _MAX_SURPLUS_MESSAGES = 8
 # After an early answer, the rest of a body is read and dropped within these bounds.
 _DISCARD_SECONDS = 30
@@ -203,7 +204,8 @@ class Receiver(Struct, eq=False):
         if not self._has_hung_up:
             if (body := self.body) is not None and (position := self._position) is not None:
                 # In pieces, as a server does: an app that streams an upload copies each one.
-                piece = body[position : position + _PIECE_BYTES]
+                is_small = len(body) <= _WHOLE_BYTES
+                piece = body if is_small else body[position : position + _PIECE_BYTES]
                 self._position = position + len(piece)
                 if self._position == len(body):
                     self._position = None

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -86,21 +87,32 @@ def _agent_prompt(size, api):
 
 
 def _measure_agent_prompts(plans, rounds):
-    hashing = {"contender": OURS, "app": "large_app", "cache_tokens": 10**8}
+    plans = {**plans, _HASHING: {"contender": OURS, "app": "large_app", "cache_tokens": 10**8}}
+    seconds = defaultdict(list)
+    for _ in range(rounds):
+        with running(plans) as servers:  # afresh, since a process's page faults depend on its past
+            for api in _APIS:
+                request = http_request("POST", f"{CHAT}?parse=1", _agent_prompt(2 * MB, api))
+                for name, spent in _in_turn(servers, request, 100).items():
+                    seconds[api, name].append(spent)
+            assert '"conversation":"' in servers[_HASHING].output, "no prompt was hashed"
     rows = []
-    with running({**plans, _HASHING: hashing}) as servers:
-        for api in _APIS:
-            request = http_request("POST", f"{CHAT}?parse=1", _agent_prompt(2 * MB, api))
-            seconds = defaultdict(list)
-            for _ in range(4 * rounds):
-                for name, server in servers.items():
-                    seconds[name].append(_serve(server, request, times=10)[0] / 10)
-            for name, own in seconds.items():
-                ratio = statistics.median(a / b for a, b in zip(own, seconds[BARE], strict=True))
-                rows.append([api, name, f"{statistics.median(own) * 1000:.1f}", f"{ratio:.2f}"])
-        assert '"conversation":"' in servers[_HASHING].output, "no prompt was hashed"
-    title = "An agent's prompt of 2 MB, to an app that only parses it"
-    print_table(title, ["", "", "CPU ms", "Times bare"], rows)
+    for (api, name), own in seconds.items():
+        ratios = sorted(a / b for a, b in zip(own, seconds[api, BARE], strict=True))
+        times = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        rows.append([api, name, f"{statistics.median(own):.2f}", times])
+    title = "100 prompts of an agent, of 2 MB each, to an app that only parses them"
+    print_table(title, ["", "", "CPU seconds", "Times bare"], rows)
+
+
+def _in_turn(servers, request, times):
+    """Each server's CPU seconds. Taking turns spreads the machine's noise over all of them."""
+    with ExitStack() as stack:
+        clients = [stack.enter_context(Clients(server.port, 1)) for server in servers.values()]
+        before = {name: server.cpu_seconds() for name, server in servers.items()}
+        for client in clients * times:
+            client.repeat(request, 1)
+        return {name: server.cpu_seconds() - before[name] for name, server in servers.items()}
 
 
 def _measure_hashing(rounds):
@@ -187,11 +199,11 @@ def _compare(servers, request_of, size, rounds):
         ]
 
 
-def _serve(server, request, times=1):
+def _serve(server, request):
     """The CPU seconds that it took, and the loop's longest pause."""
     with Clients(server.port, 1) as client:
         server.get(START_WATCH)
         before = server.cpu_seconds()
-        client.repeat(request, times)
+        client.repeat(request, 1)
         pause = server.get(STOP_WATCH)  # behind what was left to do after the last byte
         return server.cpu_seconds() - before, pause
