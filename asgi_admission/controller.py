@@ -90,7 +90,7 @@ class Controller:
 
     def first_token(self, ticket: Ticket) -> Progress:
         """Returns where its stream is to count its chunks."""
-        if self.limits.pace.is_in_use or self.wants_pieces:
+        if self.limits.pace.is_in_use:
             self.step(functools.partial(self.gate.first_token, ticket))
         return self.limits.progress
 
@@ -126,7 +126,9 @@ class Controller:
 
     def empty_cache(self) -> None:
         """The engine has."""
-        self.step(self.gate.decide)
+        with self.lock:
+            self.limits.conversations.mirror.empty()
+            self.step(self.gate.decide)
 
     def set_draining(self, draining: bool) -> None:
         self.step(self.gate.drain if draining or self.terminating else self.gate.resume)

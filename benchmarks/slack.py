@@ -3,8 +3,10 @@
 import asyncio
 import random
 
+from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import in_virtual_time, tokens_a_second
+from asgi_admission.simulation.playback import in_virtual_time
+from asgi_admission.simulation.traffic import tokens_a_second
 
 from .replay import flood, gated
 
@@ -15,7 +17,7 @@ SECONDS, WARM_UP = 70, 10
 
 def throughput(processes, permits):
     """For clients in a closed loop, whose short requests reach the API processes at random."""
-    rng, engine = random.Random(1), SimulatedEngine(seats=SEATS)
+    rng, engine = random.Random(1), SimulatedEngine(Batch(seats=SEATS))
 
     async def submit(scope, receive, send):
         await asyncio.sleep(SUBMITTING)

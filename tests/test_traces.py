@@ -7,7 +7,8 @@ import pytest
 
 from asgi_admission.simulation.batch import A100, H100, Batch, Sequence
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import Request, in_virtual_time, play, tokens_a_second
+from asgi_admission.simulation.playback import in_virtual_time, play
+from asgi_admission.simulation.traffic import Request, tokens_a_second
 from benchmarks.overload.baselines import best_fixed, served
 from benchmarks.overload.classes import beside_a_job
 from benchmarks.overload.one_class import ours
@@ -64,7 +65,9 @@ def test_an_overload_that_collapses_a_bare_engine_is_survived_on_defaults():
 
 def test_targets_hold_where_the_engines_seats_run_out_before_its_pace_does():
     requests = arrivals("conv", 50, 25, start=0.3, stream=True)
-    app = gated(SimulatedEngine(H100, 64), max_concurrent=112, ttft_target=2, tpot_target=0.06)
+    app = gated(
+        SimulatedEngine(Batch(H100, 64)), max_concurrent=112, ttft_target=2, tpot_target=0.06
+    )
     played = [each for each in in_virtual_time(play(app, requests, 25)) if each.was_served]
     assert sum(each.is_within(2, 0.06) for each in played) > 0.85 * len(played) > 300
 

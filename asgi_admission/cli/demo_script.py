@@ -15,9 +15,10 @@ import uvicorn
 
 from ..config.settings import Settings
 from ..middleware import AdmissionMiddleware
-from ..simulation.batch import A100, capacity
+from ..simulation.batch import A100, Batch, capacity
 from ..simulation.engine import SimulatedEngine
-from ..simulation.playback import PERMITS, chat_traffic, in_virtual_time, play, tokens_a_second
+from ..simulation.playback import PERMITS, in_virtual_time, play
+from ..simulation.traffic import chat_traffic, tokens_a_second
 from ..telemetry.log import tell_operator
 
 _PATH = "/v1/chat/completions"
@@ -98,7 +99,7 @@ async def _run(listener: socket.socket, serve: bool) -> None:
     logger.addHandler(lines)
     logger.propagate = False
     app = _gated(
-        SimulatedEngine(seats=1),
+        SimulatedEngine(Batch(seats=1)),
         max_concurrent=1,
         max_queue=1,
         log="logging",

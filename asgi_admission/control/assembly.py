@@ -8,6 +8,9 @@ from ..gate.quotas import Quotas
 from ..gate.rules import Rules
 from ..gate.sharing import Decider, Sharing
 from ..gate.ticket import Blocker, Ticket
+from .cache.chains import Chains
+from .cache.conversations import Conversations
+from .cache.holds import Holds
 from .deadlines import Deadlines
 from .lateness import Lateness
 from .overload import Overload
@@ -32,10 +35,16 @@ class Limits:
         self.backlog = EngineBacklog(permits)
         self.overload = Overload(permits, lines, self.service.crowding)
         self.pace = Pace(permits, lines, self.progress, self.service.crowding)
+        self._chains = Chains()
+        self.conversations = Conversations(self._chains)
+        self.holds = Holds(self.conversations, permits, lines, gate.queue)
         in_order = (
             Caps(),
             permits,
-            self.service,  # it gives a request its cost, for those below
+            # These three give a request its cost, for those below.
+            self._chains,
+            self.service,
+            self.conversations,
             Search(permits, lines, self.progress),
             Reservations(permits, lines),
             self.tokens,
@@ -44,6 +53,7 @@ class Limits:
             memory,
             self.pace,
             Lateness(lines, self.pace.last_start),
+            self.holds,
             Deadlines(self.service, permits, lines, self.overload),
             Standstill(gate.queue, self.progress),
             self.quotas,
@@ -68,7 +78,10 @@ class Limits:
 
     def price(self, ticket: Ticket) -> float:
         """What its quota is charged, before it has arrived at the gate."""
-        return self.quotas.price(self.service.of(ticket).costs.estimate(ticket))
+        self._chains.arrived(ticket, 0)
+        ticket.cost = self.service.of(ticket).costs.estimate(ticket)
+        outlook = self.conversations.outlook(self._chains.pieces_of(ticket))
+        return self.quotas.price(self.conversations.cost_of(ticket, outlook))
 
     def limit(self, now: float) -> tuple[int, str]:
         return self.gate.limit(now)

@@ -100,7 +100,8 @@ class Caps(Limit):
     """Each tenant's and each class's own number of permits."""
 
     def resize(self, rules: Rules) -> None:
-        caps = (each.max_concurrent for each in (*rules.tenants.values(), *rules.classes.values()))
+        caps = [each.max_concurrent for each in rules.tenants.values()]
+        caps += [each.max_concurrent for each in rules.classes.values()]
         self.is_in_use = any(cap is not None for cap in (rules.tenant_max_concurrent, *caps))
 
     def answer(self, ticket: Ticket, now: float) -> Answer:

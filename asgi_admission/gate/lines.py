@@ -84,7 +84,7 @@ class Lines:
 
     def next_of(self, request_class: RequestClass) -> Ticket:
         first, policy = request_class.open_by_turn[0].first, self.policies[request_class]
-        keeps_its_turn = first.is_warm or first.standing in (Standing.PREEMPTED, Standing.PATIENT)
+        keeps_its_turn = first.standing in (Standing.PREEMPTED, Standing.PATIENT)
         takes_newest = self.newest_go_first or first.standing is Standing.STALE
         if takes_newest and policy.may_reorder and not keeps_its_turn:
             return policy.newest_beside(first)

@@ -15,8 +15,8 @@ class Policy:
         return (ticket.standing.tier,)
 
     def rank_in_line(self, ticket: Ticket) -> Key:
-        """A warm request passes only its own tenant's, so no shape of prompt wins more turns."""
-        return *self.rank(ticket), self.may_reorder and not ticket.is_warm
+        """A cold request is passed only by its own tenant's: no shape of prompt wins turns."""
+        return *self.rank(ticket), ticket.is_cold
 
     def turn(self, line: Line) -> Key:
         """Among the lines of a class, lower goes first."""

@@ -50,6 +50,9 @@ class Ranking(Generic[T]):
     def key_of(self, item: T) -> Key:
         return self._keys[item]
 
+    def key_at(self, position: int) -> Key:
+        return self._order[position]
+
     def last_key(self) -> Key:
         return self._order[-1]
 

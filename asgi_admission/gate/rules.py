@@ -53,6 +53,7 @@ class Rules:
     # With an engine whose queue is read: see `EngineBacklog`.
     engine_reserve: int | None = None
     engine_tokens: int | None = None
+    kv_cache_tokens: int | None = None  # what the engine has for running requests
     never_waits: bool = False  # every request starts at once, whatever the limits say
     observes: bool = False  # and none is refused
     finds_limit: bool = False  # `max_concurrent` is only where the search for it starts

@@ -28,6 +28,7 @@ GateRefusal = Literal[
 
 
 PIECE_BYTES = 512  # of a prompt's text, for each hash in `Ticket.pieces`
+PIECE_TOKENS = PIECE_BYTES // 4  # roughly
 
 
 class Size(Struct, frozen=True):
@@ -156,7 +157,7 @@ class Ticket(Struct, eq=False):
     claim: Claim = field(default_factory=Claim)
     line: "Line" = cast("Line", None)  # a lease has none
     standing: Standing = Standing.TIMELY
-    is_warm: bool = False  # a large prompt that is mostly cached
+    is_cold: bool = False  # much of its prompt is not cached, so it lets others pass for a while
     last_start: float = math.inf  # for its first token to meet its target
     is_starved: bool = False  # it goes out of turn, having waited for too long
     was_abandoned: bool = False  # while it waited

@@ -1,14 +1,15 @@
 """An engine's continuous batch, step by step, at the cost of a real card. No I/O and no clock.
 
 It has a number of seats, reads prompts in chunks between the tokens of the others, preempts the
-newest when its cache is full, and queues without bound.
+newest when its cache is full, queues without bound, and can keep prompts in a prefix cache.
 """
 
 import itertools
 import random
-from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections import abc, defaultdict, deque
 from dataclasses import dataclass
+
+from .prefix_cache import PrefixCache
 
 _PROMPT_BUDGET = 2048  # tokens in one step
 
@@ -20,11 +21,14 @@ class Card:
     decode: tuple[float, float, float]  # for a step, each sequence, and each token of context
     prefill: tuple[float, float, float]  # for a step, each prompt token, and their square
 
-    def step_seconds(self, sequences: int, context: int, prompt: int) -> float:
+    def step_seconds(self, sequences: int, context: int, prompt: int, earlier: int = 0) -> float:
+        """`earlier` counts, for each prompt token, those of its prompt that were read before."""
         decode, prefill = self.decode, self.prefill
         fixed = decode[0] if sequences else prefill[0]  # the weights are read once
         decoding = decode[1] * sequences + decode[2] * context
-        return (fixed + decoding + prefill[1] * prompt + prefill[2] * prompt**2) / 1000
+        return (
+            fixed + decoding + prefill[1] * prompt + prefill[2] * (prompt**2 + 2 * earlier)
+        ) / 1000
 
 
 A100 = Card((11.57, 0.0327, 0.0000806), (7.49, 0.0546, 0.00000153))
@@ -32,8 +36,10 @@ H100 = Card((6.29, 0.0109, 0.0000429), (4.67, 0.0174, 0.00000052))
 
 
 class Sequence:
-    def __init__(self, prompt: int, length: int) -> None:
+    def __init__(self, prompt: int, length: int, blocks: abc.Sequence[int] = ()) -> None:
         self.prompt, self.length = prompt, length
+        self.blocks = blocks  # for each whole block of its prompt, a name for all up to there
+        self.cached = 0
         self.made = 0  # while it decodes, ask the batch
         self.is_dropped = False
 
@@ -41,8 +47,17 @@ class Sequence:
 class Batch:
     """Keeps sums, so that a step takes the same work however many sequences decode."""
 
-    def __init__(self, card: Card = A100, seats: int = 256, cache_tokens: int = 420_000) -> None:
+    def __init__(
+        self,
+        card: Card = A100,
+        seats: int = 256,
+        cache_tokens: int = 420_000,
+        keeps_tokens: int | None = None,  # of prefixes. More is as if in host memory, at no cost
+        starts_warm_first: bool = False,
+    ) -> None:
         self.card, self.seats, self.cache_tokens = card, seats, cache_tokens
+        self.prefixes = PrefixCache(cache_tokens if keeps_tokens is None else keeps_tokens)
+        self.speed, self._starts_warm_first = 1.0, starts_warm_first
         self.tokens_made = 0
         self.waiting: deque[Sequence] = deque()
         self._reading: dict[Sequence, int] = {}  # to the tokens still unread
@@ -68,15 +83,17 @@ class Batch:
         while len(reading) + len(decoding) > 1 and self._free_tokens() < 0:
             self._unseat(newest := next(reversed(reading or decoding)))
             self.waiting.appendleft(newest)  # all that it had is read again
-        budget = _PROMPT_BUDGET
+        budget, earlier = _PROMPT_BUDGET, 0
         sequence = next(iter(reading), None)
         while budget and (sequence := sequence or self._seat_next()):
             chunk = min(reading[sequence], budget)
+            earlier += chunk * (sequence.prompt + sequence.made - reading[sequence])
             reading[sequence] -= chunk
             sequence, budget = None, budget - chunk
         if not (reading or decoding):
             return 0
-        return self.card.step_seconds(len(decoding), self._context, _PROMPT_BUDGET - budget)
+        read = _PROMPT_BUDGET - budget
+        return self.card.step_seconds(len(decoding), self._context, read, earlier) / self.speed
 
     def end_step(self) -> tuple[list[Sequence], list[Sequence]]:
         """Returns those that made their first token, and those that made their last."""
@@ -99,7 +116,7 @@ class Batch:
 
     def _free_tokens(self) -> int:
         """Once each that has a seat has one more."""
-        free = self.cache_tokens - self._context - len(self._decoding)
+        free = self.cache_tokens - self._context - len(self._decoding) + self.prefixes.shared_tokens
         for sequence in self._reading:
             free -= sequence.prompt + sequence.made + 1
         return free
@@ -110,21 +127,42 @@ class Batch:
             waiting.popleft()
         if not waiting or seated >= self.seats:
             return None
-        size = waiting[0].prompt + waiting[0].made
-        if seated and size >= self._free_tokens():
+        if self._starts_warm_first and len(waiting) > 1:
+            waiting.remove(warmest := max(waiting, key=self._is_warm))
+            waiting.appendleft(warmest)
+        sequence, prefixes = waiting[0], self.prefixes
+        size = sequence.prompt + sequence.made
+        if seated and size - prefixes.tokens_in_use(sequence.blocks) >= self._free_tokens():
             return None
-        self._reading[waiting[0]] = size
+        if sequence.blocks and prefixes.tokens:
+            self._make_room()
+            sequence.cached = min(prefixes.cached_tokens(sequence.blocks), sequence.prompt - 1)
+            prefixes.take(sequence.blocks)
+        self._reading[sequence] = size - sequence.cached
         return waiting.popleft()
 
+    def _is_warm(self, sequence: Sequence) -> bool:
+        cached = self.prefixes.cached_tokens(sequence.blocks)
+        return 2 * cached > sequence.prompt and not sequence.is_dropped
+
+    def _make_room(self) -> None:
+        self.prefixes.make_room(self.cache_tokens - self._free_tokens())
+
     def _unseat(self, sequence: Sequence) -> None:
-        self._reading.pop(sequence, None)
+        if sequence not in self._reading and sequence not in self._decoding:
+            return
+        if is_kept := sequence.blocks and self.prefixes.tokens:
+            self._make_room()
+        unread = self._reading.pop(sequence, 0)
         if sequence in self._decoding:
             sequence.made = self.made_by(sequence)
             self._context -= sequence.prompt + sequence.made
             del self._decoding[sequence]
+        if is_kept:
+            self.prefixes.give_back(sequence.blocks, sequence.prompt + sequence.made - unread)
 
 
-def capacity(card: Card, sizes: Iterable[tuple[int, int]]) -> tuple[float, float]:
+def capacity(card: Card, sizes: abc.Iterable[tuple[int, int]]) -> tuple[float, float]:
     """Requests and output tokens a second of an engine that is kept full of these prompts and
     lengths. They go round in a random order, and whole rounds are timed once the batch is warm."""
     shuffled, batch, warm_up = list(sizes), Batch(card), 1000

@@ -14,12 +14,11 @@ from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from ..config.routes import route_path
-from .batch import A100, H100, Batch, Card, Sequence
-
-__all__ = ["A100", "CHARACTERS_A_TOKEN", "CHAT", "H100", "SimulatedEngine"]
+from .batch import Batch, Sequence
 
 CHAT = "/v1/chat/completions"
 CHARACTERS_A_TOKEN = 4
+BLOCKS = "simulation.blocks"  # in a scope. The model has no tokenizer, so its client names them
 _WORDS = ("The", "permit", "covers", "the", "work", "and", "not", "the", "headers.")
 _NATURAL_LENGTH = 27
 _MAX_TOKENS = 100_000
@@ -29,6 +28,7 @@ class _Sequence(Sequence):
     def __init__(self, prompt: int, length: int, streams: bool) -> None:
         super().__init__(prompt, length)
         self.streams = streams
+        self.awaited = 0  # tokens
         self.wake: asyncio.Future[None] | None = None
 
     def tell(self) -> None:
@@ -37,8 +37,11 @@ class _Sequence(Sequence):
 
 
 class SimulatedEngine:
-    def __init__(self, card: Card = A100, seats: int = 256, cache_tokens: int = 420_000) -> None:
-        self.batch, self.speed = Batch(card, seats, cache_tokens), 1.0
+    def __init__(
+        self, batch: Batch | None = None, reports_cached: bool = True, tokens_a_chunk: int = 1
+    ) -> None:
+        self.batch = batch or Batch()
+        self._reports_cached, self._tokens_a_chunk = reports_cached, tokens_a_chunk
         self._streams: dict[_Sequence, None] = {}
         self._stepper: asyncio.Task[None] | None = None
 
@@ -61,6 +64,7 @@ class SimulatedEngine:
             message = f"Send JSON with `messages`, and a `max_tokens` from 1 to {_MAX_TOKENS}."
             error = {"error": {"type": "invalid_request_error", "message": message}}
             return await JSONResponse(error, 400)(scope, receive, send)
+        sequence.blocks = scope.get(BLOCKS, ())
         self.batch.waiting.append(sequence)
         if self._stepper is None or self._stepper.done():
             self._stepper = asyncio.create_task(self._step_while_busy())
@@ -74,7 +78,7 @@ class SimulatedEngine:
         client_left.add_done_callback(drop)
         try:
             reason = "length" if sequence.length == cap else "stop"
-            await (_stream if sequence.streams else _reply)(sequence, reason, send)
+            await (self._stream if sequence.streams else self._reply)(sequence, reason, send)
         finally:
             drop(None)
             client_left.cancel()
@@ -95,51 +99,57 @@ class SimulatedEngine:
         due = loop.time()
         while self.batch.is_busy:
             # By the clock, so that a busy loop costs no capacity.
-            due += self.batch.begin_step() / self.speed
+            due += self.batch.begin_step()
             await asyncio.sleep(due - loop.time())
             begun, ended = cast("tuple[list[_Sequence], list[_Sequence]]", self.batch.end_step())
             self._streams |= {each: None for each in begun if each.streams}
             for sequence in (*self._streams, *ended):
                 sequence.made = self.batch.made_by(sequence)
-                sequence.tell()
+                if sequence.made >= sequence.awaited:
+                    sequence.tell()
+
+    async def _reply(self, sequence: _Sequence, reason: str, send: Send) -> None:
+        if await _has_made(sequence, sequence.length):
+            text = "".join(f" {_WORDS[place % len(_WORDS)]}" for place in range(sequence.length))
+            message = {"role": "assistant", "content": text}
+            choice = {"index": 0, "message": message, "finish_reason": reason}
+            reply = {"object": "chat.completion", "choices": [choice], **self._counts(sequence)}
+            response = JSONResponse(reply)
+            headers = response.raw_headers
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": response.body})
+
+    async def _stream(self, sequence: _Sequence, reason: str, send: Send) -> None:
+        headers = [(b"content-type", b"text/event-stream")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": _ROLE, "more_body": True})
+        for place in (*range(0, sequence.length - 1, self._tokens_a_chunk), sequence.length - 1):
+            if not await _has_made(sequence, place + 1):
+                return
+            token = _TOKENS[place % len(_TOKENS)]
+            await send({"type": "http.response.body", "body": token, "more_body": True})
+        finish = _event([{"index": 0, "delta": {}, "finish_reason": reason}])
+        for body in (finish, _event([], **self._counts(sequence)), b"data: [DONE]\n\n"):
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+    def _counts(self, sequence: _Sequence) -> dict[str, object]:
+        usage: dict[str, object] = {
+            "prompt_tokens": sequence.prompt,
+            "completion_tokens": sequence.length,
+        }
+        if sequence.blocks and self._reports_cached:
+            usage["prompt_tokens_details"] = {"cached_tokens": sequence.cached}
+        # The gate does not read this.
+        return {"simulated_hits": sequence.cached, "usage": usage}
 
 
 async def _has_made(sequence: _Sequence, tokens: int) -> bool:
     """False if its client has left."""
     while sequence.made < tokens and not sequence.is_dropped:
-        sequence.wake = asyncio.get_running_loop().create_future()
+        sequence.awaited, sequence.wake = tokens, asyncio.get_running_loop().create_future()
         await sequence.wake
     return not sequence.is_dropped
-
-
-async def _reply(sequence: _Sequence, reason: str, send: Send) -> None:
-    if await _has_made(sequence, sequence.length):
-        text = "".join(f" {_WORDS[place % len(_WORDS)]}" for place in range(sequence.length))
-        message = {"role": "assistant", "content": text}
-        choice = {"index": 0, "message": message, "finish_reason": reason}
-        reply = {"object": "chat.completion", "choices": [choice], "usage": _usage(sequence)}
-        response = JSONResponse(reply)
-        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-        await send({"type": "http.response.body", "body": response.body})
-
-
-async def _stream(sequence: _Sequence, reason: str, send: Send) -> None:
-    headers = [(b"content-type", b"text/event-stream")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": _ROLE, "more_body": True})
-    for place in range(sequence.length):
-        if not await _has_made(sequence, place + 1):
-            return
-        token = _TOKENS[place % len(_TOKENS)]
-        await send({"type": "http.response.body", "body": token, "more_body": True})
-    finish = _event([{"index": 0, "delta": {}, "finish_reason": reason}])
-    for body in (finish, _event([], usage=_usage(sequence)), b"data: [DONE]\n\n"):
-        await send({"type": "http.response.body", "body": body, "more_body": True})
-    await send({"type": "http.response.body", "body": b""})
-
-
-def _usage(sequence: _Sequence) -> dict[str, int]:
-    return {"prompt_tokens": sequence.prompt, "completion_tokens": sequence.length}
 
 
 def _event(choices: list[dict[str, Any]], **more: object) -> bytes:

@@ -1,20 +1,22 @@
 """Plays requests at an ASGI app in virtual time: minutes of traffic take seconds."""
 
 import asyncio
+import itertools
 import json
 import math
-import random
+import re
 import selectors
 from collections.abc import Coroutine, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from starlette.types import ASGIApp, Message
 
-from .engine import CHARACTERS_A_TOKEN, CHAT
+from .engine import BLOCKS, CHARACTERS_A_TOKEN, CHAT
+from .traffic import Request, seeming_tokens
 
 PERMITS = 320  # what the middleware takes for an engine with 256 seats
-_LONGEST_TEXT = 60_000  # a larger body is parsed in a thread, which virtual time does not wait for
+_CACHED = re.compile(rb'"simulated_hits": ?(\d+)')
 _Result = TypeVar("_Result")
 
 
@@ -51,50 +53,17 @@ def in_virtual_time(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
         loop.close()
 
 
-@dataclass
-class Request:
-    at: float
-    prompt: int
-    output: int
-    stream: bool = False
-    patience: float = math.inf  # for the whole reply
-    headers: dict[str, object] = field(default_factory=dict)
-    body: dict[str, object] = field(default_factory=dict)
-    # What its client saw.
-    status: int | None = None
-    refusal: str | None = None
-    first_token_at: float | None = None
-    ended_at: float | None = None
-
-    @property
-    def was_served(self) -> bool:
-        return self.status == 200 and self.ended_at is not None
-
-    def is_within(self, ttft: float, tpot: float) -> bool:
-        first, end = self.first_token_at, self.ended_at
-        if self.status != 200 or first is None or end is None:
-            return False
-        return first - self.at <= ttft and end - first <= tpot * max(1, self.output - 1)
-
-
-def chat_traffic(
-    rate: float, seconds: float, patience: float = math.inf, seed: int = 1
-) -> list[Request]:
-    """Random arrivals, with prompts of about 1,100 tokens and replies of about 200."""
-    rng, at, requests = random.Random(seed), 0.0, []
-    while (at := at + rng.expovariate(rate)) < seconds:
-        prompt, output = (math.ceil(rng.gammavariate(2, mean / 2)) for mean in (1100, 200))
-        requests.append(Request(at, prompt, output, patience=patience))
-    return requests
+def _text(request: Request) -> str:
+    if not request.blocks:
+        return "x" * round(CHARACTERS_A_TOKEN * request.seeming_prompt)
+    lengths = (round(CHARACTERS_A_TOKEN * seeming_tokens(block)) for block in request.blocks)
+    return "".join(map(str.ljust, map(hex, request.blocks), lengths, itertools.repeat(".")))
 
 
 def _body(request: Request) -> bytes:
-    # As with real text, the length tells the number of tokens only to within a quarter.
-    error = hash((request.prompt, request.output)) % 51 / 100 - 0.25
-    characters = min(round(CHARACTERS_A_TOKEN * request.prompt * (1 + error)), _LONGEST_TEXT)
-    body = {"messages": [{"content": "TEXT"}], "stream": request.stream, **request.body}
+    body = {"messages": [{"role": "user", "content": "TEXT"}], "stream": request.stream}
     sizes = {"prompt_tokens": request.prompt, "reply_tokens": request.output}
-    return json.dumps(sizes | body).encode().replace(b"TEXT", b"x" * characters, 1)
+    return json.dumps(sizes | body | request.body).replace("TEXT", _text(request), 1).encode()
 
 
 async def ask(app: ASGIApp, request: Request) -> Request:
@@ -116,17 +85,27 @@ async def ask(app: ASGIApp, request: Request) -> Request:
             return
         if request.first_token_at is None and b'"content"' in message["body"]:
             request.first_token_at = loop.time()
+        if cached := _CACHED.search(message["body"]):
+            request.cached = int(cached[1])
         if not message.get("more_body"):
             request.ended_at = loop.time()
             if request.status != 200:
                 request.refusal = json.loads(message["body"])["error"]["code"]
             closed.set()
 
-    headers = [(name.encode(), str(value).encode()) for name, value in request.headers.items()]
+    def give_up_on_silence() -> None:
+        if request.first_token_at is None:
+            closed.set()
+
+    named = dict(request.headers)
+    if request.declares < math.inf:
+        named["x-stainless-read-timeout"] = request.declares
+    headers = [(name.encode(), str(value).encode()) for name, value in named.items()]
     scope = {"type": "http", "method": "POST", "path": CHAT, "headers": headers}
-    timer = request.patience < math.inf and loop.call_later(request.patience, closed.set)
-    await app(scope, receive, send)
-    if timer:
+    limits = ((request.patience, closed.set), (request.silence, give_up_on_silence))
+    timers = [loop.call_later(seconds, leave) for seconds, leave in limits if seconds < math.inf]
+    await app(scope | {BLOCKS: request.blocks}, receive, send)
+    for timer in timers:
         timer.cancel()
     return request
 
@@ -142,17 +121,18 @@ async def play(app: ASGIApp, requests: Iterable[Request], until: float = math.in
     return await asyncio.gather(*tasks)
 
 
-def ended_between(requests: Iterable[Request], start: float, end: float) -> list[Request]:
-    """Those whose whole reply reached their client."""
-    return [
-        each
-        for each in requests
-        if each.status == 200 and each.ended_at is not None and start <= each.ended_at < end
-    ]
+async def converse(
+    app: ASGIApp, clients: Iterable[Iterable[Request]], until: float
+) -> list[Request]:
+    """As `replay` does. Returns all that were sent, with what each client saw."""
+    loop, sent = asyncio.get_running_loop(), []
 
+    async def send_each(requests: Iterable[Request]) -> None:
+        for request in requests:
+            await asyncio.sleep(max(request.at - loop.time(), request.pause))
+            request.at = loop.time()
+            sent.append(request)
+            await ask(app, request)
 
-def tokens_a_second(
-    requests: Iterable[Request], start: float, end: float, with_prompts: bool = False
-) -> float:
-    served = ended_between(requests, start, end)
-    return sum(each.output + with_prompts * each.prompt for each in served) / (end - start)
+    await asyncio.wait([loop.create_task(send_each(each)) for each in clients], timeout=until)
+    return sent

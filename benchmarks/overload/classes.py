@@ -5,14 +5,10 @@ import functools
 import math
 from dataclasses import replace
 
+from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import (
-    PERMITS,
-    ended_between,
-    in_virtual_time,
-    play,
-    tokens_a_second,
-)
+from asgi_admission.simulation.playback import PERMITS, in_virtual_time, play
+from asgi_admission.simulation.traffic import ended_between, tokens_a_second
 
 from ..replay import CARDS, arrivals, flood, gated, shuffled, spread, usual_capacity
 from .baselines import highest_cap, served
@@ -52,7 +48,9 @@ def beside_a_job(card, chats, seconds, ttft, tpot, permits=PERMITS, **batch):
     """The chats and the job's requests, through the middleware."""
 
     async def run():
-        app = gated(SimulatedEngine(card), max_concurrent=permits, **_settings(ttft, tpot, **batch))
+        app = gated(
+            SimulatedEngine(Batch(card)), max_concurrent=permits, **_settings(ttft, tpot, **batch)
+        )
         job = flood(app, CLIENTS, shuffled("conv"), seconds, body=_FLEX)
         return [each for some in await asyncio.gather(play(app, chats), job) for each in some]
 
@@ -135,7 +133,7 @@ def tenants(card, ttft, tpot):
         requests += spread(shuffled("conv", seed), rate * (2 - CHAT_LOAD) / 3, end, **fields)
     settings = _settings(ttft, tpot, policy="fair") | {"tenant_header": "x-tenant"}
     settings["tenants"] = {name: {"weight": weight} for name, weight in _WEIGHTS.items()}
-    played = in_virtual_time(play(gated(SimulatedEngine(card), **settings), requests, end))
+    played = in_virtual_time(play(gated(SimulatedEngine(Batch(card)), **settings), requests, end))
     got = dict.fromkeys(_WEIGHTS, 0)
     for each in ended_between(played, WARM_UP, end):
         if not each.stream:

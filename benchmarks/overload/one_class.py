@@ -4,8 +4,10 @@ import asyncio
 import statistics
 from dataclasses import replace
 
+from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import ended_between, in_virtual_time, play, tokens_a_second
+from asgi_admission.simulation.playback import in_virtual_time, play
+from asgi_admission.simulation.traffic import ended_between, tokens_a_second
 
 from ..replay import CARDS, at_load, capacity, gated, shuffled, spread, usual_capacity
 from .baselines import best_fixed, served
@@ -19,7 +21,7 @@ _SETTLED = 0.2
 
 
 def ours(card, requests, until=float("inf"), **settings):
-    return in_virtual_time(play(gated(SimulatedEngine(card), **settings), requests, until))
+    return in_virtual_time(play(gated(SimulatedEngine(Batch(card)), **settings), requests, until))
 
 
 def _share_of_capacity(card, requests, start, end):
@@ -103,7 +105,7 @@ def changes(card, what, times, streams=False):
     fields = {"stream": True} if streams else {"patience": PATIENCE}
     requests = spread(rows, rate, change, **fields)
     requests += spread(rows, rate * growth, end - change, change, **fields)
-    engine, inside, samples = SimulatedEngine(card), set(), []
+    engine, inside, samples = SimulatedEngine(Batch(card)), set(), []
 
     async def counted(scope, receive, send):
         inside.add(send)
@@ -114,7 +116,7 @@ def changes(card, what, times, streams=False):
 
     async def watch():
         for second in range(end):
-            engine.speed = speed if second >= change else 1
+            engine.batch.speed = speed if second >= change else 1
             await asyncio.sleep(1)
             samples.append(len(inside))
 

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import replace
 
-from asgi_admission.simulation.playback import Request
+from asgi_admission.simulation.traffic import Request
 
 from ..replay import CARDS, at_load
 from .one_class import ours

@@ -13,7 +13,8 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 
 from asgi_admission import AdmissionMiddleware, current_request
-from asgi_admission.simulation.engine import H100, SimulatedEngine
+from asgi_admission.simulation.batch import H100, Batch
+from asgi_admission.simulation.engine import SimulatedEngine
 
 STEP_SECONDS = 0.01
 MAX_STEPS = 2000
@@ -136,7 +137,7 @@ def gated(position=None, **settings):
     endpoints += (echo_size, flood, cleans_up)
     routes = [Route(f"/{e.__name__}", e, methods=["POST"]) for e in endpoints]
     routes.append(Route("/api/v1/{name:path}", api, methods=["POST"]))
-    routes.append(Mount("", SimulatedEngine(H100, seats=8)))
+    routes.append(Mount("", SimulatedEngine(Batch(H100, seats=8))))
     ours = Middleware(AdmissionMiddleware, **{"max_concurrent": 1, **settings})
     base = Middleware(BaseHTTPMiddleware, dispatch=pass_on)
     layers = {None: [ours], "inside": [ours, base], "outside": [base, ours]}[position]
