@@ -57,6 +57,7 @@ SCENES = {
     "40 that declare 600 s": Scene(40, client={"silence": 600, "declares": 600}),
     "80 that declare 600 s": Scene(80, client={"silence": 600, "declares": 600}),
     "24 with pauses up to 300 s": Scene(24, longest_pause=300),
+    "The same beside short chats": Scene(24, longest_pause=300, chats=0.5),
     "24 beside short chats": Scene(24, chats=0.5),
     "6, which fit": Scene(6),
     "12, which nearly fit": Scene(12),
@@ -92,6 +93,7 @@ def _fitted(turns, scene):
 
 def _agents(scene):
     every = random.Random(scene.seed).sample(_conversations(), len(_conversations()))
+    every = every if scene.seed else _conversations()
     numbered = list(enumerate(every * 4, 1))
     for place in range(scene.agents):
         own = {number: _fitted(turns, scene) for number, turns in numbered[place :: scene.agents]}

@@ -77,6 +77,24 @@ class Batch:
         sequence.is_dropped = True
         self._unseat(sequence)
 
+    def coast(self, seconds: float) -> tuple[int, float]:
+        """Takes at once the steps within that time in which nothing starts or ends.
+        Returns how many, and how long they take."""
+        if self._reading or self.waiting or not (count := len(self._decoding)):
+            return 0, 0
+        steps = min(min(self._ending) - self._steps - 1, self._free_tokens() // count)
+        slowest = self.card.step_seconds(count, self._context + steps * count, 0) / self.speed
+        if (steps := int(min(steps, seconds / slowest))) <= 0:
+            return 0, 0
+        usual = self.card.step_seconds(count, self._context + (steps - 1) * count // 2, 0)
+        self._count_steps(steps)
+        return steps, steps * usual / self.speed
+
+    def _count_steps(self, steps: int) -> None:
+        self._steps += steps
+        self._context += steps * len(self._decoding)
+        self.tokens_made += steps * len(self._decoding)
+
     def begin_step(self) -> float:
         """Returns how long it takes."""
         reading, decoding = self._reading, self._decoding
@@ -105,9 +123,7 @@ class Batch:
             self._context += sequence.prompt + sequence.made
             if not sequence.made:
                 begun.append(sequence)
-        self._steps += 1
-        self._context += len(decoding)
-        self.tokens_made += len(decoding)
+        self._count_steps(1)
         due = self._ending.pop(self._steps, ())
         ended = [each for each in due if decoding.get(each) == self._steps]
         for sequence in ended:

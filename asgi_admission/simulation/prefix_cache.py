@@ -1,8 +1,8 @@
 """A modelled engine's prefix cache: whole blocks, of which the longest unused go first."""
 
+from bisect import bisect
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from itertools import takewhile
 
 BLOCK = 64  # tokens
 
@@ -20,27 +20,28 @@ class PrefixCache:
         return (self._uses - len(self._in_use)) * BLOCK
 
     def cached_tokens(self, blocks: Sequence[int]) -> int:
+        """A head outlives its tail."""
         in_use, idle = self._in_use, self._idle
-        return BLOCK * len(list(takewhile(lambda block: block in in_use or block in idle, blocks)))
+        return BLOCK * bisect(blocks, False, key=lambda b: b not in in_use and b not in idle)
 
     def tokens_in_use(self, blocks: Sequence[int]) -> int:
-        return BLOCK * len(list(takewhile(self._in_use.__contains__, blocks)))
+        return BLOCK * bisect(blocks, False, key=lambda block: block not in self._in_use)
 
     def take(self, blocks: Sequence[int]) -> None:
         self._uses += len(blocks)
         self._in_use.update(blocks)
-        for block in blocks:
-            self._idle.pop(block, None)
+        for block in self._idle.keys() & blocks:
+            del self._idle[block]
 
     def give_back(self, blocks: Sequence[int], computed: int) -> None:
         """Tail first. Past the prompt come blocks of output, which nobody will ask for."""
         self._uses -= len(blocks)
         self._idle.update((object(), None) for _ in range(len(blocks), computed // BLOCK))
-        for place in reversed(range(len(blocks))):
-            if (users := self._in_use.pop(block := blocks[place]) - 1) > 0:
-                self._in_use[block] = users
-            elif place < computed // BLOCK:
-                self._idle[block] = None
+        shared = bisect(blocks, False, key=lambda block: self._in_use[block] == 1)
+        self._in_use.subtract(blocks[:shared])
+        for block in blocks[shared:]:
+            self._in_use.pop(block)
+        self._idle.update(dict.fromkeys(reversed(blocks[shared : computed // BLOCK])))
 
     def make_room(self, running_tokens: int) -> None:
         while self._idle and running_tokens + len(self._idle) * BLOCK > self.tokens:

@@ -44,8 +44,9 @@ class Replay:
         batch = self.batch
         while self.now < until and (batch.is_busy or self._clients or self._events):
             if batch.is_busy:
-                self._pass_time(self.now + batch.begin_step())
-                self._end_step()
+                steps, seconds = batch.coast(self._next_event() - self.now)
+                self._pass_time(self.now + seconds + batch.begin_step())
+                self._end_step(1 + steps)
             elif (due := min(self._next_event(), until)) < math.inf:
                 self._pass_time(due)
             else:
@@ -112,10 +113,10 @@ class Replay:
             self._streams -= run.request.first_token_at is not None
         return run
 
-    def _end_step(self) -> None:
+    def _end_step(self, steps: int) -> None:
         begun, ended = self.batch.end_step()
         if self.limits:
-            self.limits.progress.chunks += self._streams
+            self.limits.progress.chunks += steps * self._streams
         for run in begun:
             assert isinstance(run, _Run)
             if run.request.stream:

@@ -1,5 +1,6 @@
 """Requests and their clients, and what those clients saw."""
 
+import bisect
 import itertools
 import math
 import random
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .prefix_cache import BLOCK
 
+_RETRIES = 2  # as OpenAI's and Anthropic's clients have it
 _CONVERSATIONS = 32  # the bits of a block's name that are below its conversation's number
 
 
@@ -42,7 +44,9 @@ class Request:
     def seeming_prompt(self) -> float:
         """As with real text, its length tells the number of tokens only to within a quarter."""
         rest = self.prompt - BLOCK * len(self.blocks)
-        return sum(map(seeming_tokens, self.blocks)) + rest * _error(self.prompt, self.output)
+        tools = bisect.bisect(self.blocks, 1 << _CONVERSATIONS)
+        own = (len(self.blocks) - tools) * sum(map(seeming_tokens, self.blocks[-1:]))
+        return tools * seeming_tokens(0) + own + rest * _error(self.prompt, self.output)
 
     @property
     def was_served(self) -> bool:
@@ -85,7 +89,7 @@ class Turn(NamedTuple):
 
 
 def agent(conversations: Mapping[int, Iterable[Turn]], **fields: Any) -> Iterator[Request]:
-    """A client that holds one after another. It sends a turn again until that is served.
+    """A client that holds one after another. It sends a turn again if that is not served.
     The conversations are numbered from 1, and no two agents have the same."""
     for number, turns in conversations.items():
         names, blocks = itertools.count(number << _CONVERSATIONS), list[int]()
@@ -95,8 +99,9 @@ def agent(conversations: Mapping[int, Iterable[Turn]], **fields: Any) -> Iterato
             blocks += itertools.islice(names, turn.prompt // BLOCK - len(blocks))
             unsent = Request(0, turn.prompt, turn.output, blocks=blocks, **fields)
             yield (request := replace(unsent, pause=turn.pause))
-            while not request.was_served:
-                yield (request := replace(unsent, pause=1))
+            for _ in range(_RETRIES):
+                if not request.was_served:
+                    yield (request := replace(unsent, pause=1))
 
 
 def ended_between(requests: Iterable[Request], start: float, end: float) -> list[Request]:

@@ -1,8 +1,9 @@
 """Tells which conversation a request continues, and how much of its prompt is cached."""
 
+import math
 import secrets
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,15 +17,15 @@ from .size import CacheSize
 _SMALL_SHARE, _SMALL_TOKENS = 0.01, 512  # of the cache; and at least
 _REMEMBERED = 4  # times the cache's size
 _REWRITTEN_TAIL = 1 / 16  # of a prompt, which its next turn may change
-_TESTED_AT = 3 / 4  # of a history: past a shared beginning, before a rewritten end
-_RECENT = 256
-_SOON = 0.8  # this share of the turns come soon after the one before
+_TESTED_AT = 3 / 4  # of a history, whose very end a template may rewrite
+_RECENT, _FADING = 256, 0.99
+_SOON = 0.9  # this share of the turns come soon after the one before
 _FIRST_GUESS = 30.0
 
 
 class Turn(NamedTuple):
     conversation: str
-    shared: int  # the pieces that its first turn had in common with other conversations
+    shared: int  # the pieces that it has in common with other conversations
     pieces: int
     length: float
 
@@ -41,6 +42,12 @@ class Outlook(NamedTuple):
     cached: float  # and still has these
 
 
+class _Test(NamedTuple):
+    token: float  # one of its history
+    own_tokens: float  # before that one
+    depth: float
+
+
 @dataclass
 class _Request:
     turn: Turn
@@ -48,7 +55,7 @@ class _Request:
     # From its start.
     use: Use[Turn] | None = None
     known: float = 0
-    test: tuple[float, float] | None = None  # a token of its history, and how deep that lay
+    test: _Test | None = None
 
 
 class Conversations(Listener):
@@ -60,9 +67,11 @@ class Conversations(Listener):
         self.soon = _FIRST_GUESS  # seconds within which a conversation usually returns
         self.recomputed_tokens = 0
         self.lately = Cost()  # prompt and cached tokens, with the past fading
+        self.on_misses: Callable[[], None] = lambda: None  # when it is found that they miss anyway
         self._chains, self._block = chains, 1
         self._requests: dict[Ticket, _Request] = {}
         self._pauses: deque[float] = deque(maxlen=_RECENT)
+        self._seconds_a_token: deque[float] = deque(maxlen=_RECENT)  # of new text
         self._large_continue: deque[bool] = deque(maxlen=_RECENT // 4)
 
     @property
@@ -116,7 +125,7 @@ class Conversations(Listener):
         outlook = self.outlook(ticket.pieces)
         ticket.cost, request.known = self.cost_of(ticket, outlook), outlook.known
         ticket.expected_cached = round(ticket.cost.cached)
-        request.test = self._test_of(outlook) if request.continues else None
+        request.test = self._test_of(request.turn, outlook) if request.continues else None
         request.use = _use(ticket, request.turn, ticket.cost, len(ticket.pieces))
         self.mirror.start(request.use)
 
@@ -126,6 +135,8 @@ class Conversations(Listener):
         if served.ending != "preempted":
             del self._requests[ticket]
         self.mirror.stop(request.use)
+        if request.use.pieces and request.use.start > request.turn.shared:  # others have joined it
+            request.turn = request.turn._replace(shared=request.use.start)
         was_read = served.ending == "completed" or bool(served.output_tokens)
         used = ticket.used(served) if was_read else Cost(ticket.cost.prompt)
         pieces = len(ticket.pieces) * (1 if was_read else request.known / used.prompt)
@@ -145,31 +156,40 @@ class Conversations(Listener):
         self._pauses.append(seconds)
         self.soon = max(1, sorted(self._pauses)[int(_SOON * len(self._pauses))])
 
-    def _test_of(self, outlook: Outlook) -> tuple[float, float] | None:
-        if outlook.known <= self.small:
+    def _test_of(self, turn: Turn, outlook: Outlook) -> _Test | None:
+        """Only its own text tells: what it shares may have been kept by others."""
+        if not outlook.matches:
             return None
-        last = outlook.matches[-1]
-        piece = _TESTED_AT * last.end
-        use = next(match.use for match in outlook.matches if match.end > piece)
+        use, end = outlook.matches[-1]
+        own_from = max(use.start, turn.shared)
+        if (end - own_from) * use.piece_tokens < self.small / 2:
+            return None
+        piece = own_from + _TESTED_AT * (end - own_from)
         depth = self.mirror.depth(use) + (piece - use.start) * use.piece_tokens
-        return piece * last.use.piece_tokens, depth
+        return _Test(piece * use.piece_tokens, (piece - own_from) * use.piece_tokens, depth)
 
     def _learn(self, request: _Request, used: Cost, served: Served, now: float) -> None:
-        lately = self.lately
-        self.lately = Cost(
-            0.99 * lately.prompt + used.prompt, 0, 0.99 * lately.cached + used.cached
-        )
+        prompt, cached = (_FADING * each for each in (self.lately.prompt, self.lately.cached))
+        self.lately = Cost(prompt + used.prompt, cached=cached + used.cached)
+        if served.first_token_after and (new := used.prompt - request.known) > self.small:
+            self._seconds_a_token.append(served.first_token_after / new)
         if request.test is not None:
-            token, depth = request.test
-            is_reported = served.cached_tokens is not None
-            was_hit = used.cached >= token if is_reported else depth < self.size.tokens
-            self.size.observe(depth, was_hit, now)
+            missed_before = self.size.misses_anyway
+            self.size.observe(request.test.depth, self._was_hit(request.test, served), now)
+            if self.size.misses_anyway and not missed_before:
+                self.on_misses()
             if (lost := request.known - used.cached) > self.small:
                 self.recomputed_tokens += round(lost)
 
+    def _was_hit(self, test: _Test, served: Served) -> bool:
+        """By the engine's word. Else by ours, or by a first token that came too soon for a miss."""
+        if served.cached_tokens is not None:
+            return served.cached_tokens >= test.token
+        quickest_miss = min(self._seconds_a_token, default=0) * test.own_tokens
+        was_quick = (served.first_token_after or math.inf) < quickest_miss
+        return was_quick or test.depth < self.size.tokens
 
-def _use(
-    ticket: Ticket, turn: Turn, cost: Cost, pieces: int, ended: float = float("inf")
-) -> Use[Turn]:
+
+def _use(ticket: Ticket, turn: Turn, cost: Cost, pieces: int, ended: float = math.inf) -> Use[Turn]:
     piece_tokens = max(1, cost.prompt) / (len(ticket.pieces) + 0.5)  # half a piece is left over
     return Use(turn, ticket.pieces[:pieces], piece_tokens, piece_tokens / 2 + cost.output, 0, ended)

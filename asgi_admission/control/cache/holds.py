@@ -24,9 +24,10 @@ from ...gate.ticket import Served, Ticket
 from .conversations import Conversations, Outlook
 from .patience import Patience
 
-_FULL = 0.92  # of the cache. The rest is for those inside to grow into
+_FULL = 0.85  # of the cache. The rest is for those inside to grow into
 _BUSY = 0.25  # of the KV cache, in use by what runs
 _ON_SUSPICION = 30.0  # the longest hold, until a history has really been lost
+_SPACING = 1.5  # cold starts, between two that are forced
 _LOOK_EVERY, _LOOK_AT = 0.5, 128
 
 
@@ -50,7 +51,8 @@ class Holds(Limit):
         self._by_due: Ranking[Ticket] = Ranking()  # those, and the cold ones that are in line
         self._held_since: dict[Ticket, float] = {}  # until it ends
         self._let_go: dict[Ticket, float] = {}  # to the tokens that it will add, once it starts
-        self._forced_at = -math.inf
+        self._forced_at = self._noted_at = -math.inf
+        self._tokens = self._usual_tokens = 0.0  # of what runs
         self._residents: OrderedDict[str, _Resident] = OrderedDict()  # by conversation
 
     @property
@@ -70,7 +72,10 @@ class Holds(Limit):
     # Events
 
     def arrived(self, ticket: Ticket, now: float) -> None:
+        self._note_load(now)
         ticket.is_cold = self._may_hold(ticket) and self._is_cold(ticket, self._outlook(ticket))
+        if ticket.pieces and self._patience.note_arrival(ticket, now):
+            self._set_all_due(now)
 
     def waiting(self, ticket: Ticket, now: float) -> None:
         if ticket.is_cold:
@@ -83,12 +88,14 @@ class Holds(Limit):
         self.look_at = now
 
     def started(self, ticket: Ticket, now: float) -> None:
+        self._note_load(now)
         self._unfile(ticket, now)
         self._reside(ticket, math.inf)
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
+        self._note_load(now)
         if self._reside(ticket, now) and served.ending == "completed":
-            self._patience.note_run(ticket, served, now)
+            self._patience.note_run(ticket, served, ticket in self._held_since, now)
         self._note_end(ticket, served.ending == "abandoned" and not served.output_tokens, now)
         if self.held:
             self.look_at = now
@@ -134,7 +141,13 @@ class Holds(Limit):
         tokens = self._mirror.running_tokens + sum(self._let_go.values())
         running = self._permits.taken + len(self._let_go)
         room = min(self._conversations.size.tokens, self._kv_tokens)
-        return running < 2 or (tokens < _BUSY * room and 2 * running < self._permits.size)
+        is_quiet = max(tokens, self._usual_tokens) < _BUSY * room
+        return running < 2 or (is_quiet and 2 * running < self._permits.size)
+
+    def _note_load(self, now: float) -> None:
+        kept = math.exp((self._noted_at - now) / (3 * self._conversations.soon))
+        self._usual_tokens = kept * self._usual_tokens + (1 - kept) * self._tokens
+        self._noted_at, self._tokens = now, self._mirror.running_tokens
 
     def _shortfall(self, ticket: Ticket, outlook: Outlook, now: float) -> float:
         """The tokens that it would evict, of those that are likely to be asked for soon."""
@@ -153,6 +166,7 @@ class Holds(Limit):
     def review(self, now: float) -> Iterator[Verdict]:
         if now < self.look_at:
             return
+        self._note_load(now)
         while ticket := self._next_to_go(now):
             was_held, ticket.is_cold = ticket in self.held, False
             self._unfile(ticket, now)
@@ -180,11 +194,15 @@ class Holds(Limit):
         return self._within_its_share(residents, _rank(first))
 
     def _next_forced_start(self) -> float:
-        """They are spread evenly, since prompts that start together are all read late."""
-        waiting = self._by_due
+        """Prompts that start together are all read late. So each gets the time that a cold start
+        takes, or an even share of the time that there is."""
+        waiting, spacing = self._by_due, _SPACING * self._patience.cold_start
         since = max(self._forced_at, waiting[0].arrived)
         places = {*range(min(len(waiting), _LOOK_AT)), len(waiting) - 1}
-        return since + min((waiting.key_at(place)[0] - since) / (place + 1) for place in places)
+        dues = ((place, waiting.key_at(place)[0]) for place in places)
+        return min(
+            max(due - place * spacing, since + (due - since) / (place + 1)) for place, due in dues
+        )
 
     def _within_its_share(self, residents: list[_Resident], rank: Key) -> Ticket | None:
         rivals = [each for each in itertools.islice(self.held, _LOOK_AT) if _rank(each) == rank]

@@ -55,6 +55,7 @@ class Mirror(Generic[T]):
     def __init__(self) -> None:
         self._users: dict[int, Use[T]] = {}
         self._running: _Batch[T] = _Batch()
+        self._running_pieces = 0
         self._ended: deque[_Batch[T]] = deque([_Batch()])
 
     def __len__(self) -> int:
@@ -93,10 +94,12 @@ class Mirror(Generic[T]):
         return matches[-1].end if matches else 0
 
     def start(self, use: Use[T]) -> None:
+        self._running_pieces += len(use.pieces)
         self._add(use, self._running)
 
     def stop(self, use: Use[T]) -> None:
         """It no longer runs. What it leaves in the cache is another use, for `keep`."""
+        self._running_pieces -= use.start + len(use.pieces)
         self._forget(use)
 
     def keep(self, use: Use[T], most_pieces: int) -> None:
@@ -104,6 +107,7 @@ class Mirror(Generic[T]):
             self._ended.append(_Batch())
         self._add(use, self._ended[-1])
         self._ended[-1].uses.append(use)
+        most_pieces += self._running_pieces
         while len(self._ended) > _BATCHES or len(self._users) > most_pieces:
             if oldest := self._ended[0].uses:
                 self._forget(oldest.popleft())

@@ -1,16 +1,19 @@
 """How long a request can be held before its client would leave."""
 
 import math
+import statistics
 from collections import deque
 from typing import NamedTuple
 
 from ...gate.ticket import Served, Ticket
 
 _UNDECLARED = 300.0  # the agents' clients all wait this long for a first token
-_MARGIN = 0.1  # of a timeout
+_LEAST_LEAD, _MOST_LEAD = 0.06, 0.5  # shares of a timeout that are kept for the engine
+_SLOWER = 1.5  # than any first token lately
+_LONG_RUN = 0.9
 _ALIKE = 0.05
-_REMEMBERED = 6 * 3600.0
-_LONG_RUN = 0.98
+_SENT_AGAIN_WITHIN = 90.0
+_REMEMBERED = 7200.0
 
 
 class _Leaving(NamedTuple):
@@ -21,44 +24,53 @@ class _Leaving(NamedTuple):
 
 
 class Patience:
-    """A client that leaves may only have been stopped by its user. It has a timeout if it sends the
-    request again, and so have its tenant's others if two leave at the same age. If those two are of
-    different tenants, the timeout is a proxy's, and holds for all."""
+    """A client that leaves may only have been stopped by its user. It has a timeout, and so have
+    its tenant's others, if it sends the request again, or if another leaves at the same age. If
+    that one is of another tenant, the timeout is a proxy's, and holds for all."""
 
     def __init__(self) -> None:
+        self.cold_start = _UNDECLARED  # the usual seconds until a held request begins to answer
+        self._cold_starts: deque[float] = deque(maxlen=64)
+        self._first_tokens: deque[float] = deque([0], maxlen=64)  # of those that stream
+        self._runs: deque[float] = deque([0], maxlen=256)
         self._leavings: deque[_Leaving] = deque(maxlen=256)
         self._timeouts: dict[str | None, tuple[float, float]] = {}  # seconds, and until when
-        self._first_tokens: deque[float] = deque([0], maxlen=64)
-        self._runs: deque[float] = deque([0], maxlen=256)
 
     def last_start(self, ticket: Ticket, now: float) -> float:
+        if earlier := self._sent_before(ticket):
+            return earlier.arrived  # it has waited its time
         rules, to_end = ticket.line.request_class.rules, self._long_run()
-        to_answer = 1.25 * max(self._first_tokens) if ticket.streams else to_end
-
-        def in_time(timeout: float, needed: float) -> float:
-            return timeout * (1 - min(0.5, max(_MARGIN, needed / timeout))) if timeout > 0 else 0
-
-        declared = ticket.deadline < math.inf
-        unset = math.inf if declared else in_time(_UNDECLARED, to_answer)
+        to_answer = _SLOWER * max(self._first_tokens) if ticket.streams else to_end
+        unset = math.inf if ticket.deadline < math.inf else _in_time(_UNDECLARED, to_answer)
         hold = min(
             unset if rules.cache_wait is None else rules.cache_wait,
-            in_time(ticket.answer_by - ticket.arrived, to_answer),
-            in_time(ticket.finish_by - ticket.arrived, to_end),
-            in_time(self._timeout_of(ticket.tenant, now), to_answer),
-            in_time(rules.queue_timeout or math.inf, 0),
+            _in_time(ticket.answer_by - ticket.arrived, to_answer),
+            _in_time(ticket.finish_by - ticket.arrived, to_end),
+            _in_time(self._timeout_of(ticket.tenant, now), to_answer),
+            _in_time(rules.queue_timeout or math.inf, 0),
         )
-        if earlier := self._sent_before(ticket):
-            return earlier.arrived
         return min(ticket.arrived + hold, ticket.last_start)
 
-    def note_run(self, ticket: Ticket, served: Served, now: float) -> None:
-        self._runs.append(now - ticket.started)
-        if served.first_token_after is not None:
-            self._first_tokens.append(served.first_token_after)
+    def note_run(self, ticket: Ticket, served: Served, was_held: bool, now: float) -> None:
+        self._runs.append(seconds := now - ticket.started)
+        if was_held:
+            if served.first_token_after is not None:
+                self._first_tokens.append(seconds := served.first_token_after)
+            self._cold_starts.append(seconds)
+            self.cold_start = statistics.median(self._cold_starts)
+
+    # These two return whether they have taught a timeout.
+
+    def note_arrival(self, ticket: Ticket, now: float) -> bool:
+        if earlier := self._sent_before(ticket):
+            self._learn(ticket.tenant, earlier.after, now)
+        return earlier is not None
 
     def note_leaving(self, ticket: Ticket, now: float) -> bool:
-        """Of one that was held, and got nothing. Whether that has taught a timeout."""
+        """Of one that was held, and got nothing."""
         after = now - ticket.arrived
+        if ticket.started and ticket.streams:
+            self._first_tokens.append(now - ticket.started)
         if after > (1 - _ALIKE) * (ticket.deadline - ticket.arrived):
             return False
         # Those that leave together may be one program that was stopped.
@@ -83,8 +95,16 @@ class Patience:
         return min((timeout for timeout, until in learnt if now < until), default=math.inf)
 
     def _sent_before(self, ticket: Ticket) -> _Leaving | None:
-        own = ticket.pieces[-1], ticket.tenant
-        return next((leaving for leaving in self._leavings if leaving[:2] == own), None)
+        for leaving in reversed(self._leavings):
+            if leaving.arrived + leaving.after + _SENT_AGAIN_WITHIN < ticket.arrived:
+                break
+            if (leaving.prompt, leaving.tenant) == (ticket.pieces[-1], ticket.tenant):
+                return leaving
+        return None
 
     def _long_run(self) -> float:
         return sorted(self._runs)[int(_LONG_RUN * len(self._runs))]
+
+
+def _in_time(timeout: float, needed: float) -> float:
+    return max(timeout * (1 - _MOST_LEAD), min(timeout * (1 - _LEAST_LEAD), timeout - needed))

@@ -5,19 +5,19 @@ from collections import deque
 _HITS = 256
 _ENOUGH_MISSES = 3  # one may have another cause
 _REMEMBERED = 1800.0  # seconds, for a miss. After that, holding is tried again
-_LEAST, _MOST = 1 / 5, 16  # times the size that we were told
+_LEAST, _MOST = 1 / 16, 16  # times the size that we were told
 _VERDICTS, _FEWEST_VERDICTS, _MOSTLY = 32, 12, 0.75
 
 
 class CacheSize:
-    """A hit proves that the cache is that deep. A miss that is deeper than every hit suggests that
+    """Two hits prove that the cache is that deep. A miss that is deeper than every hit suggests that
     it is not. A miss above a hit means that the prompt was rewritten on its way."""
 
     def __init__(self, told: int) -> None:
         self.told = told
         self.tokens: float = told
         self.has_overflowed = self.misses_anyway = False
-        self._hits: deque[float] = deque([0], maxlen=_HITS)
+        self._hits: deque[float] = deque([0, 0], maxlen=_HITS)
         self._misses: list[tuple[float, float]] = []  # the shallowest: their depths, and when
         self._verdicts: deque[tuple[float, bool, float]] = deque(maxlen=_VERDICTS)
 
@@ -28,7 +28,7 @@ class CacheSize:
             self._misses.append((depth, now))
         if depth < self.tokens:
             self._verdicts.append((depth, was_hit, now))
-        since, proven = now - _REMEMBERED, max(self._hits)
+        since, proven = now - _REMEMBERED, sorted(self._hits)[-2]
         misses = sorted(miss for miss in self._misses if miss[0] > proven and miss[1] > since)
         self._misses, self.has_overflowed = misses[:_VERDICTS], bool(misses)
         # Who finds more room than was promised may hope for as much again.
