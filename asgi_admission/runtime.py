@@ -47,6 +47,11 @@ from .telemetry.totals import Totals
 
 _REMEMBERED_PATHS = 1024
 _LONGEST_REMEMBERED_PATH = 256
+_CACHE_MISSES = (
+    "Prompts that should have been in the prefix cache were not, so nothing is held for it now. "
+    "Probably the chat template or the client rewrites the beginning of each turn: it moves a "
+    "later system message to the top, prints the time, or drops earlier reasoning."
+)
 _READ_FILE_EVERY = 0.4
 _AGREE_ON_SECRET_EVERY = 10
 
@@ -60,6 +65,8 @@ class Runtime:
         self.destinations: dict[tuple[str, str, str], Route | ASGIApp] = {}
 
         self.controller, link = self._make_controller()
+        warn_of_misses = functools.partial(log.warn, "cache_misses", _CACHE_MISSES)
+        self.controller.limits.conversations.on_misses = warn_of_misses
         hook = configuration.hooks.on_memory_pressure
         gpu = Gpu(configuration.device, configuration.consumers, hook, self.controller, log)
         self._link, self._gpu = link, gpu

@@ -37,6 +37,8 @@ PURE = {
     "itertools",
     "math",
     "operator",
+    "secrets",
+    "array",
     "statistics",
 }
 

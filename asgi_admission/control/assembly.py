@@ -11,6 +11,7 @@ from ..gate.ticket import Blocker, Ticket
 from .cache.chains import Chains
 from .cache.conversations import Conversations
 from .cache.holds import Holds
+from .cache.room import Room
 from .deadlines import Deadlines
 from .lateness import Lateness
 from .overload import Overload
@@ -37,7 +38,8 @@ class Limits:
         self.pace = Pace(permits, lines, self.progress, self.service.crowding)
         self._chains = Chains()
         self.conversations = Conversations(self._chains)
-        self.holds = Holds(self.conversations, permits, lines, gate.queue)
+        self.room = Room(self.conversations, permits, lines)
+        self.holds = Holds(self.conversations, self.room, lines, gate.queue)
         in_order = (
             Caps(),
             permits,
@@ -53,6 +55,7 @@ class Limits:
             memory,
             self.pace,
             Lateness(lines, self.pace.last_start),
+            self.room,
             self.holds,
             Deadlines(self.service, permits, lines, self.overload),
             Standstill(gate.queue, self.progress),

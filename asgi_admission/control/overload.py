@@ -108,7 +108,7 @@ class Overload(Limit):
     def dropped(self, ticket: Ticket, now: float) -> None:
         self.started(ticket, now)
         line = ticket.line
-        if not (ticket in self._lines and line.tenant.is_open and line.request_class.is_open):
+        if not (ticket in self._lines and line.is_open):
             return
         if ticket.was_abandoned:
             self._left_queue_at = now

@@ -263,6 +263,10 @@ class Line:
         return len(self.waiters) / self.weight
 
     @property
+    def is_open(self) -> bool:
+        return self.tenant.is_open and self.request_class.is_open
+
+    @property
     def is_paused(self) -> bool:
         return 0 in (self.request_class.rules.max_concurrent, self.tenant.rules.max_concurrent)
 

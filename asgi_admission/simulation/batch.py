@@ -41,7 +41,7 @@ class Sequence:
         self.blocks = blocks  # for each whole block of its prompt, a name for all up to there
         self.cached = 0
         self.made = 0  # while it decodes, ask the batch
-        self.is_dropped = False
+        self.was_seated = self.is_dropped = False
 
 
 class Batch:
@@ -150,11 +150,14 @@ class Batch:
         size = sequence.prompt + sequence.made
         if seated and size - prefixes.tokens_in_use(sequence.blocks) >= self._free_tokens():
             return None
+        cached = 0
         if sequence.blocks and prefixes.tokens:
             self._make_room()
-            sequence.cached = min(prefixes.cached_tokens(sequence.blocks), sequence.prompt - 1)
+            cached = min(prefixes.cached_tokens(sequence.blocks), sequence.prompt - 1)
             prefixes.take(sequence.blocks)
-        self._reading[sequence] = size - sequence.cached
+        self._reading[sequence] = size - cached
+        if not sequence.was_seated:
+            sequence.was_seated, sequence.cached = True, cached
         return waiting.popleft()
 
     def _is_warm(self, sequence: Sequence) -> bool:

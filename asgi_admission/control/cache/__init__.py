@@ -1,1 +1,1 @@
-"""Keeps conversations in the engine's prefix cache. `holds.py` decides; the rest tells it."""
+"""Keeps conversations in the engine's prefix cache. `holds.py` decides; the others tell it."""

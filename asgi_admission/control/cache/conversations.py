@@ -67,7 +67,7 @@ class Conversations(Listener):
         self.soon = _FIRST_GUESS  # seconds within which a conversation usually returns
         self.recomputed_tokens = 0
         self.lately = Cost()  # prompt and cached tokens, with the past fading
-        self.on_misses: Callable[[], None] = lambda: None  # when it is found that they miss anyway
+        self.on_misses: Callable[[], None] = lambda: None  # while `size.misses_anyway`
         self._chains, self._block = chains, 1
         self._requests: dict[Ticket, _Request] = {}
         self._pauses: deque[float] = deque(maxlen=_RECENT)
@@ -90,6 +90,9 @@ class Conversations(Listener):
         if not self.is_in_use:
             self.mirror.empty()
 
+    def is_large(self, ticket: Ticket) -> bool:
+        return bool(ticket.pieces) and ticket.cost.prompt > self.small
+
     def outlook(self, pieces: Sequence[int]) -> Outlook:
         if not (matches := self.mirror.match(pieces)):
             return Outlook(matches, 0, 0)
@@ -104,7 +107,7 @@ class Conversations(Listener):
 
     def arrived(self, ticket: Ticket, now: float) -> None:
         ticket.pieces = self._chains.pieces_of(ticket)[: self._most_pieces]
-        if not ticket.pieces:
+        if not (ticket.pieces and self.is_in_use):
             return
         outlook = self.outlook(ticket.pieces)
         earlier, matched = outlook.matches[-1] if outlook.matches else (None, 0)
@@ -116,7 +119,7 @@ class Conversations(Listener):
                 self._note_pause(now - earlier.ended)
         ticket.conversation, ticket.cost = turn.conversation, self.cost_of(ticket, outlook)
         self._requests[ticket] = _Request(turn, continues)
-        if ticket.cost.prompt > self.small:
+        if self.is_large(ticket):
             self._large_continue.append(continues)
 
     def started(self, ticket: Ticket, now: float) -> None:
@@ -174,9 +177,8 @@ class Conversations(Listener):
         if served.first_token_after and (new := used.prompt - request.known) > self.small:
             self._seconds_a_token.append(served.first_token_after / new)
         if request.test is not None:
-            missed_before = self.size.misses_anyway
             self.size.observe(request.test.depth, self._was_hit(request.test, served), now)
-            if self.size.misses_anyway and not missed_before:
+            if self.size.misses_anyway:
                 self.on_misses()
             if (lost := request.known - used.cached) > self.small:
                 self.recomputed_tokens += round(lost)

@@ -10,8 +10,8 @@ _VERDICTS, _FEWEST_VERDICTS, _MOSTLY = 32, 12, 0.75
 
 
 class CacheSize:
-    """Two hits prove that the cache is that deep. A miss that is deeper than every hit suggests that
-    it is not. A miss above a hit means that the prompt was rewritten on its way."""
+    """Two hits prove that the cache is that deep. Misses that are deeper than the hits suggest
+    that it is not. A miss above a hit means that the prompt was rewritten on its way."""
 
     def __init__(self, told: int) -> None:
         self.told = told
