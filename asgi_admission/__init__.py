@@ -4,7 +4,7 @@ from .calls import admit
 from .config.settings import Settings
 from .gpu.device import MemoryReading
 from .middleware import AdmissionMiddleware, register_metrics
-from .request.adapters import Refused
+from .request.call import Refused
 from .request.classify import Demand
 from .request.context import AdmittedRequest, current_request
 

@@ -18,7 +18,7 @@ from starlette.routing import Router
 from .host.concurrency import COUNTS_CANCELS, call_on, in_background, running_loop
 from .host.holds import Hold, Stop
 from .middleware import AdmissionMiddleware, first_started, starting_up
-from .request.adapters import Call, Refused
+from .request.call import Call, Refused
 from .request.classify import BAD_DEMAND, Demand, checked
 from .request.context import AdmittedRequest, LiveRequest, current, holding
 from .runtime import Runtime

@@ -22,11 +22,11 @@ from .gpu.watch import HUNG_SECONDS, STARTING_PATIENCE
 from .host.concurrency import running_future, running_loop
 from .host.holds import Hold
 from .host.layers import inner_layer, layers_of
-from .request.adapters import Socket
 from .request.classify import Classify
 from .request.context import current, holding, put_in_state
 from .request.handler import Handler, Route
 from .request.response import is_last
+from .request.websocket import Socket
 from .runtime import Runtime
 from .startup.checks import Configuration, Hooks
 from .telemetry.log import tell_operator
@@ -93,7 +93,7 @@ class AdmissionMiddleware:
         runtime = self._runtime or await self.started(scope)
         # Every request of the app pays for these lines, so they call as little as they can.
         key = scope.get("method", "WS"), scope.get("path", ""), scope.get("root_path", "")
-        destination = runtime.destinations.get(key) or runtime.find_destination(*key)
+        destination = runtime.destinations[key]
         if isinstance(destination, Route):
             return await self._gate(runtime, destination, scope, receive, send)
         put_in_state(scope, current.get())

@@ -11,17 +11,16 @@ import anyio
 from starlette.types import ASGIApp
 
 from .admin.commands import Commands
-from .admin.engine_metrics import with_our_metrics
 from .admin.leases import Leases
 from .admin.routes import Admin
 from .admin.status import StatusReader
 from .admin.worker import RejectedChange
 from .config import reload
 from .config.classes import Classifier
-from .config.routes import Routes, route_path
 from .config.settings import PREFIX, Settings, SettingsError
 from .config.warnings import without_effect
 from .controller import Controller
+from .destinations import Destinations
 from .engines.link import EngineLink
 from .gate.memory import Memory
 from .gate.rules import Rules
@@ -34,19 +33,16 @@ from .host.holds import watch_thread_pools
 from .request.classify import Assessor
 from .request.context import current
 from .request.cors import Cors
-from .request.handler import Route
+from .request.live import Live
 from .request.receive import BodyBudget
-from .request.services import Charge, Live, Services
+from .request.services import Charge, Services
 from .startup.announce import announce
 from .startup.checks import Configuration
 from .startup.rules import rules_of, with_pauses
 from .stores.link import StoreLink
 from .telemetry.log import FLUSH_SECONDS
-from .telemetry.record import MAX_TEXT
 from .telemetry.totals import Totals
 
-_REMEMBERED_PATHS = 1024
-_LONGEST_REMEMBERED_PATH = 256
 _CACHE_MISSES = (
     "Prompts that should have been in the prefix cache were not, so nothing is held for it now. "
     "Probably the chat template or the client rewrites the beginning of each turn: it moves a "
@@ -61,8 +57,6 @@ class Runtime:
         settings, log = configuration.settings, configuration.log
         self._configuration, self._engine = configuration, engine
         self.routes = engine.engine.routes if settings.routes is None else settings.routes
-        self._gated, self._exempt = Routes(self.routes), Routes(settings.exempt_routes)
-        self.destinations: dict[tuple[str, str, str], Route | ASGIApp] = {}
 
         self.controller, link = self._make_controller()
         warn_of_misses = functools.partial(log.warn, "cache_misses", _CACHE_MISSES)
@@ -101,6 +95,7 @@ class Runtime:
             self.services, self.routes, identity, gpu.watch, gpu.evictor, self._leases, link
         )
         self.admin = Admin(self.status, self._commands)
+        self.destinations = Destinations(self.services, self.admin, self.routes)
         self._stopped = threading.Event()
         # It must not refer to us, or it would keep the app from being collected.
         stops = (self._stopped.set, gpu.threads.stop, *([link.stop] if link else []))
@@ -237,39 +232,6 @@ class Runtime:
     def _charge_for(self, settings: Settings) -> Charge | None:
         has_quotas = any(tenant.tokens_per_minute for tenant in settings.tenants.values())
         return self._link.charge if self._link and has_quotas and not settings.observe else None
-
-    # Routes
-
-    def find_destination(self, method: str, path: str, root_path: str) -> Route | ASGIApp:
-        """A gated route, or whoever else serves the request. It is kept in `destinations`."""
-        destination = self._destination(method, path, root_path)
-        if destination is self.admin:  # its paths have ids, which would push the others out
-            return destination
-        if len(self.destinations) >= _REMEMBERED_PATHS:
-            self.destinations.clear()
-        if len(method) + len(path) + len(root_path) <= _LONGEST_REMEMBERED_PATH:
-            self.destinations[method, path, root_path] = destination
-        return destination
-
-    def _destination(self, method: str, path: str, root_path: str) -> Route | ASGIApp:
-        scope = {"method": method, "path": path, "root_path": root_path}
-        settings, inner_path = self.services.settings, route_path(scope)
-        if method != "WS" and settings.admin_prefix != "off" and self.admin.route_of(scope):
-            return self.admin
-        app = self._engine.around(method, inner_path, self.services.app)
-        if not self._engine.is_generic and (method, inner_path.rstrip("/")) == ("GET", "/metrics"):
-            return with_our_metrics(app, self.admin.metrics, self.services.log)
-        if not self._gated.match(scope) or self._exempt.match(scope):
-            is_preflight = method == "OPTIONS" and self._gated.match({**scope, "method": "POST"})
-            return self.services.cors.pass_preflight if is_preflight else app
-        on_disconnect = settings.on_disconnect
-        is_litserve = workers.litserve_index() is not None  # nothing stops its workers
-        if on_disconnect == "auto" and not self._engine.is_generic:
-            on_disconnect = "cancel"
-        elif on_disconnect == "auto" and is_litserve:
-            on_disconnect = "wait"
-        reads_to_the_end = is_litserve and on_disconnect == "wait"
-        return Route(inner_path[:MAX_TEXT], on_disconnect, reads_to_the_end=reads_to_the_end)
 
     # The gate
 

@@ -18,7 +18,7 @@ LAYERS = [
     ["calls"],
     ["middleware"],
     ["runtime"],
-    ["startup"],
+    ["startup", "destinations"],
     ["admin"],
     ["request"],
     ["engines", "gpu", "stores"],

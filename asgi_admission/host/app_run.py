@@ -4,7 +4,7 @@
 it. With the app in its own task, the server's cancel can be turned into the second kind. But such
 a scope cancels every later `await` too, also those of the clean-up. So an inner scope shields the
 app again as soon as one cancel has been delivered. anyio tells nobody when that is, so
-`task.cancel` is replaced for that one call; tests/request/test_clean_up.py fails if it goes unused.
+`task.cancel` is replaced for that one call; tests/host/test_frames.py fails if it goes unused.
 """
 
 import asyncio

@@ -32,9 +32,16 @@ class Answers:
     def has_only_kept_alive(self) -> bool:
         return self._account.kept_alive and not (self.keepalive and self.keepalive.has_output)
 
-    def keep_alive(self, interval: float) -> None:
-        make_start = functools.partial(self._services.cors.start_of, self._scope)
-        self.keepalive = KeepAlive(self.sender.server_send, self._account, make_start, interval)
+    def keep_alive(self, apps_scope: Scope, interval: float) -> None:
+        account, services = self._account, self._services
+        if self.keepalive is not None:  # it was preempted
+            return
+        # Once a keep-alive has gone out, it is too late to say that the stream is compressed.
+        apps_scope["headers"] = [h for h in apps_scope["headers"] if h[0] != b"accept-encoding"]
+        if services.settings.deadlines and services.now() + interval < account.ticket.answer_by:
+            account.ticket.answer_by = account.arrived + account.caller.patience_when_kept_alive()
+        make_start = functools.partial(services.cors.start_of, self._scope)
+        self.keepalive = KeepAlive(self.sender.server_send, account, make_start, interval)
         self.sender.server_send = self.keepalive.send
 
     async def refuse(self, code: str) -> None:

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import functools
 import math
-from contextvars import Context
 from typing import Any
 
 import anyio
@@ -23,11 +22,13 @@ from ..telemetry.status import LiveRow
 from .account import Account
 from .answers import Answers
 from .classify import Demand
+from .closing import served, write_line
 from .context import LiveRequest, current, put_in_state
 from .receive import BodyRefused, Receiver
 from .send import Sender, is_client_gone
 from .services import Services
 from .state import Action, Actions, Client, Lifecycle, OnDisconnect, State
+from .stopping import Stopping
 
 _LINGER = 0.1
 _SPECS_WITHOUT_RAISING_SEND = ("2.0", "2.1", "2.2", "2.3")
@@ -49,13 +50,11 @@ class Handler:
     _answers: Answers | None = None
     _answering: asyncio.Task[None] | None = None
     _stopped: asyncio.Future[None] | None = None
-    _linger: asyncio.TimerHandle | None = None
     _dismissed_for = ""
     # Of one call of the app. Only preemption makes a second.
     _run: AppRun | None = None
     _request: LiveRequest
-    _engine_stop: asyncio.Task[None] | None = None
-    _told_at = math.inf  # to stop
+    _stopping: Stopping | None = None
     _runs_until = math.inf
 
     def __init__(
@@ -133,7 +132,7 @@ class Handler:
             self._receiver.stop_watching(),
             self._stop_keeping_alive(),
             self._run.task if self._run else None,
-            self._engine_stop,
+            self._stopping and self._stopping.engine_stop,
             self._answering,
         )
         return [task for task in tasks if task and not task.done()]
@@ -246,7 +245,7 @@ class Handler:
         may_yield = (settings.classes or settings.config) and account.is_http
         on_preempt = self._preempt_soon if may_yield and not self._is_observed else None
         if settings.keepalive and account.may_be_kept_alive and not self._is_observed:
-            self._keep_alive(settings.keepalive)
+            self.answers.keep_alive(self._scope, settings.keepalive)
         if decision := services.controller.enter(ticket, on_preempt):
             self._receiver.watch()
             await decision
@@ -257,17 +256,6 @@ class Handler:
             self._act(self._life.refused(ticket.refusal))
             if services.memory is not None:
                 services.memory.note_refusal(ticket, account.request_id)
-
-    def _keep_alive(self, interval: float) -> None:
-        account, headers = self.account, self._scope["headers"]
-        if self.answers.keepalive is not None:  # it was preempted
-            return
-        # Once a keep-alive has gone out, it is too late to say that the stream is compressed.
-        self._scope["headers"] = [each for each in headers if each[0] != b"accept-encoding"]
-        self.answers.keep_alive(interval)
-        is_in_time = self._services.now() + interval < account.ticket.answer_by
-        if is_in_time and self._services.settings.deadlines:
-            account.ticket.answer_by = account.arrived + account.caller.patience_when_kept_alive()
 
     def _stop_keeping_alive(self) -> asyncio.Task[None] | None:
         if self._answers is None or self._answers.keepalive is None:
@@ -285,8 +273,8 @@ class Handler:
 
     def _start_over(self) -> None:
         self.account.start_over()
-        self._run = self._engine_stop = None
-        self._told_at = self._runs_until = math.inf
+        self._run = self._stopping = None
+        self._runs_until = math.inf
         self._sender = self.answers.sender = self._new_sender(self._sender.server_send)
 
     # While the app runs
@@ -394,8 +382,12 @@ class Handler:
 
     def _see_if_work_has_stopped(self) -> None:
         if self._request.holds.try_to_stop():
-            self.account.note_stop(was_cut_short=self._told_at < math.inf)
+            self.account.note_stop()
             self._act(self._life.work_stopped())
+
+    def _linger(self) -> None:
+        if self._life.state is not State.DONE:
+            self.loop.call_later(_LINGER, self._stop_lingering)
 
     def _stop_lingering(self) -> None:
         self._act(self._life.linger_over())
@@ -463,8 +455,8 @@ class Handler:
 
     def is_stuck(self, now: float) -> bool:
         account, limit = self.account, self._services.settings.stall_warning
-        if self._told_at < math.inf:
-            return account.stopped_at is None and now - self._told_at >= limit
+        if account.told_at < math.inf:
+            return account.stopped_at is None and now - account.told_at >= limit
         is_flowing = self._life.state is State.STREAMING and not self._sender.sending_since
         return account.is_stalled(now) and (is_flowing or account.job is not None)
 
@@ -481,7 +473,8 @@ class Handler:
             self.write_owed_line()
 
     def write_owed_line(self) -> None:
-        if self._engine_stop is None or self._engine_stop.done():  # the server does wait for that
+        engine_stop = self._stopping and self._stopping.engine_stop
+        if not engine_stop or engine_stop.done():  # the server does wait for that
             self._act(self._life.shutting_down())
 
     # What the lifecycle asks for
@@ -493,18 +486,14 @@ class Handler:
                 case Action.END_RESPONSE:
                     self._end_response()
                 case Action.LEAVE_GATE:
-                    served = account.served()
-                    account.peak_in_flight = services.controller.leave(account.ticket, served)
+                    peak = services.controller.leave(account.ticket, served(account))
+                    account.peak_in_flight = peak
                 case Action.START_LINGER:
-                    self._linger = self.loop.call_later(
-                        _LINGER, self._stop_lingering, context=Context()
-                    )
+                    self.loop.call_soon(self._linger)  # by when most apps have returned
                 case Action.STOP_LINGERING:
                     self._stop_lingering()
                 case Action.WRITE_LINE:
-                    if self._linger is not None:
-                        self._linger.cancel()
-                    account.write()
+                    write_line(account)
                 case Action.FORGET:
                     services.live.requests.pop(self, None)
                 case Action.HANG_UP:
@@ -519,18 +508,25 @@ class Handler:
                     self._answer_for_the_app(self._life.reason or "")
                 case Action.WAKE if self._stopped is not None:
                     resolve(self._stopped)
-                case Action.STOP_ENGINE if self._run is not None:
-                    self._stop_engine(self._run)
-                case Action.TELL_APP if self._run is not None:
-                    self._tell_app(self._run)
-                case Action.CANCEL_AFTER_GRACE if self._run is not None:
-                    self._cancel_after_grace(self._run)
+                case Action.STOP_ENGINE if stopping := self._means_to_stop():
+                    stopping.stop_engine()
+                case Action.TELL_APP if stopping := self._means_to_stop():
+                    stopping.tell_app()
+                case Action.CANCEL_AFTER_GRACE if stopping := self._means_to_stop():
+                    stopping.cancel_after_grace()
+                case Action.END_HOLDS if stopping := self._means_to_stop():
+                    stopping.end_holds(self._dismissed_for)
                 case Action.CANCEL_NOW if self._run is not None:
                     self._run.cancel_for_the_server()
-                case Action.END_HOLDS if self._run is not None:
-                    self._end_holds(self._request.holds, self._dismissed_for)
+
+    def _means_to_stop(self) -> Stopping | None:
+        if self._stopping is None and (run := self._run) is not None:
+            self._stopping = Stopping(self.account, self._receiver, self._request, run, self.loop)
+        return self._stopping
 
     def _end_response(self) -> None:
+        if self.account.stopped_at is not None:  # with its last chunk
+            return None
         self.account.response.close()
         if self._run is None:
             return self._act(self._life.work_stopped())
@@ -545,46 +541,6 @@ class Handler:
         if not self._sender.has_begun:
             self.account.status = status_of(code, self._services.settings.reject_status)
         self._answering = self.loop.create_task(self.answers.break_in(code))
-
-    def _stop_engine(self, run: AppRun) -> None:
-        if (job := self.account.job) and not self._engine_stop:
-            hold = self._request.holds.pool_job()
-            self._engine_stop = self.loop.create_task(job.stop_with(run.task))
-            self._engine_stop.add_done_callback(lambda _: hold.release())
-
-    def _tell_app(self, run: AppRun) -> None:
-        if self._life.on_disconnect == "auto":
-            self._told_at = self._services.now()
-        elif self._life.on_disconnect != "observe" and run.task is not None:
-            run.close_generators_at_the_end(self._request.holds)
-        self._request.holds.pool_jobs_count = True
-        self._request.turn_flag()
-
-    def _cancel_after_grace(self, run: AppRun) -> None:
-        job, request, receiver = self.account.job, self._request, self._receiver
-        self._told_at = min(self._told_at, self._services.now())
-        run.close_generators_at_the_end(request.holds)
-        if job is not None and job.cancels_at_once:
-            run.may_clean_up = False  # SGLang's sleeps for 2 s, and aborts what we have
-            return run.cancel_after(0)
-        return run.cancel_after(
-            self._services.settings.disconnect_grace,
-            # An app that knows, and has fallen silent, is cleaning up.
-            is_cleaning_up=lambda: request.has_heard or receiver.was_heard,
-            # A WSGI thread needs the app's task to take its output, or it blocks for ever.
-            must_go_on=lambda: request.holds.has_wsgi_thread,
-        )
-
-    def _end_holds(self, holds: Holds, reason: str) -> None:
-        def end() -> None:
-            if holds.end_holds(reason):
-                self._services.log.warn("hold_ended", "A hold() was ended, to free its permit.")
-
-        if (job := self.account.job) is not None:
-            job.cancel_background()
-        is_stopping = self._life.outcome is not None or job is not None
-        self._told_at = min(self._told_at, self._services.now())
-        self.loop.call_later(self._services.settings.disconnect_grace * is_stopping, end)
 
 
 def _copy_of(scope: Scope) -> Scope:

@@ -5,8 +5,8 @@ It keeps the body, within the room that all bodies share, and latches the discon
 
 import asyncio
 import io
+import itertools
 import threading
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +35,7 @@ class BodyBudget:
     def __init__(self, max_body: int, max_buffered: int, body_timeout: float) -> None:
         self.max_body = min(max_body, max_buffered)  # a larger one could never be held
         self.taken = 0
-        self._holders: dict[Receiver, int] = {}
+        self._by_tenant: dict[str, dict[Receiver, int]] = {}
         self._size, self._body_timeout = max_buffered, body_timeout
         self._lock = threading.RLock()
 
@@ -51,29 +51,33 @@ class BodyBudget:
                 self.give_back(loser)
                 loser.give_way("body_timeout" if self._trickles(loser) else "queue_full")
             self.taken += size
-            self._holders[asker] = self._holders.get(asker, 0) + size
+            held = self._by_tenant.setdefault(asker.tenant, {})
+            held[asker] = held.get(asker, 0) + size
             return True
 
     def give_back(self, holder: "Receiver") -> None:
         with self._lock:
-            self.taken -= self._holders.pop(holder, 0)
+            if held := self._by_tenant.get(holder.tenant):
+                self.taken -= held.pop(holder, 0)
+                if not held:
+                    del self._by_tenant[holder.tenant]
 
     def _who_gives_way(self, asker: "Receiver", size: int) -> "Receiver":
-        """An upload that trickles; else the largest body of the tenant that holds the most."""
-        asked = max(self._holders.get(asker, 0) + size, asker.stated_length)
-        held = {**self._holders, asker: asked}
-        by_tenant: Counter[str] = Counter()
-        for each, room in held.items():
-            by_tenant[each.tenant] += room
-
-        def rank(each: Receiver) -> tuple[bool, int, int]:
-            return each is not asker and self._trickles(each), by_tenant[each.tenant], held[each]
-
-        # Of equals, the newest.
-        return max([asker, *(each for each in reversed(held) if each.can_give_way)], key=rank)
+        """An upload that trickles; else the largest body of the tenant that holds the most.
+        Of equals, the newest."""
+        uploads = [each for held in self._by_tenant.values() for each in held if each.is_reading]
+        if trickling := [each for each in uploads if each is not asker and self._trickles(each)]:
+            return trickling[0]
+        others = self._by_tenant.copy()
+        own = others.pop(asker.tenant, {}).copy()
+        own[asker] = max(own.pop(asker, 0) + size, asker.stated_length)
+        tenants = sorted([own, *others.values()], key=lambda held: -sum(held.values()))
+        bodies = (sorted(held, key=held.__getitem__)[::-1] for held in tenants)
+        return next(each for each in itertools.chain.from_iterable(bodies) if each.can_give_way)
 
     def _trickles(self, upload: "Receiver") -> bool:
-        return upload.is_reading and upload.now() - upload.began > self._body_timeout
+        is_slow = upload.is_reading and upload.now() - upload.began > self._body_timeout
+        return is_slow and upload.can_give_way
 
 
 class Receiver(Struct, eq=False):

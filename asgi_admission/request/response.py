@@ -74,19 +74,17 @@ class Response(Struct, eq=False):
             if not self._chunks_before_flow:
                 self._progress = self._on_first_token()
 
-    def note(self, message: Message, is_last: bool, now: float) -> int:
-        """Any message after the start. Returns the body bytes that it carries."""
-        if message["type"] != "http.response.body":
-            size = max(0, (self.length or 0) - self.body_bytes) if is_last else 0
-            self.body_bytes += size
-            return size
-        body = message.get("body", b"")
-        if is_last and not self.is_stream:
+    def note_last(self, message: Message, now: float) -> int:
+        """Returns the body bytes that it carries."""
+        before, body = self.body_bytes, message.get("body", b"")
+        if message["type"] != "http.response.body":  # a file, which the server sends
+            self.body_bytes = max(before, self.length or 0)
+        elif self.is_stream:
+            self.note_chunk(body, now)
+        else:
             self.body_bytes += len(body)
             self.close(body)
-        else:
-            self.note_chunk(body, now)
-        return len(body)
+        return self.body_bytes - before
 
     def facts(self) -> ReplyFacts:
         if self._reader is not None and not self._is_closed:

@@ -19,10 +19,12 @@ from ..host.app_run import AppRun
 from ..host.concurrency import Interrupts, cancels_of
 from ..host.frames import generator_being_sent
 from .account import Account
+from .closing import annotate_span
 from .context import current
 from .headers import read_headers
+from .live import Beat
 from .response import Response, is_last
-from .services import Beat, Services
+from .services import Services
 from .state import Actions, Lifecycle, State
 
 _DROPS_BEFORE_A_CANCEL = 3  # a clean-up may send a last word or two
@@ -65,26 +67,23 @@ class Sender(Struct, eq=False):
 
     async def send(self, message: Message) -> None:
         now, account = self._services.now(), self._account
-        if message["type"] == "http.response.start":
-            await self._send_start(message, now)
-            if self._life.phase != "streaming":
-                return
-        elif not message.get("more_body") and is_last(message):
-            await self._send_last(message, now)
-            return
+        if (body := message.get("body")) is not None and message.get("more_body"):
+            self._response.note_chunk(body, now)
+        elif is_last(message):
+            return await self._send_last(message, now)
+        elif message["type"] == "http.response.start":
+            return await self._send_start(message, now)
+        if self.is_muted:
+            await self._drop(message, now)
         else:
-            size = self._response.note(message, False, now)
-            if self.is_muted:
-                await self._drop(message, now)
-            else:
-                account.silent_since = account.silent_since and now
-                if await self.forward(message, now):
-                    account.bytes_sent += size
-                else:
-                    self.act(self._life.client_lost(self._response.has_ended()))
-                    await self._do_as_the_server(message)
+            account.silent_since = account.silent_since and now
+            if not await self.forward(message, now):
+                await self._lose_client(message)
+            elif body:
+                account.bytes_sent += len(body)
         if now > self._look_up_at:
             await self._let_others_run()
+        return None
 
     async def forward(self, message: Message, now: float) -> bool:
         """Whether the server took it."""
@@ -130,18 +129,17 @@ class Sender(Struct, eq=False):
         if await self.forward(message, now):
             account.status = message["status"]
         else:
-            self.act(life.client_lost(response.has_ended()))
-            await self._do_as_the_server(message)
+            await self._lose_client(message)
 
     async def _send_last(self, message: Message, now: float) -> None:
         account, life = self._account, self._life
         had_all = self._response.has_ended()
-        size = self._response.note(message, True, now)
+        size = self._response.note_last(message, now)
         if self._response is not account.response:
             return  # of a call that was preempted
         self.act(life.last_chunk())
         if account.span is not None:
-            account.annotate_span()
+            annotate_span(account)
         if was_sent := not self.is_muted and await self._forward_last(message, now):
             account.bytes_sent += size
         elif not self.is_muted:
@@ -166,6 +164,10 @@ class Sender(Struct, eq=False):
             current.reset(token)
 
     # With nobody to read it
+
+    async def _lose_client(self, message: Message) -> None:
+        self.act(self._life.client_lost(self._response.has_ended()))
+        await self._do_as_the_server(message)
 
     async def _drop(self, message: Message, now: float) -> None:
         account, life, response = self._account, self._life, self._response

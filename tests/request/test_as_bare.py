@@ -139,3 +139,16 @@ async def test_work_that_goes_on_keeps_its_permit_and_the_log_says_for_how_long(
     stage.others.finish("b")
     await asyncio.gather(leaver.task, waiter.task)
     assert log.only(request_id="a")["overrun_ms"] == pytest.approx(90_000, rel=0.01)
+
+
+async def test_a_slow_reply_on_a_free_loop_is_sent_without_a_turn_of_the_loop(log):
+    turned = []
+
+    async def app(scope, receive, send):
+        await asyncio.sleep(0.5)
+        asyncio.get_running_loop().call_soon(turned.append, True)
+        await Response()(scope, receive, send)
+        assert turned == []
+
+    await Call(AdmissionMiddleware(app))
+    assert log.only()["outcome"] == "completed"

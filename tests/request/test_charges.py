@@ -66,8 +66,8 @@ async def test_anthropics_client_finds_the_request_id(log, settings):
     assert call.headers["request-id"] == log.only()["request_id"] == "a"
 
 
-@pytest.mark.parametrize("wants_pieces", [False, True])
-async def test_the_gate_and_the_log_learn_of_the_conversation(log, monkeypatch, wants_pieces):
+@pytest.mark.parametrize("cache_tokens", [None, 100_000])
+async def test_the_gate_and_the_log_learn_of_the_conversation(log, monkeypatch, cache_tokens):
     def leave(controller, ticket, served, leave=Controller.leave):
         told.extend((ticket, served))
         ticket.conversation, ticket.expected_cached = "c1", 64
@@ -75,10 +75,9 @@ async def test_the_gate_and_the_log_learn_of_the_conversation(log, monkeypatch, 
 
     told, usage = [], {"input_tokens": 900, "input_tokens_details": {"cached_tokens": 800}}
     monkeypatch.setattr(Controller, "leave", leave)
-    monkeypatch.setattr(Controller, "wants_pieces", wants_pieces)
     reply = JSONResponse({"id": "resp_2", "object": "response", "output": [], "usage": usage})
     body = {"input": "word " * 900, "previous_response_id": "resp_1", "min_tokens": 5}
-    app = AdmissionMiddleware(reply)
+    app = AdmissionMiddleware(reply, cache_tokens=cache_tokens)
     await Call(app, path="/v1/responses", body=body, headers={"x-stainless-timeout": "600"})
     ticket, served = told
     assert (ticket.continues, ticket.size.min_tokens) == ("resp_1", 5)
@@ -86,7 +85,7 @@ async def test_the_gate_and_the_log_learn_of_the_conversation(log, monkeypatch, 
     names = ("conversation", "expected_cached_tokens", "timeout_ms")
     assert [log.only()[name] for name in names] == ["c1", 64, 600_000]
     await Call(app, body={**QUESTION, "messages": [{"role": "user", "content": "word " * 900}]})
-    assert bool(told[2].pieces) == wants_pieces
+    assert bool(told[2].pieces) == bool(cache_tokens)
 
 
 class Talk:

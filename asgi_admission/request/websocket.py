@@ -1,104 +1,23 @@
-"""Work that is no HTTP request, shown to the handler as one: a block of code, or a WebSocket.
-
-So it gets the same queue, limits, status and log line, from the same code.
-"""
+"""A WebSocket, shown to the handler as one HTTP request whose tokens are those of all its turns."""
 
 import asyncio
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
 
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from ..host.concurrency import running_future
-from .classify import Demand
+from ..protocols.reply import ReplyReader
+from ..protocols.tokens import Usage
+from .closing import served
 from .context import LiveRequest, current
 from .handler import Handler, Route
 from .send import ClientGone
 from .services import Services
-from .tally import Tally
 
-_NO_BODY = {"type": "http.request"}
-_DISCONNECT = {"type": "http.disconnect"}
 _TRY_AGAIN_LATER = 1013
 _BYTES_OF_ANY_MESSAGE = 300
-
-
-class Refused(Exception):
-    """The work got no permit. `retry_after` is in seconds, or None if a retry is of no use."""
-
-    def __init__(self, code: str, retry_after: float | None = None) -> None:
-        super().__init__(code, retry_after)
-        self.code, self.retry_after = code, retry_after
-
-    def __str__(self) -> str:
-        return f"The work was refused: {self.code}"
-
-
-async def _end(send: Send, status: int = 200) -> None:
-    await send(
-        {"type": "http.response.start", "status": status, "headers": [(b"content-length", b"0")]}
-    )
-    await send({"type": "http.response.body"})
-
-
-class Call:
-    """One block of code. Any thread may wait for `admitted`, and call `leave`."""
-
-    def __init__(self, demand: Demand, name: str) -> None:
-        self.admitted: Future[LiveRequest] = running_future()
-        self.stopped_for: str | None = None  # why it was told to stop
-        self._demand, self._name = demand, name
-        self._left: Future[BaseException | None] = running_future()
-        self._has_asked = False
-
-    def leave(self, error: BaseException | None) -> None:
-        """With what the block raised. Before it has begun, that takes it out of the queue."""
-        if not self._left.done():
-            self._left.set_result(error)
-
-    async def serve(self, services: Services) -> None:
-        scope = {"type": "call", "method": "CALL", "path": self._name, "headers": []}
-        route = Route(self._name, "wait", self._occupy, self._demand)
-        self._handler = Handler(services, route, scope, self._receive, self._send)
-        try:
-            await self._handler.serve()
-        except Exception as error:  # once admitted, it is the block's own
-            if not self.admitted.done():
-                self.admitted.set_exception(error)
-        finally:
-            if not self.admitted.done():
-                self.admitted.set_exception(Refused(*self._handler.refusal))
-
-    async def _occupy(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = current.get()
-        assert isinstance(request, LiveRequest)
-        # Nothing that is done to this task can stop the block, so only its end frees the permit.
-        hold = request.holds.hold(stop=lambda _: None)  # the flag tells it
-        self._left.add_done_callback(lambda _: hold.release())
-        request.on_disconnect(self._note_stop)
-        self.admitted.set_result(request)
-        error = await asyncio.wrap_future(self._left)
-        if isinstance(error, Exception):
-            raise error
-        if error is not None:
-            raise asyncio.CancelledError
-        await _end(send)
-
-    def _note_stop(self) -> None:
-        self.stopped_for = self._handler.refusal[0]
-
-    async def _receive(self) -> Message:
-        if not self._has_asked:
-            self._has_asked = True
-            return _NO_BODY
-        await asyncio.wrap_future(self._left)
-        if self.admitted.done():
-            await asyncio.Event().wait()
-        return _DISCONNECT
-
-    async def _send(self, message: Message) -> None:
-        pass
+_BYTES_A_TOKEN = 4
 
 
 class Socket:
@@ -121,13 +40,12 @@ class Socket:
         scope = {**self._scope, "method": "WS"}
         route = Route(route.name, route.on_disconnect, self._run_app)
         self._handler = Handler(self._services, route, scope, self._receive, self._send)
-        self._handler.account.tally = self._tally
         await self._handler.serve()
 
     async def _receive(self) -> Message:
         if not self._has_asked:
             self._has_asked = True
-            return _NO_BODY
+            return {"type": "http.request"}
         while (message := await self._server_receive())["type"] != "websocket.disconnect":
             self._inbox.put_nowait(message)
             self._unread_bytes += _size_of(message)
@@ -141,7 +59,7 @@ class Socket:
         # Its code says nothing: uvicorn gives a lost connection 1005, hypercorn a goodbye 1006.
         if self._is_accepted:
             self._handler.account.leaving_is_success = True
-        return _DISCONNECT
+        return {"type": "http.disconnect"}
 
     async def _send(self, message: Message) -> None:
         if not message["type"].startswith("websocket."):
@@ -178,7 +96,7 @@ class Socket:
             )
         finally:
             self._count(self._tally.end_turn)
-        await _end(send, self._denied_with or 200)
+        await Response(status_code=self._denied_with or 200)({"type": "http"}, receive, send)
 
     def _wake_app(self) -> None:
         self._goodbye = self._goodbye or {"type": "websocket.disconnect", "code": _TRY_AGAIN_LATER}
@@ -202,9 +120,10 @@ class Socket:
     def _spend(self) -> bool:
         """Charges the turns so far to the tenant's quota. Whether any of that is left."""
         account = self._handler.account
-        return self._services.controller.spend(account.ticket, account.served())
+        account.of_turns, account.is_estimated = self._tally.usage, not self._tally.is_exact
+        return self._services.controller.spend(account.ticket, served(account))
 
-    def _count(self, read: Callable[[], object]) -> None:
+    def _count(self, read: Callable[[], bool]) -> None:
         try:
             has_ended_a_turn = read()
         except Exception as error:
@@ -227,3 +146,59 @@ class Socket:
 
 def _size_of(message: Message) -> int:
     return _BYTES_OF_ANY_MESSAGE + len(message.get("bytes") or message.get("text") or "")
+
+
+class Tally:
+    """Adds up the turns, each of which is a reply's stream of events."""
+
+    def __init__(self) -> None:
+        self.usage: Usage | None = None
+        self.is_exact = True
+        self._begin_turn()
+
+    @property
+    def is_between_turns(self) -> bool:
+        return self.usage is not None and not self._reader.facts.has_output
+
+    def note_question(self, message: Message) -> None:
+        self._asked_bytes += len(message.get("text") or "")
+
+    def note_event(self, message: Message) -> bool:
+        """Whether it has ended a turn."""
+        event = message.get("bytes") or (message.get("text") or "").encode(errors="replace")
+        if not event.startswith(b"{"):
+            return False
+        self._reader.feed(event.replace(b"\n", b" ") + b"\n")
+        if b'"usage"' not in event:
+            return False
+        self._reader.catch_up()
+        usage = self._reader.facts.reported()
+        is_last = self._reader.facts.ended or usage.finish_reason or b'"response.done"' in event
+        return bool(is_last) and self.end_turn()
+
+    def end_turn(self) -> bool:
+        """Whether any turn has had tokens. What this one has not reported is estimated, so
+        leaving before its end is not free."""
+        self._reader.catch_up()
+        facts = self._reader.facts
+        turn, before = facts.reported(), self.usage or Usage()
+        if facts.has_output and None in (turn.prompt_tokens, turn.completion_tokens):
+            self.is_exact = False
+            turn = turn.over(Usage(self._asked_bytes // _BYTES_A_TOKEN, facts.estimated_output()))
+        if turn.completion_tokens is not None:
+            self.usage = Usage(
+                _sum(before.prompt_tokens, turn.prompt_tokens),
+                _sum(before.completion_tokens, turn.completion_tokens),
+                _sum(before.reasoning_tokens, turn.reasoning_tokens),
+                _sum(before.cached_tokens, turn.cached_tokens),
+                turn.finish_reason,
+            )
+        self._begin_turn()
+        return self.usage is not None
+
+    def _begin_turn(self) -> None:
+        self._reader, self._asked_bytes = ReplyReader("application/x-ndjson", ""), 0
+
+
+def _sum(first: int | None, second: int | None) -> int | None:
+    return second if first is None else first + (second or 0)
