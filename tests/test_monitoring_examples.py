@@ -15,6 +15,7 @@ from tests.harness import QUESTION, Call, HeldApp, client_of
 from tests.processes import ROOT
 from tests.programs import needs_program
 from tests.test_classes import ask, serving
+from tests.test_reload import file  # noqa: F401
 
 EXAMPLES = ROOT / "examples" / "monitoring"
 RULES = EXAMPLES / "rules.yaml"
@@ -33,12 +34,14 @@ def series(tmp_path_factory):
             shared=(folder / "store").as_uri(),
             memory_monitor=lambda: MemoryReading(total=8 << 30, free=4 << 30),
             ttft_target="60s",
+            cache_tokens="100k",
             tenant_header="x-team",
             tenants={"search": {"max_concurrent": 4}},
         )
         app.finish_all()
         async with client_of(gated) as client:
-            await Call(gated, headers={"x-team": "search"})
+            long = {"messages": [{"role": "user", "content": "word " * 2000}]}
+            await Call(gated, body=long, headers={"x-team": "search"})
             return (await client.get("/admission/metrics")).text
 
     return each_minute(asyncio.run(scrape()))
@@ -111,6 +114,7 @@ def test_each_alert_fires_for_its_own_trouble_and_none_on_a_healthy_server(serie
         "LongWaits": no_quick_waits,
         "MissingTargets": changed(series, "^admission_missed_target", GROWING),
         "Overloaded": {k.replace('"max_concurrent"', '"overload"'): v for k, v in series.items()},
+        "MissingThePrefixCache": changed(series, '^admission_cache_not_holding.*"misses"', "1x20"),
         "ConfigRejected": changed(series, "^admission_config_rejected.*reload_failed", "1x20"),
         "LimitsNotShared": changed(series, "^admission_shared_available", "0x20"),
         "LosingLogLines": changed(series, "^admission_dropped_log_lines", GROWING),
@@ -135,6 +139,16 @@ def test_each_class_is_judged_by_its_own_bound_on_waits(log, tmp_path):
         case(after_a_wait(3, "auto", **unbounded), {firing(): 0}),
         case(after_a_wait(30, "auto", **unbounded), {firing("LongWaits"): 1}),
     )
+
+
+@pytest.mark.anyio
+async def test_a_file_that_is_rejected_raises_an_alert_until_it_is_mended(file, tmp_path):  # noqa: F811
+    async with serving(config=file.write("max_queue = 5\n")) as app:
+        await file.change("max_queue = -\n", "warning")
+        rejected = each_minute((await app.client.get("/admission/metrics")).text)
+        await file.change("max_queue = 6\n")
+        mended = each_minute((await app.client.get("/admission/metrics")).text)
+    evaluate(tmp_path, case(rejected, {firing("ConfigRejected"): 1}), case(mended, {firing(): 0}))
 
 
 def test_a_tenant_at_its_own_limits_neither_raises_an_alert_nor_hides_one(series, tmp_path):

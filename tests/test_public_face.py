@@ -15,6 +15,7 @@ from asgi_admission.config.routes import DEFAULT_EXEMPT
 from asgi_admission.gate.ticket import Blocker
 from asgi_admission.protocols import refusal
 from asgi_admission.telemetry.record import Outcome, Phase
+from asgi_admission.telemetry.status import NotHolding
 from tests.harness import Call, HeldApp, client_of
 from tests.request.test_endings import forever, sends
 
@@ -167,10 +168,13 @@ def test_codes():
     }
     assert {c: refusal.refusal(c, "/", 503, 0).status for c in refusal._MESSAGES} == statuses
     assert undocumented(statuses, "requests") == []
+    not_holding = "observe disaggregated several_processes settings misses no_conversations"
+    assert " ".join(get_args(NotHolding)) == not_holding
+    assert undocumented(get_args(NotHolding), "monitoring") == []
 
 
-WARNINGS = """bad_report callback_failed classify_failed engine_failed engine_hook_missing
-engine_disaggregated engine_unavailable
+WARNINGS = """bad_report cache_misses callback_failed classify_failed engine_failed
+engine_hook_missing engine_disaggregated engine_unavailable
 eviction_failed insufficient_memory limits_not_shared log_lines_dropped memory_not_used
 memory_unreadable parser_failed pressure_hook_failed restore_failed shared_recovered
 shared_unavailable span_failed status_failed
@@ -180,7 +184,7 @@ target_out_of_reach upstream_recovered upstream_unavailable"""
 
 def test_warning_codes():
     source = "".join(path.read_text() for path in (ROOT / "asgi_admission").rglob("*.py"))
-    places = r'(?:\.warn(?:_again)?\(|_say\(|RejectedChange\(|"code": |yield \()\s*"([a-z_]+)",'
+    places = r'(?:\.warn(?:_again)?[(,]|_say\(|RejectedChange\(|"code": |yield \()\s*"([a-z_]+)",'
     assert set(re.findall(places, source)) == set(WARNINGS.split())
     assert undocumented(WARNINGS.split(), "log") == []
 
@@ -199,8 +203,9 @@ EVENTS = {
 }
 STATUS = """in_flight queued max_concurrent max_queue tokens_in_flight token_budget policy draining
 oldest_wait_ms stalled engine workers shared outcomes completion_tokens memory limit
-buffered_bytes classes gates max_concurrent_source idle observe config_rejected
+buffered_bytes classes gates max_concurrent_source idle observe config_rejected cache
 requests requests_omitted consumers not_reclaimable_bytes leases tenants config_error"""
+CACHE = "tokens declared_tokens tokens_in_use warm waiting cached_share not_holding"
 MEMORY = "source total_bytes free_bytes promised_bytes leased_bytes headroom_bytes"
 LIVE = """request_id method path model tenant priority phase age_ms queue_ms completion_tokens
 silent_ms waiting_for disconnected stalled worker class"""
@@ -213,7 +218,9 @@ dropped_log_lines_total wait_seconds first_token_seconds duration_seconds limit
 class_in_flight class_queued class_requests_total within_target_total missed_target_total
 preemptions_total tenant_in_flight tenant_queued tenant_requests_total tenant_tokens_total
 observe config_rejected cached_tokens_total class_priority class_ttft_target_seconds
-class_tpot_target_seconds class_queue_timeout_seconds"""
+class_tpot_target_seconds class_queue_timeout_seconds
+recomputed_tokens_total cache_holds_total cache_held_seconds_total cache_tokens cache_tokens_in_use
+cache_warm cache_waiting cache_cached_share cache_not_holding"""
 
 
 @pytest.mark.anyio
@@ -227,6 +234,7 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
         admin_token="t",
         shared=tmp_path.as_uri(),
         token_budget=9999,
+        cache_tokens=9999,
         stall_warning="1ms",
         on_disconnect="cancel",
         disconnect_grace=0,
@@ -266,6 +274,7 @@ async def test_routes_log_fields_status_and_metrics(log, tmp_path):
     assert list(lease) == ["id", "name", "memory_bytes", "expires_in_ms"]
     for shown, fields in (
         (status, STATUS),
+        (status["cache"], CACHE),
         (status["memory"], MEMORY),
         (*status["requests"], LIVE),
     ):

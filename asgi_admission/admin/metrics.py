@@ -14,8 +14,9 @@ from prometheus_client.registry import Collector
 
 from ..gate.rules import DEFAULT, ClassRules
 from ..gate.ticket import GateRefusal
-from ..telemetry.status import ConfigWarning
+from ..telemetry.status import ConfigWarning, NotHolding
 from ..telemetry.totals import BUCKETS, ClassTotals, Histogram, TenantTotals
+from .cache import sum_of_mirrors
 from .status import Pool, StatusReader
 from .worker import WorkerStatus, running_and_waiting
 
@@ -34,6 +35,9 @@ _REASONS = {
 _COUNTERS: dict[str, tuple[str, Callable[[WorkerStatus], float]]] = {
     "prompt_tokens": ("Prompt tokens of ended requests.", lambda w: w.totals.prompt_tokens),
     "cached_tokens": ("Those of them that were cached.", lambda w: w.totals.cached_tokens),
+    "recomputed_tokens": ("History that was read again.", lambda w: w.recomputed_tokens),
+    "cache_holds": ("Requests that were held for the cache.", lambda w: w.cache_holds),
+    "cache_held_seconds": ("Time that they were held.", lambda w: w.cache_held_seconds),
     "completion_tokens": ("Output tokens of ended requests.", lambda w: w.totals.completion_tokens),
     "abandoned_tokens": ("Output for clients that left.", lambda w: w.totals.abandoned_tokens),
     "abandoned_seconds": ("Work for clients that left.", lambda w: w.totals.abandoned_seconds),
@@ -90,6 +94,7 @@ class Scrape(Collector):
         codes = [each.rejected_change.code for each in self._workers if each.rejected_change]
         rejected = (({"reason": code}, code in codes) for code in get_args(ConfigWarning))
         yield _metric("gauge", "config_rejected", "1 while the file is not in force.", rejected)
+        yield from self._cache()
         yield from self._classes()
         yield from self._class_rules()
         yield from self._tenants()
@@ -125,6 +130,20 @@ class Scrape(Collector):
                 counts = dict.fromkeys(reasons, 0) | worker.totals.requests.get(outcome, {})
                 for reason, count in counts.items():
                     yield {**labels, "outcome": outcome, "reason": reason}, count
+
+    def _cache(self) -> Iterator[Metric]:
+        if (cache := sum_of_mirrors(each.mirror for each in self._workers)) is None:
+            return
+        for name, meaning, value in (
+            ("tokens", "The prefix cache's size, as learned.", cache.tokens),
+            ("tokens_in_use", "Tokens that are likely to be asked for soon.", cache.tokens_in_use),
+            ("warm", "Conversations that run, or are expected back soon.", cache.warm),
+            ("waiting", "Requests that are held for the cache.", cache.waiting),
+            ("cached_share", "Of recent prompt tokens.", cache.cached_share),
+        ):
+            yield _metric("gauge", f"cache_{name}", meaning, [({}, value)])
+        reasons = (({"reason": why}, why == cache.not_holding) for why in get_args(NotHolding))
+        yield _metric("gauge", "cache_not_holding", "1 while nothing is held for it.", reasons)
 
     def _classes(self) -> Iterator[Metric]:
         names = list(self._status.classes)

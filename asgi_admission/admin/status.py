@@ -35,6 +35,7 @@ from ..telemetry.status import (
     StoreStatus,
     TenantStatus,
 )
+from .cache import sum_of_mirrors
 from .leases import Leases
 from .probes import is_draining
 from .worker import RejectedChange, WorkerStatus, read_worker, running_and_waiting
@@ -181,6 +182,7 @@ class StatusReader:
             idle=self._idle(limit.permits - pool.in_flight, workers, classes),
             observe=settings.observe,
             config_rejected=pool.rejected_change.code if pool.rejected_change else None,
+            cache=sum_of_mirrors(each.mirror for each in workers),
         )
 
     def details(self, pool: Pool) -> DetailedStatus:

@@ -11,6 +11,7 @@ from ..request.services import Services
 from ..telemetry.record import milliseconds
 from ..telemetry.status import ConfigWarning, LeaseRow, LiveRow
 from ..telemetry.totals import Totals
+from .cache import MirrorStatus, read_mirror
 from .leases import Leases
 
 _WAITERS_ASKED = 500  # what they wait for. The gate stands still meanwhile
@@ -47,6 +48,10 @@ class WorkerStatus(Struct):
     # A new field needs a default, since a store outlasts an upgrade.
     waiting_for: list[str] = []
     rejected_change: RejectedChange | None = None
+    mirror: MirrorStatus | None = None
+    recomputed_tokens: int = 0
+    cache_holds: int = 0
+    cache_held_seconds: float = 0
 
 
 def read_worker(
@@ -71,6 +76,7 @@ def read_worker(
         if (size := own.tokens_per_minute)
         and (level := limits.quotas.level(name, size, now)) < size
     }
+    api_processes = services.engine.capacity.api_processes if services.engine.capacity else 1
     with services.controller.lock:
         oldest, listed = gate.queue.oldest(), gate.rules.tenants
         blockers = map(gate.waiting_for, itertools.islice(gate.queue.requests, _WAITERS_ASKED))
@@ -96,6 +102,10 @@ def read_worker(
             tokens_left=tokens_left,
             waiting_for=sorted({blocker for blocker in blockers if blocker}),
             rejected_change=rejected_change,
+            mirror=read_mirror(limits, api_processes, now),
+            recomputed_tokens=limits.conversations.recomputed_tokens,
+            cache_holds=limits.holds.count,
+            cache_held_seconds=limits.holds.seconds,
         )
 
 

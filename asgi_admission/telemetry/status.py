@@ -9,6 +9,9 @@ from .record import Phase
 
 LimitSource = Literal["setting", "engine", "found", "default"]
 ConfigWarning = Literal["reload_failed", "restart_needed"]
+NotHolding = Literal[
+    "observe", "disaggregated", "several_processes", "settings", "misses", "no_conversations"
+]
 
 
 class LimitStatus(Struct):
@@ -23,6 +26,16 @@ class IdlePermits(Struct):
     waiting_for: list[str]
     reserved: dict[str, int]  # by the classes that have no use for them now
     slack: int  # kept free for a more urgent class, since they have no seat in the engine
+
+
+class CacheStatus(Struct):
+    tokens: int  # as learned
+    declared_tokens: int  # by the engine, or by CACHE_TOKENS
+    tokens_in_use: int
+    warm: int
+    waiting: int
+    cached_share: float | None
+    not_holding: NotHolding | None
 
 
 class StoreStatus(Struct):
@@ -123,6 +136,7 @@ class ServerStatus(Struct):
     idle: IdlePermits | None
     observe: bool
     config_rejected: ConfigWarning | None
+    cache: CacheStatus | None
 
 
 class DetailedStatus(ServerStatus):

@@ -52,6 +52,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Clients keep giving up on {{ $labels.instance }}, so it runs only {{ $value }} at once. Add capacity."
+      - alert: MissingThePrefixCache
+        expr: admission_cache_not_holding{reason="misses"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Conversations on {{ $labels.instance }} miss the prefix cache although it has room. The chat template or the client probably rewrites the start of each turn."
       - alert: ConfigRejected
         expr: admission_config_rejected > 0
         for: 1m

@@ -5,6 +5,7 @@ import socket
 import socketserver
 import threading
 from types import SimpleNamespace
+from typing import get_args
 
 import msgspec
 import pytest
@@ -16,11 +17,17 @@ from asgi_admission.cli import main
 from asgi_admission.cli.top import client
 from asgi_admission.cli.top.client import Poller
 from asgi_admission.cli.top.view import View
-from asgi_admission.telemetry.status import LimitStatus, ServerStatus
+from asgi_admission.simulation.batch import Batch
+from asgi_admission.simulation.engine import SimulatedEngine
+from asgi_admission.simulation.playback import in_virtual_time, play
+from asgi_admission.simulation.traffic import chat_traffic
+from asgi_admission.telemetry.status import LimitStatus, NotHolding, ServerStatus
+from tests.admin.test_cache import agents_done
 from tests.engine_adapters import vllm_double
 from tests.engine_adapters.conftest import one_quick_server  # noqa: F401
 from tests.harness import Call, HeldApp, turns
 from tests.test_classes import BATCH, IS_BATCH, ask, serving, status
+from tests.test_reload import file  # noqa: F401
 
 from .terminal import Terminal
 
@@ -51,6 +58,7 @@ STATUS = ServerStatus(
     idle=None,
     observe=False,
     config_rejected=None,
+    cache=None,
 )
 TOTALS = msgspec.to_builtins(STATUS)
 DETAILS = {
@@ -306,18 +314,77 @@ async def test_other_idle_permits_are_explained_to_anybody(server, top, log, set
     assert expected in " ".join(top(server.address)[1].split())
 
 
-def test_it_says_that_the_server_only_observes(server):
-    shown = words(server, {"observe": True})
+@pytest.mark.parametrize(
+    ("settings", "patience", "reason", "expected"),
+    [
+        ({}, 600, "found", "Limit {permits}, found by trying"),
+        ({"max_concurrent": 64}, 4, "overload", "give up; at most 64, set by MAX_CONCURRENT"),
+    ],
+)
+def test_a_limit_that_traffic_has_moved_is_explained(
+    server, log, settings, patience, reason, expected
+):
+    async def under_load():
+        async with serving(SimulatedEngine(Batch()), **settings) as app:
+            traffic = asyncio.create_task(play(app, chat_traffic(25, 20, patience), until=20))
+            await asyncio.sleep(19)
+            seen = await status(app)
+            await traffic
+            return seen
+
+    seen = in_virtual_time(under_load())
+    assert seen["limit"]["reason"] == reason
+    assert seen["limit"]["permits"] != settings.get("max_concurrent", 8)
+    assert expected.format(**seen["limit"]) in words(server, seen)
+
+
+def test_conversations_that_take_turns_are_shown(server, log):
+    async def work():
+        async with agents_done(8, turns=3, watch=looks.append):
+            pass
+
+    looks = []
+    in_virtual_time(work())
+    seen = max(looks, key=lambda seen: seen["cache"]["waiting"])
+    shown = words(server, seen)
+    assert "{warm} conversations warm, {waiting} waiting, ".format(**seen["cache"]) in shown
+    assert "conversations take turns in the prefix cache" in shown
+    assert "queued: cache" in shown
+
+
+def test_the_cache_is_shown_with_why_nothing_is_held(server):
+    cache = {"tokens": 1_000_000, "declared_tokens": 1_000_000, "tokens_in_use": 840_000}
+    cache |= {"warm": 11, "waiting": 7, "cached_share": 0.94, "not_holding": None}
+    expected = "840k of 1.0M tokens 11 conversations warm, 7 waiting, 94% of prompt tokens cached E"
+    assert expected in words(server, {"cache": cache})
+    assert "of 500k tokens (1.0M declared)" in words(server, {"cache": cache | {"tokens": 500_000}})
+    for why in get_args(NotHolding):
+        unheld = cache | {"not_holding": why, "waiting": 0, "cached_share": None}
+        assert "11 conversations active nothing is held: " in words(server, {"cache": unheld})
+    assert "Cache" not in words(server, {})
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"), [({"max_concurrent": 1}, "1, set by MAX_CONCURRENT"), ({}, "found")]
+)
+@pytest.mark.anyio
+async def test_it_says_that_the_server_only_observes(server, log, settings, limit):
+    async with serving(observe=True, **settings) as app:
+        await ask(app, "a"), await ask(app, "b")
+        shown = words(server, await status(app))
     assert shown.startswith("OBSERVING")
-    assert "Limit not in force" in shown
+    assert f"Permits 2 in use, with no limit Limit not in force; it would be {limit}" in shown
 
 
-def test_a_rejected_change_is_shown_with_or_without_the_token(server, top):
-    rejected = {"config_rejected": "reload_failed"}
-    assert "Change rejected. No such key" in words(
-        server, rejected | {"config_error": "No such key"}
-    )
-    server.answer = http(TOTALS | rejected)
+@pytest.mark.anyio
+async def test_a_rejected_change_is_shown_with_or_without_the_token(server, top, file):  # noqa: F811
+    async with serving(config=file.write("max_queue = 5\n")) as app:
+        await file.change("max_concurent = 5\n", "warning")
+        shown = words(server, await status(app))
+        del app.client.headers["authorization"]
+        server.answer = http(await status(app))
+    assert "Change rejected. Nothing has changed" in shown
+    assert "max_concurent" in shown
     assert "Change rejected. The file has an error" in top(server.address)[1]
 
 

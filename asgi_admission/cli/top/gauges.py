@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...telemetry.status import (
+    CacheStatus,
     ConsumerStatus,
     DetailedStatus,
     IdlePermits,
@@ -14,7 +15,7 @@ from ...telemetry.status import (
     ServerStatus,
 )
 from ..drawing import OUTCOME_STYLES, bars, foreign
-from ..wording import duration, number, printable, size
+from ..wording import counted, duration, number, printable, share, short_number, size
 from .client import Rate
 
 _LISTED_NEIGHBOURS = 4
@@ -37,6 +38,14 @@ _IDLE_BECAUSE = {
     "memory": "GPU memory is short",
     "cache": "conversations take turns in the prefix cache",
     "engine": "the engine has a queue of its own, or is asleep",
+}
+_NOT_HOLDING_BECAUSE = {
+    "observe": "it only observes",
+    "disaggregated": "prefill and decode are on separate nodes",
+    "several_processes": "the engine has several ranks or API processes",
+    "settings": "POLICY is fifo, or CACHE_WAIT is 0",
+    "misses": "prompts miss anyway; does the template or the client rewrite them?",
+    "no_conversations": "few large prompts continue an earlier one",
 }
 _CONFIG_HINTS = {
     "reload_failed": "The file has an error, so nothing has changed. The log names it.",
@@ -65,8 +74,11 @@ def _notices(status: ServerStatus) -> Iterator[_Row]:
 
 
 def _load(console: Console, status: ServerStatus, rates: Sequence[Rate]) -> Iterator[_Row]:
-    permits = f"{status.in_flight:,} of {status.limit.permits:,}"
-    yield "Permits", _gauge(console, status.in_flight, status.limit.permits, "green") + permits
+    if status.observe:
+        yield "Permits", Text(f"{status.in_flight:,} in use, with no limit")
+    else:
+        permits = f"{status.in_flight:,} of {status.limit.permits:,}"
+        yield "Permits", _gauge(console, status.in_flight, status.limit.permits, "green") + permits
     yield "Limit", _limit(status)
     if status.idle is not None:
         yield "Idle", _idle(status.idle)
@@ -77,6 +89,8 @@ def _load(console: Console, status: ServerStatus, rates: Sequence[Rate]) -> Iter
     if budget := status.token_budget:
         used = status.tokens_in_flight or 0
         yield "Budget", _gauge(console, used, budget, "blue") + f"{used:,} of {budget:,} tokens"
+    if status.cache is not None:
+        yield from _cache(console, status.cache)
     if rates:
         yield "Rate", _rate(console, rates)
     counts = (
@@ -91,8 +105,9 @@ def _load(console: Console, status: ServerStatus, rates: Sequence[Rate]) -> Iter
 
 def _limit(status: ServerStatus) -> Text:
     limit, source = status.limit, _LIMIT_SOURCES[status.max_concurrent_source]
-    if status.observe:
-        return Text(f"not in force; it would be {limit.permits:,}, {source}", "dim")
+    if status.observe:  # nothing waits, so no limit is being found
+        known = "" if status.max_concurrent_source == "found" else f"{status.max_concurrent:,}, "
+        return Text(f"not in force; it would be {known}{source}", "dim")
     if why := _LOWERED_BECAUSE.get(limit.reason):
         ceiling = f"at most {status.max_concurrent:,}, {source}"
         return Text(f"{limit.permits:,}, {why}; {ceiling}", "yellow")
@@ -106,6 +121,23 @@ def _idle(idle: IdlePermits) -> Text:
     if idle.permits > sum(idle.reserved.values()) + idle.slack:
         causes += [_IDLE_BECAUSE.get(blocker, blocker) for blocker in idle.waiting_for]
     return Text(printable(f"{idle.permits:,} of the permits: {'; '.join(causes)}"), "yellow")
+
+
+def _cache(console: Console, cache: CacheStatus) -> Iterator[_Row]:
+    used = f"{short_number(cache.tokens_in_use)} of {short_number(cache.tokens)} tokens"
+    if (declared := short_number(cache.declared_tokens)) != short_number(cache.tokens):
+        used += f" ({declared} declared)"
+    yield "Cache", _gauge(console, cache.tokens_in_use, cache.tokens, "blue") + used
+    # Where nothing is held, they may well be evicting each other.
+    facts = [f"{counted(cache.warm, 'conversation')} {'active' if cache.not_holding else 'warm'}"]
+    if cache.waiting or not cache.not_holding:
+        facts.append(f"{cache.waiting:,} waiting")
+    if cache.cached_share is not None:
+        facts.append(f"{share(cache.cached_share, 1)} of prompt tokens cached")
+    yield "", Text(", ".join(facts))
+    if why := cache.not_holding:
+        style = "yellow" if why == "misses" else "dim"
+        yield "", Text(f"nothing is held: {_NOT_HOLDING_BECAUSE[why]}", style)
 
 
 def _gauge_width(console: Console) -> int:
