@@ -27,17 +27,12 @@ class ProxyProcess(ServerProcess):
 
 
 class LlamaServer(ServerProcess):
-    def __init__(self, folder, *flags, port="{port}"):
-        command = ["llama-server", "--model", model_file(), "--alias", MODEL, "--offline"]
+    def __init__(self, folder, *flags, port="{port}", model=None):
+        command = ["llama-server", "--model", model or model_file(), "--alias", MODEL, "--offline"]
         command += ["--host", "127.0.0.1", "--port", port, "--threads", 1, "--metrics", *flags]
         super().__init__(command, folder, {"LLAMA_API_KEY": KEY}, startup_seconds=120)
         if port != "{port}":
             self.port, self.url = port, f"http://127.0.0.1:{port}"
-
-    def metric(self, name):
-        key = {"authorization": f"Bearer {KEY}"}
-        page = httpx.get(f"{self.url}/metrics", headers=key, trust_env=False, timeout=120).text
-        return float(page.partition(f"\nllamacpp:{name} ")[2].split()[0])
 
 
 class OllamaServer(ServerProcess):
