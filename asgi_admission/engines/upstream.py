@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import math
-import os
 from collections.abc import AsyncIterator, Callable
 from contextvars import Context
 
@@ -180,8 +179,8 @@ class Upstream(Engine):
                 if reply.status in (502, 504):  # of something between us and it
                     raise _NoAnswer
                 return reply.status, reply.headers.get("server", ""), await reply.read()
-        except aiohttp.ClientConnectorError:  # as for a certificate that is not trusted
-            raise
+        except aiohttp.ClientConnectorError as error:  # as for a certificate that is not trusted
+            raise OSError(error.errno, str(error)) from error
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             raise _NoAnswer from error
 
@@ -203,6 +202,6 @@ async def _only_once(
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, ConnectionError) and error.errno:
-        return os.strerror(error.errno).lower()
-    return str(error) or "no answer"
+    if isinstance(error, ConnectionRefusedError):  # asyncio's words for it do not say so
+        return "connection refused"
+    return getattr(error, "strerror", None) or str(error) or "no answer"

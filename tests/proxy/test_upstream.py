@@ -1,9 +1,12 @@
 import json
+import ssl
+import subprocess
 
 import pytest
 
 from asgi_admission.engines import upstream as upstream_module
 from tests.harness import CHAT, until
+from tests.programs import needs_program
 
 from .wire import proxy_to, whole
 
@@ -116,6 +119,22 @@ async def test_an_upstream_that_is_down_gets_a_502_in_the_routes_shape(upstream,
             assert (body.get("type") == "error") == (path == "/v1/messages")
     assert [line["status"] for line in log.all()] == [502, 502]
     assert "connection refused" in log.only("warning", code="upstream_unavailable")["message"]
+
+
+async def test_a_certificate_that_is_not_trusted_is_named(upstream, log, tmp_path):
+    make = (
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -keyout k -out c"
+    )
+    subprocess.run([needs_program("openssl"), *make.split()], cwd=tmp_path, check=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(tmp_path / "c", tmp_path / "k")
+    upstream.stop()
+    await upstream.start(context)
+    async with proxy_to(upstream.url.replace("http://", "https://me:secret@")) as proxy:
+        assert (await (await proxy.send()).read()).status == 502
+        assert not await is_ready(proxy)
+    message = log.only("warning", code="upstream_unavailable")["message"]
+    assert ("certificate verify failed" in message, "secret" in message) == (True, False)
 
 
 async def test_the_first_request_after_it_comes_up_is_served(upstream, log):

@@ -95,9 +95,9 @@ class FakeUpstream:
         self.stop()
         self._reserved.close()
 
-    async def start(self):
+    async def start(self, ssl=None):
         self._server = await asyncio.start_server(
-            self._serve, "127.0.0.1", self.port, reuse_port=True, backlog=1024
+            self._serve, "127.0.0.1", self.port, reuse_port=True, backlog=1024, ssl=ssl
         )
 
     def stop(self):
