@@ -4,7 +4,12 @@ import tracemalloc
 
 import pytest
 
+from asgi_admission import AdmissionMiddleware
 from asgi_admission.cli.report.cache import REMEMBERED_CONVERSATIONS, History
+from asgi_admission.simulation.batch import Batch
+from asgi_admission.simulation.engine import SimulatedEngine
+from asgi_admission.simulation.playback import converse, in_virtual_time
+from asgi_admission.simulation.traffic import Turn, agent
 from asgi_admission.telemetry.entries import LoggedRequest
 
 from .logs import event, gave_up, refused, request, started
@@ -74,6 +79,18 @@ def test_an_engine_that_offloads_already_is_told_to_offload_more(report):
 def test_offloading_is_not_advised_where_the_prefix_is_rewritten(report):
     (advice,) = report.json([event("warning", code="cache_misses"), *agents(0)])["advice"]
     assert ("offload" in advice["text"], "chat template" in advice["text"]) == (False, True)
+
+
+def test_an_observing_server_logs_what_its_cache_lost(report, log):
+    """Each of four conversations evicts the one that is needed next."""
+    sizes = (8192, 9216, 10_240)
+    turns = [Turn(0, 1, size, kept, 2) for size, kept in zip(sizes, (0, *sizes), strict=False)]
+    engine = SimulatedEngine(Batch(seats=1, cache_tokens=12_000, keeps_tokens=12_000))
+    app = AdmissionMiddleware(engine, observe=True, cache_tokens=12_000)
+    in_virtual_time(converse(app, [agent({n: turns}) for n in range(1, 5)], until=600))
+    cache = report.json(log.all("started") + log.all())["cache"]
+    assert (cache["recomputed_requests"], cache["conversations_that_fit"]) == (8, 1)
+    assert cache["recomputed_tokens"] == 4 * (8192 + 9216) - cache["cached_tokens"]
 
 
 def test_a_cache_that_holds_all_gets_no_advice(report):

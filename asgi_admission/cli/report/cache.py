@@ -56,14 +56,14 @@ class History:
         if not turn.conversation or not turn.prompt_tokens:
             return None
         before = self._recent.get(turn.conversation) or self._older.get(turn.conversation)
-        arrived_at = turn.arrived_at or 0
-        self._recent[turn.conversation] = arrived_at, turn.prompt_tokens
+        ended_at = turn.logged_at or 0
+        self._recent[turn.conversation] = ended_at, turn.prompt_tokens
         if len(self._recent) >= REMEMBERED_CONVERSATIONS:
             self._recent, self._older = {}, self._recent
         if before is None:
             return None
-        sent_at, sent = before
-        if arrived_at < sent_at or turn.prompt_tokens < sent:
+        earlier_end, sent = before
+        if ended_at < earlier_end or turn.prompt_tokens < sent:
             return None
         missed = 0 if cached is None else sent - cached
         return missed if missed > _SMALL_MISS_TOKENS and missed > sent * _SMALL_MISS_SHARE else 0
