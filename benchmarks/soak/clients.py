@@ -13,6 +13,7 @@ CLIENTS = 64
 _GIVE_UP_SECONDS = 30  # far beyond every timeout of the server's
 _MARK = re.compile(rb"<(\S+) (\d+) (\d+)>")  # the request, which run of the app, and which piece
 # One that reads on gets exactly one of these: the end of a stream, a whole reply, or an error.
+_MARKER_AFTER_AN_ERROR = re.compile(rb'(data: {"error": [^\n]*\n\n)data: \[DONE]\n\n')
 _ENDING = re.compile(rb'data: \[DONE]|{"choices":\[{"message"|{"error":')
 _SOUND_APPS = (
     "answers",
@@ -42,6 +43,7 @@ class Clients:
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
     def _check(self, plan, reply):
+        reply = _MARKER_AFTER_AN_ERROR.sub(rb"\1", reply)
         marks = [(id_.decode(), int(run), int(piece)) for id_, run, piece in _MARK.findall(reply)]
         run = marks[0][1] if marks else 0
         is_in_order = marks == [(plan.id, run, piece) for piece in range(len(marks))]

@@ -25,10 +25,11 @@ class Gate:
         self._policy, self._is_virtual, self._faults = policy, is_virtual, faults
         self._file = Path(folder, f"{policy}.toml")
         self._keywords = {"log": str(log), "admin_token": _TOKEN}
-        self._write(self._settings(IN_TURN[0]))
-        self.middleware = AdmissionMiddleware(
-            faults.inside(self.app), config=str(self._file), **self._keywords
-        )
+        settings = self._settings(IN_TURN[0])
+        if not is_virtual:  # else the file's reader would undo a reload, on the real clock
+            self._write(settings)
+            settings = {"config": str(self._file)}
+        self.middleware = AdmissionMiddleware(faults.inside(self.app), **settings, **self._keywords)
 
     async def start(self):
         self.runtime = await self.middleware.started({})

@@ -25,7 +25,8 @@ _FULL_WARM_UP = 15_000
 _BLOCKS_A_REQUEST_WHILE_FILLING = 30
 _BLOCKS_OF_A_FULL_HISTORY = 90_000
 # RUN_TIMEOUT and cancels end holds, and some of the app's steps are slower than the target.
-_EXPECTED_WARNINGS = {"hold_ended", "target_out_of_reach"}
+# One gate's policy is `fifo`, which is warned of.
+_EXPECTED_WARNINGS = {"hold_ended", "target_out_of_reach", "setting_without_effect"}
 _SECONDS_TO_FALL_IDLE = 20
 
 # What must have happened, as the log tells it. The app and the clients count more.

@@ -55,8 +55,8 @@ def settings_of(policy, limits):
     settings |= {
         "fair": {"tenant_max_concurrent": limits.tenant, "tenant_weights": "a=3"},
         "fifo": {"on_disconnect": "wait"},
-        "shortest_first": {"token_budget": TOKEN_BUDGET},
-        "priority": {"priority_header": "x-priority"},
+        "shortest_first": {"token_budget": TOKEN_BUDGET, "on_disconnect": "cancel"},
+        "priority": {"priority_header": "x-priority", "on_disconnect": "cancel"},
     }.get(policy, {})
     # Each of these would hide a permit that has leaked: so not in every gate, and none at rest.
     if limits != AT_REST and policy in ("fair", "fifo", "adaptive"):
