@@ -13,7 +13,7 @@ from importlib import metadata
 
 from ..config.settings import SettingsError
 from ..telemetry.log import tell_operator
-from . import check, demo, gpu, proxy, report, top
+from . import check, demo, gpu, plan, proxy, report, top
 from .errors import CommandError
 from .wording import printable
 
@@ -22,12 +22,14 @@ _COMMANDS = {
     "demo": (demo, "play clients against a simulated engine"),
     "top": (top, "watch a server's permits, queue and requests"),
     "report": (report, "sum up a log, or tell one request's story"),
+    "plan": (plan, "find a server's capacity from its log, and compare settings on its traffic"),
     "gpu": (gpu, "show who holds the GPU's memory, and what a request needs"),
     "proxy": (proxy, "forward to llama-server, Ollama or another server, behind the middleware"),
 }
 _EXTRAS = {  # by package
     **dict.fromkeys(("rich", "uvicorn"), "cli"),
     **dict.fromkeys(("jinja2", "plotly"), "html"),
+    **dict.fromkeys(("numpy", "scipy"), "plan"),
     **dict.fromkeys(("aiohttp", "yarl"), "proxy"),
 }
 

@@ -74,3 +74,12 @@ def draw_table(console: Console, table: Table, bar_lengths: Sequence[float] = ()
         drawn.add_row(*row)
     note = Padding(Text(printable(table.note), "dim"), (0, 0, 0, 2), expand=False)
     return Group(drawn, note) if table.note else Group(drawn)
+
+
+def labelled(rows: list[tuple[str, str]], label_style: str = "", gap: int = 2) -> rich.table.Table:
+    grid = rich.table.Table.grid(padding=(0, gap, 0, 0))
+    grid.add_column(style=label_style, no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, text in rows:
+        grid.add_row(label, printable(text))
+    return grid

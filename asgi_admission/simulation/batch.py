@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from .prefix_cache import PrefixCache
 
-_PROMPT_BUDGET = 2048  # tokens in one step
+PROMPT_BUDGET = 2048  # tokens in one step
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Batch:
         while len(reading) + len(decoding) > 1 and self._free_tokens() < 0:
             self._unseat(newest := next(reversed(reading or decoding)))
             self.waiting.appendleft(newest)  # all that it had is read again
-        budget, earlier = _PROMPT_BUDGET, 0
+        budget, earlier = PROMPT_BUDGET, 0
         sequence = next(iter(reading), None)
         while budget and (sequence := sequence or self._seat_next()):
             chunk = min(reading[sequence], budget)
@@ -110,7 +110,7 @@ class Batch:
             sequence, budget = None, budget - chunk
         if not (reading or decoding):
             return 0
-        read = _PROMPT_BUDGET - budget
+        read = PROMPT_BUDGET - budget
         return self.card.step_seconds(len(decoding), self._context, read, earlier) / self.speed
 
     def end_step(self) -> tuple[list[Sequence], list[Sequence]]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .prefix_cache import BLOCK
 
 _RETRIES = 2  # as OpenAI's and Anthropic's clients have it
-_CONVERSATIONS = 32  # the bits of a block's name that are below its conversation's number
+PLACE_BITS = 32  # the bits of a block's name that are below its conversation's number
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Request:
     def seeming_prompt(self) -> float:
         """As with real text, its length tells the number of tokens only to within a quarter."""
         rest = self.prompt - BLOCK * len(self.blocks)
-        tools = bisect.bisect(self.blocks, 1 << _CONVERSATIONS)
+        tools = bisect.bisect(self.blocks, 1 << PLACE_BITS)
         own = (len(self.blocks) - tools) * sum(map(seeming_tokens, self.blocks[-1:]))
         return tools * seeming_tokens(0) + own + rest * _error(self.prompt, self.output)
 
@@ -64,7 +64,7 @@ def _error(*seed: int) -> float:
 
 
 def seeming_tokens(block: int) -> float:
-    return BLOCK * _error(block >> _CONVERSATIONS)
+    return BLOCK * _error(block >> PLACE_BITS)
 
 
 def chat_traffic(
@@ -92,7 +92,7 @@ def agent(conversations: Mapping[int, Iterable[Turn]], **fields: Any) -> Iterato
     """A client that holds one after another. It sends a turn again if that is not served.
     The conversations are numbered from 1, and no two agents have the same."""
     for number, turns in conversations.items():
-        names, blocks = itertools.count(number << _CONVERSATIONS), list[int]()
+        names, blocks = itertools.count(number << PLACE_BITS), list[int]()
         for turn in turns:
             tools = [turn.tools << 12 | place for place in range(turn.tools // BLOCK)]
             blocks = max(blocks[: turn.kept // BLOCK], tools, key=len)[: turn.prompt // BLOCK]

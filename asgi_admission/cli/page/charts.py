@@ -2,7 +2,7 @@
 
 import html
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plotly import graph_objects
@@ -18,6 +18,12 @@ PALETTE = (BLUE, ORANGE, GREEN, PURPLE, RED, "#2aa7c4", "#8a7b4f")
 _LONGEST_NAME = 24
 
 
+def _label(name: str) -> str:
+    """Plotly reads some HTML in a name, such as links."""
+    short = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+    return html.escape(printable(short), quote=False)
+
+
 class Chart(NamedTuple):
     title: str
     note: str
@@ -30,6 +36,11 @@ class Axis(NamedTuple):
     values: Sequence[object]
     shaded: Sequence[tuple[object, object]] = ()
     ends: tuple[object, object] | None = None  # else each chart fits its own figures
+
+    @classmethod
+    def of_names(cls, names: Iterable[str]) -> "Axis":
+        """Numbered, since two that are cut to the same text would share a bar."""
+        return cls([f"{place}. {_label(name)}" for place, name in enumerate(names, 1)])
 
     def lines(
         self,
@@ -62,10 +73,7 @@ class Axis(NamedTuple):
     def _traces(self, series: Series, colours: Sequence[str]) -> Iterator[dict[str, Any]]:
         for (name, values), colour in zip(series.items(), itertools.cycle(colours)):
             if any(values):
-                short = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
-                # Plotly reads some HTML in a name, such as links.
-                label = html.escape(printable(short), quote=False)
-                yield {"name": label, "x": self.values, "y": values, "marker_color": colour}
+                yield {"name": _label(name), "x": self.values, "y": values, "marker_color": colour}
 
     def _chart(self, title: str, note: str, traces: list[Any], unit: str) -> Chart | None:
         """None if there is nothing to draw."""

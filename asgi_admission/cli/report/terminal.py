@@ -7,7 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from ...telemetry.reader import InputAccount
-from ..drawing import OUTCOME_STYLES, bars, draw_table, open_console
+from ..drawing import OUTCOME_STYLES, bars, draw_table, labelled, open_console
 from ..wording import counted, duration, number, printable, round_duration
 from . import sections
 from .story import Story
@@ -40,7 +40,7 @@ def show_story(story: Story) -> None:
     if story.entries_omitted:
         caveats.append(f"Not shown: {counted(story.entries_omitted, 'more line')} with this id.")
     steps = [(f"{s.time:%H:%M:%S.%f}"[:-3] if s.time else "", s.text) for s in story.steps]
-    console.print(Group(_heading(title, caveats, story.input), "", _labelled(steps, "dim")))
+    console.print(Group(_heading(title, caveats, story.input), "", labelled(steps, "dim")))
 
 
 def _sections(console: Console, report: Report) -> Iterator[RenderableType | None]:
@@ -52,12 +52,12 @@ def _sections(console: Console, report: Report) -> Iterator[RenderableType | Non
     medians = [band.tpot_ms.p50 or 0 for band in report.time_per_token]
     yield draw_table(console, sections.time_per_token(report), bar_lengths=medians)
     if facts := list(sections.facts(report)):
-        yield _labelled(facts, label_style="bold")
+        yield labelled(facts, label_style="bold")
     for table in (sections.classes, sections.tenants, sections.slowest):
         yield draw_table(console, table(report))
     if report.advice:
         advice = [("  -", advice.text) for advice in report.advice]
-        yield Group(Text("Advice", "bold"), _labelled(advice, gap=1))
+        yield Group(Text("Advice", "bold"), labelled(advice, gap=1))
 
 
 def _heading(title: str, caveats: Iterable[str], account: InputAccount) -> Group:
@@ -66,15 +66,6 @@ def _heading(title: str, caveats: Iterable[str], account: InputAccount) -> Group
         Text(sections.lines_read(account), "dim"),
         *(Text(printable(caveat), "yellow") for caveat in caveats),
     )
-
-
-def _labelled(rows: list[tuple[str, str]], label_style: str = "", gap: int = 2) -> rich.table.Table:
-    grid = rich.table.Table.grid(padding=(0, gap, 0, 0))
-    grid.add_column(style=label_style, no_wrap=True)
-    grid.add_column(overflow="fold")
-    for label, text in rows:
-        grid.add_row(label, printable(text))
-    return grid
 
 
 def _load_chart(console: Console, load: Load) -> rich.table.Table:
