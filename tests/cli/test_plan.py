@@ -244,7 +244,7 @@ def test_of_a_long_log_it_takes_the_busiest_hour(plan):
 
 @pytest.mark.parametrize("load", [0.25, 1, 2.5])
 def test_a_load_is_that_many_times_the_requests_in_the_same_time(plan, load):
-    traffic = Traffic(plan.excerpt([request(at) for at in range(100)]).visits, load)
+    traffic = Traffic(plan.excerpt([request(at) for at in range(100)]).visits, load, 1000)
     times = [each.at for client in traffic.clients(lambda: 0) for each in client]
     assert len(set(times)) == len(times) == 100 * load
     assert 0 <= min(times) <= max(times) <= 99
@@ -268,12 +268,12 @@ def test_a_few_who_press_stop_do_not_make_the_others_impatient(plan):
 
 
 def test_the_terminal_and_the_page_show_it_all_and_keep_names_as_text(plan, tmp_path):
-    options = ("--config", plan.file("max_queue = 5", "<i>\x1b.toml").rpartition("/")[2])
+    options = ("--config", plan.file("max_queue = 5", "<i>\x1b.toml"))
     text = plan.text(observed(), *options)
     assert plan.text(observed(), *options, "--html", "plan.html") == ""
     page = (tmp_path / "plan.html").read_text().partition("<script>")[0]
     for shown in (text, page):
-        parts = ("The log, replayed", "Capacity", "One replica, the same load", "Replicas")
+        parts = ("The log, replayed", "Capacity", "At 1x the load", "Replicas")
         assert all(part in shown for part in parts)
         assert "\x1b" not in shown
     assert text.index("modelled") < text.index("Capacity") < text.index(r"<i>\x1b.toml")

@@ -14,7 +14,6 @@ from ..errors import CommandError
 from ..reading import add_files_argument, read_logs, require_entries
 
 _LEAST_LOAD, _MOST_LOAD = 0.01, 100
-_USUAL_RUNS = 10  # for the progress bar, besides those of the configs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +42,15 @@ def _load(text: str) -> float:
     )
 
 
+def _named(paths: list[str]) -> dict[str, str]:
+    """Without their folders, unless it takes those to tell them apart."""
+    if not all(each.strip() for each in paths):
+        raise CommandError("--config needs the name of a file")
+    names = [os.path.basename(each) for each in paths]
+    names = names if len(set(names)) == len(set(paths)) else paths
+    return dict(zip(names, map(os.path.expanduser, paths), strict=True))
+
+
 def run(options: argparse.Namespace) -> int:
     # All are imported before the reading, in case the extra that they need is missing.
     from .planner import make_plan  # isort: skip
@@ -50,6 +58,7 @@ def run(options: argparse.Namespace) -> int:
     from .excerpt import read_excerpt
     from .server import settings_of
     from .terminal import show_plan
+    from .trials import USUAL_RUNS
 
     if options.html:
         from .html import write_plan
@@ -57,14 +66,12 @@ def run(options: argparse.Namespace) -> int:
         inputs = map(os.path.realpath, (*options.files, *options.config))
         if os.path.realpath(options.html) in inputs:
             raise CommandError(f"--html would overwrite the input {options.html}")
-    if "" in options.config:
-        raise CommandError("--config needs the name of a file")
-    configs = {name: settings_of(config=os.path.expanduser(name)) for name in options.config}
+    configs = {name: settings_of(config=path) for name, path in _named(options.config).items()}
     entries, account = read_logs(options.files)
     excerpt = read_excerpt(entries)
     require_entries(account)
     with progress_bar("Replaying", 1) as show_progress:
-        runs = _USUAL_RUNS + len(configs)
+        runs = USUAL_RUNS + len(configs) + 1
         shares = (done / max(runs, done + 1) for done in itertools.count(1))
         plan = make_plan(
             excerpt, account, configs, options.load, lambda: show_progress(next(shares))

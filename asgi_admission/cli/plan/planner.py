@@ -14,7 +14,6 @@ from .fit import Fit, fit
 from .gaps import fill_gaps
 from .model import ROUND_SEATS, Model, Work
 from .result import Choice, Limit, Part, Plan, Reproduction
-from .runs import Judge
 from .server import Server, Setup
 from .trials import Trial, Trials, best_of
 
@@ -39,10 +38,9 @@ def make_plan(
     server, work = Server(excerpt.started), Work(visits)
     found = fit(visits, server.sizes, guesses_seats=not server.knows_seats)
     setups = server.setups(configs)
-    judge = Judge(setups)
-    trials = Trials(visits, judge, on_run)
+    trials = Trials(visits, setups, on_run)
 
-    plan.fit = _reproduce(visits, found, server.as_it_ran(visits), judge, trials)
+    plan.fit = _reproduce(visits, found, server.as_it_ran(visits), trials)
     plan.doubts = [*doubts.about_the_fit(plan.fit), *doubts.about_the_log(excerpt, server, found)]
     if found.error > doubts.MOST_ERROR:
         return plan
@@ -82,19 +80,17 @@ def make_plan(
 
 def _part(visits: Sequence[Visit]) -> Part:
     first, last = visits[0].arrived, visits[-1].arrived
-    return Part(utc(first), round(last - first, 1), len(visits))
+    return Part(utc(round(first)), round(last - first, 1), len(visits))
 
 
-def _reproduce(
-    visits: Sequence[Visit], found: Fit, setup: Setup, judge: Judge, trials: Trials
-) -> Reproduction:
+def _reproduce(visits: Sequence[Visit], found: Fit, setup: Setup, trials: Trials) -> Reproduction:
     traffic, (costs, sizes) = trials.traffic(1), found.model
     return Reproduction(
         _part(visits),
         round(found.error, 4),
         {name: float(f"{1000 * cost:.3g}") for name, cost in costs._asdict().items()},
         sizes.seats,
-        logged=judge.sum_up("logged", setup, traffic, traffic.as_logged()),
+        logged=trials.judge.sum_up("logged", setup, traffic, traffic.as_logged()),
         modelled=trials.of(setup, found.model, 1).run,
     )
 

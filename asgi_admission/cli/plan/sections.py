@@ -13,10 +13,8 @@ def headline(plan: Plan) -> str:
     if plan.fit is None:
         return f"No plan from {counted(plan.requests, 'request')}"
     part = plan.fit.part
-    when = f"{duration(1000 * part.seconds)} from {part.start:%Y-%m-%d %H:%M} UTC"
-    if part.requests < plan.requests:
-        return f"Plan from the busiest {part.requests:,} of {plan.requests:,} requests: {when}"
-    return f"Plan from {plan.requests:,} requests: {when}"
+    busiest = f"the busiest {part.requests:,} of " if part.requests < plan.requests else ""
+    return f"Plan from {busiest}{plan.requests:,} requests: {_when(part)}"
 
 
 def caveats(plan: Plan) -> list[str]:
@@ -32,10 +30,10 @@ def reproduction(fit: Reproduction) -> Table:
 
 
 def comparison(plan: Plan) -> Table:
-    note = "Times are p90, of those that were served."
+    note = "On one replica. Times are p90, of those that were served."
     if plan.fit and plan.replayed and plan.replayed.requests < plan.fit.part.requests:
-        note += f" This is the busiest {_length(plan.replayed)}."
-    return _table(f"One replica, {times(plan.load)}", plan.runs, note)
+        note += f" This is the busiest {_when(plan.replayed)}."
+    return _table(f"At {plan.load:g}x the load", plan.runs, note)
 
 
 def _table(title: str, runs: Sequence[Run], note: str) -> Table:
@@ -77,14 +75,14 @@ def advice(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.replicas_range is None:
         return
     fewest, most = plan.replicas_range
-    aim = f"at most {MOST_LOST:.0%} are lost"
+    aim = f"at most {MOST_LOST:.0%} lost"
     if plan.runs[0].all.with_target:
-        aim += f" and {LEAST_WITHIN_TARGET:.0%} meet their targets"
+        aim += f" and {LEAST_WITHIN_TARGET:.0%} in target"
     if most is None:
-        text = f"{fewest} for the work alone, but no number was found at which {aim}."
+        text = f"{fewest} for the work alone, but no number was found with {aim}."
     else:
         doubt = f" ({between(fewest, most)})" if plan.replicas and fewest < most else ""
-        text = f"{replicas(plan)}{doubt} for {times(plan.load)}, so that the peak fits and {aim}."
+        text = f"{replicas(plan)}{doubt} for {times(plan.load)}, with {aim}."
     yield "Replicas", text
 
 
@@ -92,10 +90,10 @@ def _choice(chosen: Choice) -> str:
     base = chosen.based_on
     base = f"the {base}" if base in ("defaults", "logged settings") else base
     if chosen.run != chosen.based_on:
-        return f"Switch on with {base}, and `ADMISSION_{chosen.run}`."
+        return f"Switch on with {base}, and {chosen.run}."
     limits = ", ".join(map(str, chosen.limits_tried))
-    others = f", nor `MAX_CONCURRENT` at {limits}" if limits else ""
-    return f"Switch on with {base}. No other did clearly better{others}."
+    others = f" Nor was MAX_CONCURRENT at {limits}." if limits else ""
+    return f"Switch on with {base}. No other run was clearly better.{others}"
 
 
 def replicas(plan: Plan) -> str:
@@ -114,5 +112,5 @@ def times(load: float) -> str:
     return "the same load" if load == 1 else f"{load:g} times the load"
 
 
-def _length(part: Part) -> str:
-    return f"{duration(1000 * part.seconds)}, from {part.start:%H:%M:%S}"
+def _when(part: Part) -> str:
+    return f"{duration(1000 * part.seconds)} from {part.start:%Y-%m-%d %H:%M} UTC"

@@ -10,7 +10,6 @@ from ...simulation.prefix_cache import BLOCK
 from ...simulation.traffic import PLACE_BITS, Request
 from .excerpt import Visit, busiest, grouped
 
-_MOST_REPLAYED = 8000  # in one run, with a long prompt counted as several
 _TOKENS_LIKE_A_REQUEST = 25_000  # for the time that a replay takes
 _SHIFT = 30.0  # seconds, by which a copy of a client may come sooner or later
 
@@ -23,11 +22,12 @@ class Sent(Request):
 
 
 class Traffic:
-    """So many times the requests of the busiest part that is quick to replay."""
+    """So many times the requests of the busiest part, which has `most` of them at most.
+    A long prompt counts as several."""
 
-    def __init__(self, visits: Sequence[Visit], load: float) -> None:
+    def __init__(self, visits: Sequence[Visit], load: float, most: int) -> None:
         effort = 1 + sum(each.prompt for each in visits) / len(visits) / _TOKENS_LIKE_A_REQUEST
-        self.visits = busiest(visits, math.ceil(_MOST_REPLAYED / effort / load))
+        self.visits = busiest(visits, math.ceil(most / effort / load))
         self.began = self.visits[0].arrived
         self.seconds = max(1, self.visits[-1].arrived - self.began)
         self._starts = list(self._copies(load))

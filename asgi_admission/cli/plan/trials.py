@@ -12,11 +12,13 @@ from .runs import Judge, play
 from .server import Setup
 from .traffic import Sent, Traffic
 
+USUAL_RUNS = 9  # besides those of the setups
+_MOST_REPLAYED = 80_000  # requests, in all of them, which takes about a minute
 # With enough replicas.
 MOST_LOST, LEAST_WITHIN_TARGET = 0.01, 0.95
 _LEAST_SENT = 0.9  # of the turns of conversations, which come later from a slow server
 _IMPATIENT = 2  # times what it takes alone. A client that leaves sooner is not the load's fault
-MOST_REPLICAS = 16  # times what the capacity alone asks for
+_MOST_REPLICAS = 16  # times what the capacity alone asks for
 # For other settings to be clearly better.
 _MORE_GOOD, _LESS_TIME = 0.02, 0.9
 
@@ -39,13 +41,16 @@ def best_of(trials: Iterable[Trial]) -> Trial:
 
 
 class Trials:
-    def __init__(self, visits: Sequence[Visit], judge: Judge, on_run: Callable[[], None]) -> None:
-        self._judge, self._on_run = judge, on_run
-        self.traffic = functools.cache(functools.partial(Traffic, visits))
+    def __init__(
+        self, visits: Sequence[Visit], setups: Sequence[Setup], on_run: Callable[[], None]
+    ) -> None:
+        self.judge, self._on_run = Judge(setups), on_run
+        most = _MOST_REPLAYED // (USUAL_RUNS + len(setups))
+        self.traffic = functools.cache(functools.partial(Traffic, visits, most=most))
         self.of = functools.cache(self._of)
 
     def _of(self, setup: Setup, model: Model, load: float) -> Trial:
-        traffic, judge = self.traffic(load), self._judge
+        traffic, judge = self.traffic(load), self.judge
         sent = play(traffic, model, setup)
         self._on_run()
         served = [each for each in sent if each.was_served]
@@ -61,7 +66,7 @@ class Trials:
             not each.was_served and each.refusal != "quota" and each.patience > _IMPATIENT * seconds
             for each, seconds in zip(sent, alone, strict=True)
         )
-        verdicts = (self._judge.meets_targets(each) for each in sent if each.was_served)
+        verdicts = (self.judge.meets_targets(each) for each in sent if each.was_served)
         within = [verdict for verdict in verdicts if verdict is not None]
         return lost <= MOST_LOST * len(sent) and sum(within) >= LEAST_WITHIN_TARGET * len(within)
 
@@ -74,6 +79,6 @@ class Trials:
         too_few, enough = fewest - 1, fewest
         while not cope(enough):
             too_few, enough = enough, 2 * enough
-            if enough > MOST_REPLICAS * fewest:
+            if enough > _MOST_REPLICAS * fewest:
                 return None
         return bisect.bisect_left(range(enough), True, too_few + 1, key=cope)
