@@ -80,7 +80,9 @@ class Batch:
     def coast(self, seconds: float) -> tuple[int, float]:
         """Takes at once the steps within that time in which nothing starts or ends.
         Returns how many, and how long they take."""
-        if self._reading or self.waiting or not (count := len(self._decoding)):
+        if self._reading or not (count := len(self._decoding)):
+            return 0, 0
+        if self.waiting and (self._starts_warm_first or self._can_seat(self.waiting[0])):
             return 0, 0
         steps = min(min(self._ending) - self._steps - 1, self._free_tokens() // count)
         slowest = self.card.step_seconds(count, self._context + steps * count, 0) / self.speed
@@ -148,7 +150,7 @@ class Batch:
             waiting.appendleft(warmest)
         sequence, prefixes = waiting[0], self.prefixes
         size = sequence.prompt + sequence.made
-        if seated and size - prefixes.tokens_in_use(sequence.blocks) >= self._free_tokens():
+        if not self._can_seat(sequence):
             return None
         cached = 0
         if sequence.blocks and prefixes.tokens:
@@ -159,6 +161,12 @@ class Batch:
         if not sequence.was_seated:
             sequence.was_seated, sequence.cached = True, cached
         return waiting.popleft()
+
+    def _can_seat(self, sequence: Sequence) -> bool:
+        seated = len(self._reading) + len(self._decoding)
+        needed = sequence.prompt + sequence.made - self.prefixes.tokens_in_use(sequence.blocks)
+        fits = sequence.is_dropped or not seated or needed < self._free_tokens()
+        return fits and seated < self.seats
 
     def _is_warm(self, sequence: Sequence) -> bool:
         cached = self.prefixes.cached_tokens(sequence.blocks)
