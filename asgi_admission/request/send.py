@@ -185,14 +185,19 @@ class Sender(Struct, eq=False):
             # A reply that only begins now has its grace too: a background task may follow it.
             goes_on = now - (response.started_at or now) > grace and not response.is_whole
             if goes_on and message.get("more_body"):
-                raise ClientGone
+                self._raise_to_the_app()
 
     async def _do_as_the_server(self, message: Message) -> None:
         if self.run is not None and self._account.left_at is not None:
             if self._life.on_disconnect == "observe":
                 await self.server_send(message)
             elif self.server_raises:
-                raise ClientGone
+                self._raise_to_the_app()
+
+    def _raise_to_the_app(self) -> None:
+        # A WSGI thread would block for ever, with its permit, once nobody takes its output.
+        if (request := self._account.request) and not request.holds.has_wsgi_thread:
+            raise ClientGone
 
     async def _let_the_cancel_land(self, run: AppRun) -> None:
         """A generator that never awaits gives it nowhere to land but here, outside of it."""

@@ -92,8 +92,11 @@ async def test_a_thread_keeps_the_permit_when_starlette_itself_cancels_the_strea
     await assert_permit_kept_until(stage, work.may_return.set)
 
 
+@pytest.mark.parametrize(("mode", "spec"), [("cancel", "2.3"), ("auto", "2.3"), ("auto", "2.4")])
 @pytest.mark.parametrize("mounted", [False, True])
-async def test_a_wsgi_thread_runs_to_its_end_and_then_gives_the_permit_back(log, mounted):
+async def test_a_wsgi_thread_runs_to_its_end_and_then_gives_the_permit_back(
+    log, mounted, mode, spec
+):
     work = Stubborn()
 
     def wsgi(environ, start_response):
@@ -102,8 +105,8 @@ async def test_a_wsgi_thread_runs_to_its_end_and_then_gives_the_permit_back(log,
         yield from [token()] * 30  # more than the bridge's queue holds
 
     bridge = WSGIMiddleware(wsgi)
-    stage = Stage(Mount("", bridge) if mounted else bridge, **CANCELS)
-    call = Call(stage.app, http_version="1.1")
+    stage = Stage(Mount("", bridge) if mounted else bridge, on_disconnect=mode, disconnect_grace=0)
+    call = Call(stage.app, http_version="1.1", asgi={"spec_version": spec})
     await work.running.wait()
     call.leave()
     await assert_permit_kept_until(stage, work.may_return.set)
