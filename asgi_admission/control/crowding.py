@@ -1,89 +1,93 @@
-"""How much slower each token gets when more requests run.
+"""How many can run while those that are started still end in time.
 
-A step of an engine has a fixed cost and a cost for each request in it, so the time for a token is
-in proportion to `running + knee`. Far below the knee, more requests are nearly free; far above it,
-they only share what there is.
+More requests at once make each reply slower, until replies end after their clients have left. So
+the limit is the number at which nearly the longest reply ends within the time that it has. Where
+clients are too impatient for that, it rests on a floor, which is kept only while it pays.
 """
 
 import math
 import statistics
 from collections import deque
-from collections.abc import Collection
 from typing import NamedTuple
 
-from ..gate.ticket import Served, Ticket
+_RUNS = 256
+_LONG_RUN = 0.97  # the percentile that has to end in time
+_USUAL_RUN = 0.75
+_CUT_SHORT = 1.25  # a run that was cut off needed more than it got; assume this much
+_FOR_THE_RUN, _FOR_THE_WAIT = 0.88, 0.4  # of the patience, at most
+_K = 1.5
+_TRIAL, _NEXT_TRIAL = 2, 20  # patiences
 
-_RUNS_AT_A_LEVEL = 64
-_ENOUGH_RUNS = 8
-_LIKELY_KNEE = 1 / 12  # of the most that have run: an engine's seats reach well past its knee
 
-
-class _Run(NamedTuple):
-    seconds: float
-    running: float
-    tokens: float  # 0 for one that was cut off, whose time was for nothing
+class _Trial(NamedTuple):
+    floor_before: float
+    least_output: float
 
 
 class Crowding:
     def __init__(self) -> None:
-        # By the power of two of the number running, so that a long rush forgets no quiet time.
-        self._levels: dict[int, deque[_Run]] = {}
-        self._latest: deque[_Run] = deque(maxlen=_RUNS_AT_A_LEVEL // 2)  # that made tokens
-        self._counts_tokens = False
+        self.is_on_the_floor = False
+        self._runs: deque[float] = deque(maxlen=_RUNS)  # seconds, for each that ran beside it
+        self._waits: deque[float] = deque(maxlen=_RUNS)
+        self._endings: deque[tuple[float, float]] = deque(maxlen=8 * _RUNS)  # when, and its tokens
+        self._long_run = self._usual_run = self._floor = self._look_at = 0.0
+        self._trial: _Trial | None = None
 
-    def observe(self, ticket: Ticket, served: Served, now: float) -> None:
-        if served.output_tokens and not self._counts_tokens:
-            self._counts_tokens, self._levels = True, {}
-            self._latest.clear()
-        seconds, tokens = max(now - ticket.started, 1e-6), served.output_tokens or 0
-        if not tokens and served.ran_to_its_end(seconds):
-            if self._counts_tokens:
-                return
-            tokens = 1  # where none are counted, a reply stands for one
-        run = _Run(seconds, ticket.crowd, tokens / ticket.size.choices)
-        if (level := int(ticket.crowd).bit_length()) not in self._levels:
-            self._levels[level] = deque(maxlen=_RUNS_AT_A_LEVEL)
-        self._levels[level].append(run)
-        if tokens:
-            self._latest.append(run)
+    def note_run(self, seconds: float, running: float, waited: float, is_whole: bool) -> None:
+        """One that was cut off early says nothing about long runs."""
+        length = seconds / running * (1 if is_whole else _CUT_SHORT)
+        if is_whole or length > self._long_run:
+            self._runs.append(length)
+            self._waits.append(waited)
 
-    def knee(self, permits: int) -> float:
-        """Each of the two estimates errs on the low side, in different traffic."""
-        if not self._latest:
-            return 0
-        return max(self._knee_by_levels(), self._knee_by_quickest(_LIKELY_KNEE * permits))
+    def note_delivery(self, tokens: float, now: float) -> None:
+        """No tokens for a run whose client had left."""
+        self._endings.append((now, tokens))
 
-    def most_running_for(self, seconds_a_token: float) -> float | None:
-        """By the last few runs, as if time were in proportion to the number running."""
-        if not self._counts_tokens:
-            return None
-        running, pace = _running_and_pace(self._latest)
-        return running * seconds_a_token / pace
+    def usual_run(self, running: int) -> float:
+        return self._usual_run * running
 
-    def _knee_by_levels(self) -> float:
-        """From a line through the mean pace at each level."""
-        levels = (runs for runs in self._levels.values() if _finished(runs) >= _ENOUGH_RUNS)
-        points = sorted(map(_running_and_pace, levels))
-        if not points or points[-1][0] < 1.25 * points[0][0]:
-            return 0
-        slope, fixed = statistics.linear_regression(*zip(*points, strict=True))
-        return fixed / slope if slope > 0 else math.inf
+    def begin(self, permits: int, patience: float, now: float) -> None:
+        """Output is at its highest just before a collapse, so some of it may go."""
+        self._floor = permits
+        self._try_floor(permits / 5, 0.7, patience, now)
 
-    def _knee_by_quickest(self, likely_knee: float) -> float:
-        """From how far the present pace is above that of an idle engine."""
-        levels = (runs for _, runs in sorted(self._levels.items()) if _finished(runs))
-        quietest = next(levels, self._latest)
-        quickest = max(quietest, key=lambda run: run.tokens / run.seconds)
-        idle = quickest.seconds / quickest.tokens * likely_knee / (likely_knee + quickest.running)
-        running, pace = _running_and_pace(self._latest)
-        return running * idle / max(pace - idle, idle / 10)
+    def limit(self, patience: float, is_in_the_way: bool, now: float) -> float:
+        if not self._runs:
+            return math.inf
+        lengths = sorted(self._runs)
+        self._long_run = max(lengths[int(len(lengths) * _LONG_RUN)], 1e-9)
+        self._usual_run = lengths[int(len(lengths) * _USUAL_RUN)]
+        wait = min(_K * statistics.fmean(self._waits), _FOR_THE_WAIT * patience)
+        in_time = (_FOR_THE_RUN * patience - wait) / self._long_run
+        self.is_on_the_floor = in_time < self._floor
+        if not (self.is_on_the_floor and is_in_the_way):
+            self._look_at = max(self._look_at, now + patience)
+        elif now >= self._look_at:
+            self._check_the_floor(patience, now)
+        return max(in_time, self._floor)
 
+    def _check_the_floor(self, patience: float, now: float) -> None:
+        output, share_lost = self._lately(patience, now)
+        trial, self._trial = self._trial, None
+        if trial is None or (output >= trial.least_output and self._floor < trial.floor_before):
+            if share_lost > 0.5 and self._floor > 1:
+                self._try_floor(self._floor / 2, 1, patience, now)
+        elif self._floor < trial.floor_before:  # the higher one has to prove itself too
+            self._try_floor(trial.floor_before, 1, patience, now)
+        else:
+            self._floor = self._floor if output >= trial.least_output else trial.floor_before
+            self._look_at = now + _NEXT_TRIAL * patience
 
-def _finished(runs: Collection[_Run]) -> int:
-    return sum(run.tokens > 0 for run in runs)
+    def _try_floor(self, floor: float, least_share: float, patience: float, now: float) -> None:
+        self._trial = _Trial(self._floor, least_share * self._lately(patience, now)[0])
+        self._floor, self._look_at = floor, now + _TRIAL * patience
 
-
-def _running_and_pace(runs: Collection[_Run]) -> tuple[float, float]:
-    seconds = sum(run.seconds for run in runs)
-    running = sum(run.running * run.seconds for run in runs) / seconds
-    return running, seconds / sum(run.tokens for run in runs)
+    def _lately(self, seconds: float, now: float) -> tuple[float, float]:
+        """The output a second, in which tokens and replies count alike; and the share lost."""
+        if len(self._endings) == self._endings.maxlen:
+            seconds = max(1e-3, min(seconds, now - self._endings[0][0]))
+        tokens = [each for at, each in self._endings if at >= now - seconds]
+        lost = tokens.count(0)
+        output = math.sqrt(sum(tokens) * (len(tokens) - lost)) / max(1e-3, seconds)
+        return output, lost / max(1, len(tokens))

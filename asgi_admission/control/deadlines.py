@@ -90,7 +90,7 @@ class Deadlines(Limit):
         if need is None or math.isinf(deadline):
             return deadline
         patience = (deadline - ticket.arrived) * (1 - _MARGIN)
-        if not self._lines.newest_go_first:  # with time to spare, any fair chance is worth taking
+        if not self._overload.is_on:  # with time to spare, any fair chance is worth taking
             return ticket.arrived + patience - need.quick
         # Under overload every request starts at its last moment, so that moment must allow for a
         # slow run. But where a slow run would be late anyway, a short wait is not what is to blame.

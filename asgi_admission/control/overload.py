@@ -1,15 +1,13 @@
-"""While the engine's work is lost to clients that give up, fewer run and the newest go first.
+"""While work is lost to clients that give up, fewer run, and the newest waiters go first.
 
-More requests at once make each reply slower, until replies end after their clients have left. So
-the limit is the number at which nearly the longest reply still ends within the usual patience. It
-never goes so low that the engine is left partly idle, since that would lose more than it saves.
+It begins when a fifth of the last endings were losses and requests wait, or half of them in any
+case. It ends when no waiter has been lost for a while, and few runs.
 """
 
 import math
 import statistics
 from collections import Counter, deque
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from ..gate.limit import Answer, Limit, Verdict, go_if, has_room
 from ..gate.limits import Permits
@@ -18,44 +16,30 @@ from ..gate.rules import Rules
 from ..gate.ticket import Served, Standing, Ticket
 from .crowding import Crowding
 
-# Shares of the last endings that were losses.
-_ENDINGS, _ALARM, _FEWEST_LOSSES = 64, 0.2, 8
-_RUNS = 256
-_LONG_RUN = 0.97  # the percentile that has to end in time
-_CUT_SHORT = 1.25  # a run that was cut off needed more than it got; assume this much
-_KNEES = 2.5  # the lowest limit. At this many, the engine does 70% of the most that it can
-# Shares of the patience.
-_FOR_THE_RUN = 0.85
-_FRESH = 0.1
-_W = 1
-_U = 0.75
-_OUTLASTED = 1.1  # of the longest, since clocks and networks differ
-
-
-class _Run(NamedTuple):
-    seconds: float
-    running: float
-    waited: float
+_ENDINGS, _FEWEST_LOSSES = 64, 8
+_ALARM_WITH_WAITERS, _ALARM = 0.2, 0.5
+_FRESH = 0.1  # of the patience, at least
+_OUTLASTED = 1.1  # times the longest patience, since clocks and networks differ
 
 
 class Overload(Limit):
     name = "pace"
 
-    def __init__(self, permits: Permits, lines: Lines, crowding: Crowding) -> None:
+    def __init__(self, permits: Permits, lines: Lines) -> None:
         self.is_on = False
         self.size: int | None = None
-        self._permits, self._lines, self._crowding = permits, lines, crowding
+        self._permits, self._lines, self._crowding = permits, lines, Crowding()
         self._endings: deque[tuple[str, bool]] = deque(maxlen=_ENDINGS)  # tenant, and was it lost
         self._patiences: deque[float] = deque(maxlen=_ENDINGS)
-        self._runs: deque[_Run] = deque(maxlen=_RUNS)
         self._left_streams_after: deque[float] = deque(maxlen=8)
+        self._flow: deque[bool] = deque(maxlen=4 * _ENDINGS)  # arrivals as True, replies as False
+        self._arrivals: deque[float] = deque(maxlen=2 * _ENDINGS)
+        self._highest_rate = 0.0
         self._fresh: dict[Ticket, None] = {}
         self._stale: dict[Ticket, None] = {}
-        self._patience = self._longest_patience = 0.0
-        self._long_run = 0.0
-        self._knee = self._fresh_for = 0.0
-        self._flow: deque[bool] = deque(maxlen=_RUNS)  # arrivals as True, replies as False
+        self._patience = self._longest_patience = self._fresh_for = 0.0
         self._lost_at = self._left_queue_at = self._empty_at = self._sized_at = -math.inf
+        self._rests_until = -math.inf
 
     @property
     def waiters_leave(self) -> bool:
@@ -80,6 +64,7 @@ class Overload(Limit):
         if not self._lines.open_by_turn and self._permits.taken < (self.size or self._permits.size):
             self._empty_at = now
         self._flow.append(True)
+        self._arrivals.append(now)
         if self.is_on:
             self.review(now)
 
@@ -93,22 +78,20 @@ class Overload(Limit):
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
         if served.ending not in ("completed", "abandoned"):
             return
-        if served.ending == "completed":
-            self._flow.append(False)
         seconds, age = now - ticket.started, now - served.overrun - ticket.arrived
         gave_up = served.ending == "abandoned" and self._gave_up(ticket, served, age)
-        if served.ran_to_its_end(seconds):
-            self._runs.append(_Run(seconds, ticket.crowd, ticket.waited))
-        elif gave_up and seconds * _CUT_SHORT / (ticket.crowd + self._knee) > self._long_run:
-            self._runs.append(_Run(seconds * _CUT_SHORT, ticket.crowd, ticket.waited))
-        if gave_up and ticket.waited > age / 2 and math.isinf(ticket.deadline):
+        if (is_whole := served.ran_to_its_end(seconds)) or gave_up:
+            self._crowding.note_run(seconds, ticket.crowd, ticket.waited, is_whole)
+        self._crowding.note_delivery(0 if gave_up else served.output_tokens or 1, now)
+        if not gave_up:
+            self._flow.append(False)
+        elif ticket.waited > age / 2 and math.isinf(ticket.deadline):
             self._left_queue_at = now  # it was started just before it would have
         self._note(ticket, age if gave_up else None, now)
 
     def dropped(self, ticket: Ticket, now: float) -> None:
         self.started(ticket, now)
-        line = ticket.line
-        if not (ticket in self._lines and line.is_open):
+        if not (ticket in self._lines and ticket.line.is_open):
             return
         if ticket.was_abandoned:
             self._left_queue_at = now
@@ -116,12 +99,15 @@ class Overload(Limit):
         elif ticket.refusal == "deadline" and ticket.standing is not Standing.LATE:
             # What is too much for one burst is turned away at once, and costs the others nothing.
             patience = ticket.deadline - ticket.arrived
-            if self.is_on or now - line.request_class.oldest.arrived > _FRESH * patience:
+            if self.is_on or now - ticket.line.request_class.oldest.arrived > _FRESH * patience:
                 self._note(ticket, patience, now)
 
     def review(self, now: float) -> Iterable[Verdict]:
         over_at = self._lost_at + 2 * self._patience + 1
-        if self.is_on and now >= over_at:
+        if self.is_on and (now >= over_at or self._has_calmed(now)):
+            self._step_back()
+        elif self.is_on and self._rush_has_passed(now) and self._crowding.is_on_the_floor:
+            self._rests_until = now + 2 * self._patience  # to see how it goes without a limit
             self._step_back()
         if self.is_on:
             self.look_at = over_at
@@ -151,46 +137,47 @@ class Overload(Limit):
             return
         self._patiences.append(gave_up_after)
         self._lost_at = now
-        if not self.is_on and self.is_in_use and self._is_losing():
+        if not self.is_on and self.is_in_use and now >= self._rests_until and self._is_losing():
             self.is_on = True
+            self._crowding.begin(self._permits.size, statistics.median(self._patiences), now)
             self._find_size(now)
 
     def _is_losing(self) -> bool:
         losses = Counter(tenant for tenant, is_lost in self._endings if is_lost)
+        alarm = _ALARM_WITH_WAITERS if self._lines.open_by_turn else _ALARM
         lost = min(losses.total(), len(self._patiences))
-        if lost < max(_FEWEST_LOSSES, _ALARM * len(self._endings)):
+        if lost < max(_FEWEST_LOSSES, alarm * len(self._endings)):
             return False
         # With permits to spare, one tenant that alone gives up is impatient, not overloaded.
         others_are_served = any(tenant not in losses for tenant, _ in self._endings)
         return len(losses) > 1 or not others_are_served or self.waiters_leave
 
+    def _has_calmed(self, now: float) -> bool:
+        has_room_to_spare = self._empty_at == now > self._left_queue_at + self._patience
+        return has_room_to_spare and sum(lost for _, lost in self._endings) < _FEWEST_LOSSES
+
+    def _rush_has_passed(self, now: float) -> bool:
+        rate = len(self._arrivals) / max(now - self._arrivals[0], 1e-3)
+        self._highest_rate = max(self._highest_rate, rate)
+        return rate < self._highest_rate / 2
+
     def _step_back(self) -> None:
         self.is_on, self.size, self.look_at = False, None, math.inf
         self._endings.clear()
+        self._highest_rate = 0
         self._lines.put_newest_first(False)
         self._sort_waiters(0)
 
-    # How many run
+    # How many run, and who is worth starting
 
     def _find_size(self, now: float) -> None:
         self._sized_at, patiences = now, sorted(self._patiences)
-        self._patience = statistics.median(patiences)
+        self._patience = patience = statistics.median(patiences)
         self._longest_patience = patiences[(len(patiences) - 1) * 49 // 50]  # but for a stray
-        self._knee = knee = self._crowding.knee(self._permits.size)
-        if not self._runs or math.isinf(knee):
-            self.size = None
-            return
-        # Each run's length, in seconds for each request that slowed it.
-        lengths = sorted(run.seconds / (run.running + knee) for run in self._runs)
-        self._long_run = max(lengths[int(len(lengths) * _LONG_RUN)], 1e-9)
-        wait = min(statistics.fmean(run.waited for run in self._runs) * _W, self._patience / 4)
-        in_time = (_FOR_THE_RUN * self._patience - wait) / self._long_run - knee
-        size = max(1, round(in_time), round(_KNEES * knee))
-        self.size = size if size < self._permits.size else None
-        usual_run = lengths[int(len(lengths) * _U)] * (min(size, self._permits.size) + knee)
-        self._fresh_for = max(_FRESH * self._patience, self._patience - usual_run)
-
-    # Who is worth starting
+        limit = self._crowding.limit(patience, bool(self._lines.open_by_turn), now)
+        self.size = max(1, round(limit)) if limit < self._permits.size else None
+        usual_run = self._crowding.usual_run(self.size or self._permits.size)
+        self._fresh_for = max(_FRESH * patience, patience - usual_run)
 
     def _sort_waiters(self, now: float) -> None:
         """An old waiter is about to leave, so it goes behind the fresh: until it has outlasted

@@ -15,7 +15,6 @@ from ..gate.limits import Permits
 from ..gate.lines import Lines
 from ..gate.rules import Rules
 from ..gate.ticket import RequestClass, Served, Standing, Ticket
-from .crowding import Crowding
 from .fit import LinearFit
 from .progress import Progress
 
@@ -71,13 +70,12 @@ class _Bounds:
 class Pace(Limit):
     name, goes_by_class = "pace", True
 
-    def __init__(
-        self, permits: Permits, lines: Lines, progress: Progress, crowding: Crowding
-    ) -> None:
+    def __init__(self, permits: Permits, lines: Lines, progress: Progress) -> None:
         self.out_of_reach: dict[tuple[str, str], int] = {}  # a class's target, to misses when idle
         self._held_back_at = -math.inf
-        self._permits, self._lines = permits, lines
-        self._progress, self._crowding = progress, crowding
+        self._permits, self._lines, self._progress = permits, lines, progress
+        # Of the latest runs: their tokens, and their seconds for each request that ran then.
+        self._runs: deque[tuple[float, float]] = deque(maxlen=32)
         # Seconds to a first token: for each prompt token up to the end of its own, and for any.
         self._first_token = LinearFit(prior=(0, 0), stiffness=(1e-3, 1e-2))
         self._prompts_seen = self._starts_since_answered = 0
@@ -133,6 +131,9 @@ class Pace(Limit):
         self._prompts_end_at = max(now, self._prompts_end_at) + reading
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
+        if served.output_tokens:
+            seconds_for_each = max(now - ticket.started, 1e-6) / ticket.crowd
+            self._runs.append((served.output_tokens / ticket.size.choices, seconds_for_each))
         self._unanswered.pop(ticket, None)
         self._note_presence(ticket.line.request_class, now)
         if ticket in self._streaming:
@@ -187,8 +188,9 @@ class Pace(Limit):
 
     def _most_running_unwatched(self, pace: float) -> float:
         """With no stream to show the pace, it is known only from requests that have ended."""
-        if (most := self._crowding.most_running_for(pace)) is not None:
-            return most
+        if self._runs:
+            tokens, seconds_for_each = map(sum, zip(*self._runs, strict=True))
+            return float(pace * tokens / seconds_for_each)
         # A stream will soon show it. One more may start meanwhile, in case that one hangs.
         return 0 if self._unanswered and self._starts_since_answered >= 2 else math.inf
 
@@ -267,7 +269,7 @@ class Pace(Limit):
 
     def _see_if_within_reach(self, ticket: Ticket, served: Served, now: float) -> None:
         request_class, each_token = ticket.line.request_class, served.seconds_a_token
-        if not ticket.streams and served.output_tokens:  # as `Crowding` judges it
+        if not ticket.streams and served.output_tokens:
             each_token = (now - ticket.started) * ticket.size.choices / served.output_tokens
         took = {"ttft_target": served.first_token_after, "tpot_target": each_token}
         for name, seconds in took.items():

@@ -1,7 +1,6 @@
 """The model of the service: what a request will cost, and how long it will take.
 
-Each route is kept apart, since an embedding says nothing about a chat. How fast prompts are read,
-and how much a crowd slows each request, belong to the engine, and are learnt from all routes.
+Each route is kept apart, since an embedding says nothing about a chat.
 """
 
 import math
@@ -12,7 +11,6 @@ from dataclasses import dataclass
 from ..gate.limit import Listener
 from ..gate.ticket import Served, Ticket
 from .costs import CostModel
-from .crowding import Crowding
 from .fit import LinearFit
 
 _MIN_EVIDENCE = 3  # completed requests on a route before its time is forecast
@@ -161,7 +159,6 @@ class RouteHistory:
 
 class Service(Listener):
     def __init__(self) -> None:
-        self.crowding = Crowding()
         self._routes: OrderedDict[str, RouteHistory] = OrderedDict()
         self._blank = RouteHistory()
 
@@ -181,5 +178,3 @@ class Service(Listener):
         if served.ending in ("completed", "abandoned") and ticket.route in self._routes:
             self._routes.move_to_end(ticket.route)
             self._routes[ticket.route].observe(ticket, served, now)
-        if served.ending in ("completed", "abandoned"):
-            self.crowding.observe(ticket, served, now)

@@ -14,7 +14,8 @@ from .chains import Chains
 from .mirror import Match, Mirror, Use
 from .size import CacheSize
 
-_SMALL_SHARE, _SMALL_TOKENS = 0.01, 512  # of the cache; and at least
+_SMALL = 0.01  # of the cache
+_SHORT_PROMPT = 512
 _REMEMBERED = 4  # times the cache's size
 _REWRITTEN_TAIL = 1 / 16  # of a prompt, which its next turn may change
 _TESTED_AT = 3 / 4  # of a history, whose very end a template may rewrite
@@ -72,16 +73,18 @@ class Conversations(Listener):
         self._requests: dict[Ticket, _Request] = {}
         self._pauses: deque[float] = deque(maxlen=_RECENT)
         self._seconds_a_token: deque[float] = deque(maxlen=_RECENT)  # of new text
-        self._large_continue: deque[bool] = deque(maxlen=_RECENT // 4)
+        # Of large prompts: True as one comes that continues another, False as one ends.
+        self._returns: deque[bool] = deque(maxlen=_RECENT // 2)
 
     @property
     def small(self) -> float:
         """Tokens that are not worth any care."""
-        return max(_SMALL_TOKENS, _SMALL_SHARE * self.size.told)
+        return max(1.5 * PIECE_TOKENS, _SMALL * self.size.told)
 
     @property
     def are_common(self) -> bool:
-        return 4 * sum(self._large_continue) >= len(self._large_continue) > 0
+        """Whether a quarter of the large prompts are continued."""
+        return 4 * self._returns.count(True) > self._returns.count(False)
 
     def resize(self, rules: Rules) -> None:
         self.is_in_use, self._block = rules.cache_tokens is not None, rules.cache_block
@@ -91,7 +94,7 @@ class Conversations(Listener):
             self.mirror.empty()
 
     def is_large(self, ticket: Ticket) -> bool:
-        return bool(ticket.pieces) and ticket.cost.prompt > self.small
+        return bool(ticket.pieces) and ticket.cost.prompt > max(_SHORT_PROMPT, self.small)
 
     def outlook(self, pieces: Sequence[int]) -> Outlook:
         if not (matches := self.mirror.match(pieces)):
@@ -119,8 +122,8 @@ class Conversations(Listener):
                 self._note_pause(now - earlier.ended)
         ticket.conversation, ticket.cost = turn.conversation, self.cost_of(ticket, outlook)
         self._requests[ticket] = _Request(turn, continues)
-        if self.is_large(ticket):
-            self._large_continue.append(continues)
+        if continues and self.is_large(ticket):
+            self._returns.append(True)
 
     def started(self, ticket: Ticket, now: float) -> None:
         if (request := self._requests.get(ticket)) is None:
@@ -129,7 +132,7 @@ class Conversations(Listener):
         ticket.cost, request.known = self.cost_of(ticket, outlook), outlook.known
         ticket.expected_cached = round(ticket.cost.cached)
         request.test = self._test_of(request.turn, outlook) if request.continues else None
-        request.use = _use(ticket, request.turn, ticket.cost, len(ticket.pieces))
+        request.use = self._use(ticket, request.turn, ticket.cost, len(ticket.pieces))
         self.mirror.start(request.use)
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
@@ -143,8 +146,10 @@ class Conversations(Listener):
         was_read = served.ending == "completed" or bool(served.output_tokens)
         used = ticket.used(served) if was_read else Cost(ticket.cost.prompt)
         pieces = len(ticket.pieces) * (1 if was_read else request.known / used.prompt)
-        left = _use(ticket, request.turn, used, round(pieces), now)
+        left = self._use(ticket, request.turn, used, round(pieces), now)
         self.mirror.keep(left, self._most_pieces)
+        if was_read and self.is_large(ticket):
+            self._returns.append(False)
         if was_read:
             self._learn(request, used, served, now)
 
@@ -154,6 +159,13 @@ class Conversations(Listener):
     @property
     def _most_pieces(self) -> int:
         return round(_REMEMBERED * max(self.size.told, self.size.tokens) / PIECE_TOKENS)
+
+    def _use(
+        self, ticket: Ticket, turn: Turn, cost: Cost, pieces: int, ended: float = math.inf
+    ) -> Use[Turn]:
+        piece_tokens = max(1, cost.prompt) / (len(ticket.pieces) + 0.5)  # half a piece is left over
+        rest = piece_tokens / 2 + cost.output + -cost.tokens % self._block
+        return Use(turn, ticket.pieces[:pieces], piece_tokens, rest, ended=ended)
 
     def _note_pause(self, seconds: float) -> None:
         self._pauses.append(seconds)
@@ -190,8 +202,3 @@ class Conversations(Listener):
         quickest_miss = min(self._seconds_a_token, default=0) * test.own_tokens
         was_quick = (served.first_token_after or math.inf) < quickest_miss
         return was_quick or test.depth < self.size.tokens
-
-
-def _use(ticket: Ticket, turn: Turn, cost: Cost, pieces: int, ended: float = math.inf) -> Use[Turn]:
-    piece_tokens = max(1, cost.prompt) / (len(ticket.pieces) + 0.5)  # half a piece is left over
-    return Use(turn, ticket.pieces[:pieces], piece_tokens, piece_tokens / 2 + cost.output, 0, ended)

@@ -18,7 +18,7 @@ from .conversations import Conversations, Outlook
 from .patience import Patience
 from .room import Room, rank_of
 
-_ON_SUSPICION = 30.0  # the longest hold, until a history has really been lost
+_ON_SUSPICION = 30.0  # seconds, or two runs: the longest hold until a history has really been lost
 _SPACING = 1.5  # cold starts, between two that are forced
 _LOOK_EVERY, _LOOK_AT = 0.5, 128  # seconds; waiters
 
@@ -35,7 +35,7 @@ class Holds(Limit):
         self._by_due: Ranking[Ticket] = Ranking()  # those, and the cold ones that are in line
         self._held_since: dict[Ticket, float] = {}  # until it ends
         self._let_go: set[Ticket] = set()
-        self._forced_at = -math.inf
+        self._forced_at, self._has_overflowed = -math.inf, False
 
     @property
     def is_on(self) -> bool:
@@ -70,6 +70,9 @@ class Holds(Limit):
         if served.ending == "completed" and self._conversations.is_large(ticket):
             self._patience.note_run(ticket, served, ticket in self._held_since, now)
         self._note_end(ticket, served.ending == "abandoned" and not served.output_tokens, now)
+        if self._has_overflowed != (has_overflowed := self._conversations.size.has_overflowed):
+            self._has_overflowed = has_overflowed
+            self._set_all_due(now)
         if self.held:
             self.look_at = now
 
@@ -147,8 +150,8 @@ class Holds(Limit):
 
     def _set_due(self, ticket: Ticket, now: float) -> None:
         due = self._patience.last_start(ticket, now)
-        if not self._conversations.size.has_overflowed:
-            due = min(due, ticket.arrived + _ON_SUSPICION)
+        if not self._has_overflowed:
+            due = min(due, ticket.arrived + max(_ON_SUSPICION, 2 * self._patience.run(0.5)))
         self._by_due.put(ticket, (due, ticket.number))
         if self._queue.aside.get(ticket) == self.name:
             self.held.put(ticket, (*rank_of(ticket), due, ticket.number))

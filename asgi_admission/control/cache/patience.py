@@ -39,7 +39,7 @@ class Patience:
     def last_start(self, ticket: Ticket, now: float) -> float:
         if earlier := self._sent_before(ticket):
             return earlier.arrived  # it has waited its time
-        rules, to_end = ticket.line.request_class.rules, self._long_run()
+        rules, to_end = ticket.line.request_class.rules, self.run(_LONG_RUN)
         to_answer = _SLOWER * max(self._first_tokens) if ticket.streams else to_end
         unset = math.inf if ticket.deadline < math.inf else _in_time(_UNDECLARED, to_answer)
         hold = min(
@@ -50,6 +50,10 @@ class Patience:
             _in_time(rules.queue_timeout or math.inf, 0),
         )
         return min(ticket.arrived + hold, ticket.last_start)
+
+    def run(self, percentile: float) -> float:
+        """The seconds that a large request takes."""
+        return sorted(self._runs)[int(percentile * len(self._runs))]
 
     def note_run(self, ticket: Ticket, served: Served, was_held: bool, now: float) -> None:
         self._runs.append(seconds := now - ticket.started)
@@ -101,9 +105,6 @@ class Patience:
             if (leaving.prompt, leaving.tenant) == (ticket.pieces[-1], ticket.tenant):
                 return leaving
         return None
-
-    def _long_run(self) -> float:
-        return sorted(self._runs)[int(_LONG_RUN * len(self._runs))]
 
 
 def _in_time(timeout: float, needed: float) -> float:

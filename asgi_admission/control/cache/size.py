@@ -6,7 +6,7 @@ _HITS = 256
 _ENOUGH_MISSES = 3  # one may have another cause
 _REMEMBERED = 1800.0  # seconds, for a miss. After that, holding is tried again
 _LEAST, _MOST = 1 / 16, 16  # times the size that we were told
-_VERDICTS, _FEWEST_VERDICTS, _MOSTLY = 32, 12, 0.75
+_VERDICTS, _FEWEST_VERDICTS, _MOSTLY = 32, 8, 0.75
 
 
 class CacheSize:
