@@ -6,7 +6,7 @@ from collections import deque
 from ..gate.ticket import Cost, Served, Size, Ticket
 from .fit import LinearFit
 
-_UNKNOWN_PROMPT = 256
+_UNKNOWN_PROMPT, _LONG_PROMPT = 256, 2048
 _UNSEEN_LENGTH = 512  # how much further a reply is expected to go past the longest one seen
 _DOUBT = 0.05  # the weight of one imagined longer reply, so that a higher cap always costs more
 
@@ -98,4 +98,6 @@ def _floor(size: Size) -> int:
 
 
 def _features(size: Size) -> tuple[float, ...]:
-    return size.text, size.non_ascii, size.media, 0 if size.token_ids else size.prompts
+    """Long prompts of similar length would be explained as well by a huge template."""
+    has_template = not size.token_ids and size.text < _LONG_PROMPT * size.prompts
+    return size.text, size.non_ascii, size.media, size.prompts * has_template

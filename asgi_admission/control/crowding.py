@@ -11,11 +11,10 @@ from collections import deque
 from typing import NamedTuple
 
 _RUNS = 256
-_LONG_RUN = 0.97  # the percentile that has to end in time
+_LONG_RUN = 0.99  # the percentile that has to end in time
 _USUAL_RUN = 0.75
-_CUT_SHORT = 1.25  # a run that was cut off needed more than it got; assume this much
+_CUT_SHORT = 1.1  # a run that was cut off needed this much more, and more still if many were
 _FOR_THE_RUN, _FOR_THE_WAIT = 0.88, 0.4  # of the patience, at most
-_K = 1.5
 _TRIAL, _NEXT_TRIAL = 2, 20  # patiences
 
 
@@ -31,11 +30,13 @@ class Crowding:
         self._waits: deque[float] = deque(maxlen=_RUNS)
         self._endings: deque[tuple[float, float]] = deque(maxlen=8 * _RUNS)  # when, and its tokens
         self._long_run = self._usual_run = self._floor = self._look_at = 0.0
+        self._share_cut_off = 0.0
         self._trial: _Trial | None = None
 
     def note_run(self, seconds: float, running: float, waited: float, is_whole: bool) -> None:
         """One that was cut off early says nothing about long runs."""
-        length = seconds / running * (1 if is_whole else _CUT_SHORT)
+        length = seconds / running * (1 if is_whole else _CUT_SHORT + self._share_cut_off)
+        self._share_cut_off += ((not is_whole) - self._share_cut_off) / 32
         if is_whole or length > self._long_run:
             self._runs.append(length)
             self._waits.append(waited)
@@ -58,7 +59,7 @@ class Crowding:
         lengths = sorted(self._runs)
         self._long_run = max(lengths[int(len(lengths) * _LONG_RUN)], 1e-9)
         self._usual_run = lengths[int(len(lengths) * _USUAL_RUN)]
-        wait = min(_K * statistics.fmean(self._waits), _FOR_THE_WAIT * patience)
+        wait = min(2 * statistics.median(self._waits), _FOR_THE_WAIT * patience)
         in_time = (_FOR_THE_RUN * patience - wait) / self._long_run
         self.is_on_the_floor = in_time < self._floor
         if not (self.is_on_the_floor and is_in_the_way):

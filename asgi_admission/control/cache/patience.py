@@ -39,7 +39,8 @@ class Patience:
     def last_start(self, ticket: Ticket, now: float) -> float:
         if earlier := self._sent_before(ticket):
             return earlier.arrived  # it has waited its time
-        rules, to_end = ticket.line.request_class.rules, self.run(_LONG_RUN)
+        rules = ticket.line.request_class.rules
+        to_end = max(self.run(_LONG_RUN), 2 * self.cold_start * bool(self._cold_starts))
         to_answer = _SLOWER * max(self._first_tokens) if ticket.streams else to_end
         unset = math.inf if ticket.deadline < math.inf else _in_time(_UNDECLARED, to_answer)
         hold = min(

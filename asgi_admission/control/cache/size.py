@@ -6,7 +6,7 @@ _HITS = 256
 _ENOUGH_MISSES = 3  # one may have another cause
 _REMEMBERED = 1800.0  # seconds, for a miss. After that, holding is tried again
 _LEAST, _MOST = 1 / 16, 16  # times the size that we were told
-_VERDICTS, _FEWEST_VERDICTS, _MOSTLY = 32, 8, 0.75
+_VERDICTS, _FEWEST_VERDICTS, _MOSTLY = 24, 8, 0.75
 
 
 class CacheSize:
@@ -17,6 +17,7 @@ class CacheSize:
         self.told = told
         self.tokens: float = told
         self.has_overflowed = self.misses_anyway = False
+        self._in_vain = 0  # misses in a row, although it has shrunk
         self._hits: deque[float] = deque([0, 0], maxlen=_HITS)
         self._misses: list[tuple[float, float]] = []  # the shallowest: their depths, and when
         self._verdicts: deque[tuple[float, bool, float]] = deque(maxlen=_VERDICTS)
@@ -26,16 +27,18 @@ class CacheSize:
             self._hits.append(depth)
         else:
             self._misses.append((depth, now))
+        self._in_vain = 0 if was_hit or self.tokens >= self.told else self._in_vain + 1
         if depth < self.tokens:
             self._verdicts.append((depth, was_hit, now))
         since, proven = now - _REMEMBERED, sorted(self._hits)[-2]
         misses = sorted(miss for miss in self._misses if miss[0] > proven and miss[1] > since)
         self._misses, self.has_overflowed = misses[:_VERDICTS], bool(misses)
-        # Who finds more room than was promised may hope for as much again.
-        size = min(max(self.told, 2 * proven - self.told), _MOST * self.told)
+        # Who finds more room than was promised may hope for more still.
+        size = min(self.told + 3 * max(0, proven - self.told), _MOST * self.told)
         if len(misses) >= _ENOUGH_MISSES and misses[_ENOUGH_MISSES - 1][0] < size:
             size = (proven + misses[0][0]) / 2
         self.tokens = max(size, _LEAST * self.told)
         hits = [hit for depth, hit, at in self._verdicts if depth < size and at > since]
         are_rewritten = len(hits) >= _FEWEST_VERDICTS and sum(hits) <= (1 - _MOSTLY) * len(hits)
-        self.misses_anyway = are_rewritten or size < self.tokens
+        keeps_nothing = size < self.told and self._in_vain >= _VERDICTS
+        self.misses_anyway = are_rewritten or keeps_nothing or size < self.tokens

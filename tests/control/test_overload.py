@@ -5,8 +5,8 @@ import pytest
 from asgi_admission.gate.policies import POLICIES
 from asgi_admission.gate.rules import ClassRules
 from asgi_admission.gate.ticket import Served, Size, State
+from tests.gate.driver import Driver
 
-from .driver import Driver
 from .engine import Engine
 
 # With 40 running, a usual reply takes 10 s. The most that it can make:

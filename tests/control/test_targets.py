@@ -3,8 +3,8 @@ import statistics
 import pytest
 
 from asgi_admission.gate.rules import ClassRules
+from tests.gate.driver import Driver
 
-from .driver import Driver
 from .engine import Engine
 
 TARGETS = {"ttft_target": 1.0, "tpot_target": 0.1}

@@ -5,8 +5,7 @@ import pytest
 
 from asgi_admission.gate.policies import POLICIES
 from asgi_admission.gate.ticket import Served, Size, State
-
-from .driver import Driver
+from tests.gate.driver import Driver
 
 
 def experienced(seconds=10, **rules):
