@@ -42,7 +42,8 @@ def test_python(log, code):
 
 def run(function, generate=lambda: "tokens"):
     """The names that the one snippet with this function leaves behind."""
-    (code,) = (each.values[0] for each in snippets("python") if f"{function}(" in each.values[0])
+    defines = re.compile(rf"{function}\((?!self)").search
+    (code,) = (each.values[0] for each in snippets("python") if defines(each.values[0]))
     names = {"app": FastAPI(), "generate": generate}
     exec(code, names)
     return names
@@ -51,7 +52,7 @@ def run(function, generate=lambda: "tokens"):
 def test_each_function_of_a_snippet_is_called_below():
     code = "".join(each.values[0] for each in snippets("python"))
     called = """answer worker submit reindex reindex_in_a_thread talk classify drop_prefixes
-        read_memory fits take give_back"""
+        read_memory started ended"""
     assert set(re.findall(r"def (\w+)", code)) == set(called.split())
 
 

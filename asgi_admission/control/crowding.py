@@ -59,7 +59,7 @@ class Crowding:
         lengths = sorted(self._runs)
         self._long_run = max(lengths[int(len(lengths) * _LONG_RUN)], 1e-9)
         self._usual_run = lengths[int(len(lengths) * _USUAL_RUN)]
-        wait = min(2 * statistics.median(self._waits), _FOR_THE_WAIT * patience)
+        wait = min(statistics.median(self._waits), _FOR_THE_WAIT * patience)
         in_time = (_FOR_THE_RUN * patience - wait) / self._long_run
         self.is_on_the_floor = in_time < self._floor
         if not (self.is_on_the_floor and is_in_the_way):
