@@ -140,7 +140,7 @@ def _print_errors(lines):
     print(
         f"{len({each['conversation'] for each in known})} conversations; "
         f"{sum(each['waited_for'] == 'cache' for each in lines)} requests held; the error of "
-        f"expected_cached_tokens, as a share of the prompt: median {statistics.median(errors):.1%}, "
+        f"expected_cached_tokens, of the prompt: median {statistics.median(errors):.1%}, "
         f"p90 {errors[len(errors) * 9 // 10]:.1%}, worst {errors[-1]:.1%}"
     )
 

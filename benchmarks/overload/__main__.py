@@ -11,12 +11,14 @@ from pathlib import Path
 from ..peers.figures import print_table
 from ..replay import CARDS
 from .classes import batch, lull, tenants
+from .no_worse import CASES as QUIET_CASES
+from .no_worse import no_worse, worst
 from .one_class import changes, overload, patient, targets
 from .policies import policies
 
 PLOT = Path(__file__).parents[2] / "docs" / "overload.svg"
 _TRACES = ("conv", "code")
-_PLOTTED = {load: ("A100", "conv", load) for load in (0.5, 1, 1.5, 2, 4, 10)}
+_PLOTTED = {load: ("A100", "conv", load) for load in (0.5, 1, 1.2, 1.5, 2, 4, 10)}
 _CHANGES = [(what, times) for what in ("load", "speed") for times in (2, 0.5)]
 _CHAT = [("A100", 1, 0.05), ("H100", 0.5, 0.025)]
 # Each case is the arguments for one row.
@@ -27,6 +29,7 @@ CASES = {
         *[("H100", "conv", 2), ("H100", "conv", 4), ("A100", "code", 2), ("A100", "code", 4)],
         ("H100", "code", 2),
     ],
+    no_worse: QUIET_CASES,
     targets: list(itertools.product(CARDS, _TRACES)),
     patient: [
         *[("A100", "code", 0.35, 1200), ("A100", "code", 0.8, 600), ("H100", "code", 0.8, 300)],
@@ -72,7 +75,7 @@ def cells(row):
 def main():
     arguments, began = parse_arguments(), time.monotonic()
     if arguments.plot:
-        from .plot import draw
+        from ..plots import draw_overload
     for name in [name for name in os.environ if name.startswith("ADMISSION_")]:
         del os.environ[name]
     with ProcessPoolExecutor(
@@ -84,9 +87,12 @@ def main():
             runs[part] = {case: pool.submit(part, *case) for case in dict.fromkeys(cases)}
         for part, by_case in runs.items():
             rows = [run.result() for run in by_case.values()]
+            rows = worst(rows) if part is no_worse else rows
             print_table(f"{part.__name__}: {part.__doc__}", list(rows[0]), map(cells, rows))
             if arguments.plot and part is overload:
-                draw({load: by_case[case].result() for load, case in _PLOTTED.items()}, PLOT)
+                draw_overload(
+                    {load: by_case[case].result() for load, case in _PLOTTED.items()}, PLOT
+                )
     print(f"\n({time.monotonic() - began:.0f} s)")
 
 

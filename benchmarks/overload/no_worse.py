@@ -1,4 +1,4 @@
-"""Traffic that is under capacity, where the gate should do nothing. It is driven without HTTP."""
+"""Traffic that is under capacity, where the gate should do no harm. It is driven without HTTP."""
 
 import math
 import random
@@ -104,4 +104,6 @@ def worst(rows):
     chosen, drawn = rows[: len(_CHOSEN)], rows[len(_CHOSEN) :]
     fewest = sorted(drawn, key=lambda row: float(row["Points"]))[:3]
     slowest = sorted(drawn, key=lambda row: -float(row["Ratio"]))[:3]
+    worse = sum(float(row["Points"]) < -1 or float(row["Ratio"]) > 1.15 for row in drawn)
+    print(f"\n{worse} of {len(drawn)} drawn cases lose over a point, or have over 1.15 x the p90.")
     return [*chosen, *fewest, *(row for row in slowest if row not in fewest)]

@@ -62,11 +62,21 @@ def test_the_demo_shows_a_server_that_collapses_and_one_that_holds(demo):
     assert gated > 70
 
 
+def test_the_demo_shows_agents_that_fall_off_a_cliff_and_agents_that_do_not(demo):
+    rows = re.findall(r"^  \w[a-z ]+((?: +\d+){4})$", demo.stdout, re.M)
+    bare, gated = (list(map(int, row.split())) for row in rows)
+    assert gated[0] == bare[0]
+    assert bare[-1] < max(bare) / 2 < gated[-1]
+
+
 def test_the_demo_shows_each_ending_whatever_the_environment_says(demo):
     assert (demo.returncode, demo.stderr) == (0, "")
-    lines = [json.loads(line) for line in demo.stdout.splitlines() if line.startswith("{")]
+    gists = (line for line in demo.stdout.splitlines() if "outcome=" in line)
+    lines = [dict(re.findall(r"(\w+)=(\S+)", gist)) for gist in gists]
+    (whole,) = (json.loads(line) for line in demo.stdout.splitlines() if line.startswith("{"))
+    assert whole["waited_for"] == "permit"
     names = ("outcome", "phase", "finish_reason", "waited_for")
-    assert [tuple(line[name] for name in names) for line in lines] == [
+    assert [tuple(map(line.get, names)) for line in lines] == [
         ("completed", "streaming", "stop", None),
         ("completed", "streaming", "length", None),
         ("disconnected", "queued", None, "permit"),

@@ -1,11 +1,9 @@
-"""What the demo plays at the real middleware and a simulated engine: an overload in virtual time,
-then each ending of a request over real sockets."""
+"""Each ending of a request, through the middleware and a simulated engine, over real sockets."""
 
 import asyncio
 import contextlib
 import json
 import logging
-import os
 import socket
 from collections.abc import AsyncIterator
 from typing import Any
@@ -13,62 +11,22 @@ from typing import Any
 import httpx
 import uvicorn
 
-from ..config.settings import Settings
-from ..middleware import AdmissionMiddleware
-from ..simulation.batch import A100, Batch, capacity
-from ..simulation.engine import SimulatedEngine
-from ..simulation.playback import PERMITS, in_virtual_time, play
-from ..simulation.traffic import chat_traffic, tokens_a_second
-from ..telemetry.log import tell_operator
+from ...config.settings import Settings
+from ...middleware import AdmissionMiddleware
+from ...simulation.batch import Batch
+from ...simulation.engine import SimulatedEngine
 
 _PATH = "/v1/chat/completions"
-_SECONDS, _INTERVAL, _PATIENCE = 180, 30, 30
 _SHOWN = (
     *("status", "outcome", "reason", "phase", "finish_reason", "completion_tokens"),
-    *("tokens_exact", "queue_ms", "overrun_ms"),
+    *("waited_for", "queue_ms", "overrun_ms"),
 )
-
-
-def run_demo(*, serve: bool, port: int) -> int:
-    listener = socket.socket()
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with listener, contextlib.suppress(KeyboardInterrupt):
-        try:
-            listener.bind(("127.0.0.1", port))
-        except (OSError, OverflowError) as error:
-            tell_operator(f"cannot listen on port {port}: {error}")
-            return 2
-        listener.listen()
-        _show_overload()
-        asyncio.run(_run(listener, serve))
-    return 0
 
 
 def _gated(engine: SimulatedEngine, **settings: Any) -> AdmissionMiddleware:
     """Every setting is given, whatever the environment says."""
     defaults = {name: field.default for name, field in Settings.model_fields.items()}
-    defaults["policy"] = "adaptive"  # the default order; a `fifo` that is given is strict
     return AdmissionMiddleware(engine, **defaults | settings)
-
-
-def _show_overload() -> None:
-    sample = chat_traffic(rate=1, seconds=2000)
-    most_requests, _ = capacity(A100, ((each.prompt, each.output) for each in sample))
-    requests = chat_traffic(2 * most_requests, _SECONDS, _PATIENCE)
-    _, most_tokens = capacity(A100, ((each.prompt, each.output) for each in requests))
-    starts = range(0, _SECONDS, _INTERVAL)
-    print(f"# A modelled A100 gets twice the chat that it can serve, for {_SECONDS} s (sped up).")
-    print(f"# Clients give up after {_PATIENCE} s. Tokens that reach them in time, of capacity:\n")
-    print(" " * 26 + "".join(f"{start + _INTERVAL:>5} s" for start in starts), flush=True)
-    gated = _gated(
-        SimulatedEngine(), max_concurrent=PERMITS, log=os.devnull, drain_on_sigterm=False
-    )
-    for name, app in (("Bare engine", SimulatedEngine()), ("With AdmissionMiddleware", gated)):
-        played = in_virtual_time(play(app, requests))
-        rates = (tokens_a_second(played, start, start + _INTERVAL) for start in starts)
-        print(f"  {name:24}" + "".join(f"{rate / most_tokens:7.0%}" for rate in rates), flush=True)
-    print("\n# Each request that runs slows the others, until replies end after their clients have")
-    print("# left. The middleware notices, and runs only as many as can end in time.\n")
 
 
 class _Lines(logging.Handler):
@@ -87,14 +45,15 @@ class _Lines(logging.Handler):
         elif json.loads(line)["event"] == "request":
             self._loop.call_soon_threadsafe(self._requests.put_nowait, line)
 
-    async def show(self, story: str) -> None:
+    async def show(self, story: str) -> str:
         line = await asyncio.wait_for(self._requests.get(), 10)
         entry = json.loads(line)
         gist = " ".join(f"{name}={entry[name]}" for name in _SHOWN if entry[name] is not None)
-        print(f"\n# {story}\n#   {gist}\n{line}", flush=True)
+        print(f"\n# {story}\n  {gist}", flush=True)
+        return line
 
 
-async def _run(listener: socket.socket, serve: bool) -> None:
+async def show_endings(listener: socket.socket, serve: bool) -> None:
     lines, logger = _Lines(), logging.getLogger("asgi_admission")
     logger.addHandler(lines)
     logger.propagate = False
@@ -143,7 +102,8 @@ async def _play(client: httpx.AsyncClient, lines: _Lines) -> None:
             await anext(long_stream)
     await lines.show("The long stream's client leaves, and its generation stops.")
     await asyncio.gather(*rivals)
-    await lines.show("The one that waited gets the permit.")
+    line = await lines.show("The one that waited gets the permit.")
+    print(f"\n# Its whole line in the log:\n{line}", flush=True)
 
 
 def _body(**options: object) -> dict[str, object]:
