@@ -56,7 +56,11 @@ def overload(fronts, servers, options):
             f"{sum(each.tokens for each in later) / half:.1f} in the second half"
         )
 
-    return on_both(load, fronts)
+    before, summaries = on_both(LlamaServer.steps, servers), on_both(load, fronts)
+    for name, steps in on_both(LlamaServer.steps, servers).items():
+        most = SLOTS * (steps - before[name]) / options.seconds
+        summaries[name] += f"; its steps had room for {most:.1f}"
+    return summaries
 
 
 def agents(fronts, servers, options):

@@ -34,6 +34,11 @@ class LlamaServer(ServerProcess):
         if port != "{port}":
             self.port, self.url = port, f"http://127.0.0.1:{port}"
 
+    def steps(self):
+        key = {"authorization": f"Bearer {KEY}"}
+        page = httpx.get(f"{self.url}/metrics", headers=key, trust_env=False, timeout=120).text
+        return float(page.partition("\nllamacpp:n_decode_total ")[2].split()[0])
+
 
 class OllamaServer(ServerProcess):
     health_path = "/api/version"
