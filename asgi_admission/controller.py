@@ -14,7 +14,7 @@ from .gate.limits import EngineQueue
 from .gate.memory import Memory, Reading
 from .gate.rules import Rules
 from .gate.sharing import Sharing
-from .gate.ticket import Served, State, Ticket
+from .gate.ticket import Served, Ticket, TicketState
 from .host.concurrency import Clock, resolve, running_loop
 
 _TIMER_GRAIN = 0.001  # uvloop rounds anything shorter down to no wait at all
@@ -47,12 +47,12 @@ class Controller:
         """If it has to wait: a future for when it runs, is refused or has left. The caller must
         `leave` in any case. A ticket that was preempted enters again, once its work has stopped."""
         with self.lock:
-            enter = self.gate.arrive if ticket.state is State.NEW else self.gate.requeue
+            enter = self.gate.arrive if ticket.state is TicketState.NEW else self.gate.requeue
             self._on_preempt.pop(ticket, None)
             ticket.can_be_preempted = on_preempt is not None
             decided = enter(ticket, self.now())
             decision = None
-            if ticket.state is not State.RUNNING and ticket.state is not State.REFUSED:
+            if ticket.state is not TicketState.RUNNING and ticket.state is not TicketState.REFUSED:
                 decision = self._decisions[ticket] = asyncio.get_running_loop().create_future()
             if on_preempt is not None:
                 self._on_preempt[ticket] = on_preempt
@@ -154,7 +154,7 @@ class Controller:
                     resolve(decision)
         if self._on_preempt:
             for ticket in decided:
-                if ticket.state is State.REFUSED:  # it will never `leave`
+                if ticket.state is TicketState.REFUSED:  # it will never `leave`
                     self._on_preempt.pop(ticket, None)
         for ticket in self.gate.preemption.take_orders():
             if preempt := self._on_preempt.get(ticket):

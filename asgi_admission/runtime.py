@@ -26,7 +26,7 @@ from .gate.memory import Memory
 from .gate.rules import Rules
 from .gate.sharing import Sharing
 from .gpu.device import open_device
-from .gpu.wiring import Gpu
+from .gpu.wiring import GpuParts
 from .host import sigterm, workers
 from .host.concurrency import clock_of, in_background, off_the_loop, weakly
 from .host.holds import watch_thread_pools
@@ -62,7 +62,7 @@ class Runtime:
         warn_of_misses = functools.partial(log.warn, "cache_misses", _CACHE_MISSES)
         self.controller.limits.conversations.on_misses = warn_of_misses
         hook = configuration.hooks.on_memory_pressure
-        gpu = Gpu(configuration.device, configuration.consumers, hook, self.controller, log)
+        gpu = GpuParts(configuration.device, configuration.consumers, hook, self.controller, log)
         self._link, self._gpu = link, gpu
         if link is not None and gpu.watch is not None:
             link.cards = gpu.watch.cards

@@ -8,7 +8,7 @@ import time
 from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.policies import POLICIES
 from asgi_admission.gate.rules import ClassRules, Rules, TenantRules
-from asgi_admission.gate.ticket import Served, Size, State, Ticket
+from asgi_admission.gate.ticket import Served, Size, Ticket, TicketState
 
 PERMITS = 8
 ROUNDS, CYCLES = 11, 60
@@ -29,7 +29,7 @@ class Crowd:
             self._arrive()
 
     def _note(self, decided):
-        self._running += (ticket for ticket in decided if ticket.state is State.RUNNING)
+        self._running += (ticket for ticket in decided if ticket.state is TicketState.RUNNING)
 
     def _arrive(self):
         draw = self._rng.randrange
@@ -44,7 +44,7 @@ class Crowd:
         while True:
             place = self._rng.randrange(len(tickets))
             tickets[place], tickets[-1] = tickets[-1], tickets[place]
-            if (ticket := tickets.pop()).state is State.WAITING:
+            if (ticket := tickets.pop()).state is TicketState.WAITING:
                 return ticket
 
     def cycle_microseconds(self):

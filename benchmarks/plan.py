@@ -18,7 +18,7 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from asgi_admission.simulation.batch import A100, H100, Batch, Card
+from asgi_admission.simulation.batch import A100, H100, Batch, StepCosts
 from tests.cli.modelled_logs import log_of
 from tests.engines.launch import BATCH, RealEngine
 from tests.processes import eventually
@@ -30,7 +30,7 @@ from .real_overload import PATIENCE, tokens_a_second
 from .replay import at_load, capacity
 from .report import MAX_RSS_UNIT
 
-SLOW = Card((38, 0.2, 0.00012), (30, 0.21, 0.000004))
+SLOW = StepCosts((38, 0.2, 0.00012), (30, 0.21, 0.000004))
 CARDS = {"A100": A100, "H100": H100, "slow": SLOW, "unsteady": SLOW}
 REAL_SECONDS = 90
 

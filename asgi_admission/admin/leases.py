@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from ..config import units
 from ..controller import Controller
-from ..gate.ticket import Served, State, Ticket
+from ..gate.ticket import Served, Ticket, TicketState
 from ..gpu.reclaim import Reclaimer
 from ..host.concurrency import weakly
 from ..protocols.prompt import UNREADABLE
@@ -91,7 +91,7 @@ class Leases:
         except asyncio.CancelledError:
             self._controller.leave(ticket, _OVER)
             raise
-        if ticket.state is not State.RUNNING:
+        if ticket.state is not TicketState.RUNNING:
             self._reclaimer.note_refusal(ticket, None)
             return None
         lease_id = secrets.token_hex(12)

@@ -26,7 +26,7 @@ from .leases import MAX_LEASE_BODY, LeaseBody, NewLease, Renewal, read_body
 from .probes import Probes
 from .status import StatusReader, as_json
 
-Handler = Callable[[Request], Awaitable[Response]]
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -44,13 +44,13 @@ class Admin:
         self._probes = Probes(status.services)
         self._inner: Callable[[], list[Admin]] = list
         self._token = settings.admin_token and _digest(settings.admin_token.get_secret_value())
-        self._open: dict[str, Handler] = {
+        self._open: dict[str, Endpoint] = {
             "/status": self._show_status,
             "/ready": self._show_readiness,
             "/live": self._show_liveness,
             "/metrics": self._show_metrics,
         }
-        self._guarded: dict[str, dict[str, Handler]] = {
+        self._guarded: dict[str, dict[str, Endpoint]] = {
             "/drain": {"POST": self._drain, "DELETE": self._drain},
             "/pause": {"POST": self._pause, "DELETE": self._pause},
             "/requests": {"DELETE": self._cancel_tenant},
@@ -101,7 +101,7 @@ class Admin:
         text: bytes = self._metrics.Scrape(self._status, await self._status.pool()).text()
         return text
 
-    def _handler(self, route: str, request: Request) -> Handler:
+    def _handler(self, route: str, request: Request) -> Endpoint:
         if route in self._open:
             handlers = dict.fromkeys(("GET", "HEAD"), self._open[route])
         elif self._token is None:

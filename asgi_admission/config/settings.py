@@ -35,7 +35,7 @@ from .fields import (
 )
 from .keys import HOW_TO_DIGEST, is_credential_header, looks_like_key, without_keys
 from .routes import DEFAULT_EXEMPT
-from .sources import PREFIX, Place, SettingsError, Sources, misspelt_variables
+from .sources import PREFIX, KeyPath, SettingsError, Sources, misspelt_variables
 
 __all__ = ["PREFIX", "Settings", "SettingsError", "load_classify", "unknown_variables"]
 
@@ -179,7 +179,7 @@ class Settings(BaseSettings):
         return Sources(settings_cls, init_settings()).by_strength
 
     @classmethod
-    def _problem(cls, place: Place, sources: Sources) -> str:
+    def _problem(cls, place: KeyPath, sources: Sources) -> str:
         field = TABLES.get(place[0], cls).model_fields.get(place[-1])
         if field is None:
             return sources.unknown(place)
@@ -188,7 +188,7 @@ class Settings(BaseSettings):
         accepted = field.description or one_of(field.annotation)
         return f"{sources.describe(place)} is {shown}. It accepts {accepted}."
 
-    def _conflicts(self) -> Iterator[tuple[Place, str]]:
+    def _conflicts(self) -> Iterator[tuple[KeyPath, str]]:
         is_key = functools.partial(looks_like_key, may_be_an_id=self.names_tenants)
         a_key = (
             f"what looks like an API key. Use its digest; {HOW_TO_DIGEST}. "

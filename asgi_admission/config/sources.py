@@ -32,7 +32,7 @@ PREFIX = "ADMISSION_"
 MAX_FILE_BYTES = 8 << 20
 
 Origin = Literal["file", "environment", "keyword"]
-Place = tuple[str, ...]  # ("policy",), ("classes", "batch") or ("classes", "batch", "priority")
+KeyPath = tuple[str, ...]  # ("policy",), ("classes", "batch") or ("classes", "batch", "priority")
 
 _SAFE_NAME = re.compile(r"[\w.@:+-]{1,64}")
 
@@ -45,10 +45,10 @@ class Sources:
     """Raises SettingsError for a bad shape or name. It reads the file."""
 
     def __init__(self, model: type[BaseSettings], keywords: Mapping[str, object]) -> None:
-        self.origins: dict[Place, Origin] = {}  # of each, the strongest source that has it
-        self.written: dict[Place, object] = {}
+        self.origins: dict[KeyPath, Origin] = {}  # of each, the strongest source that has it
+        self.written: dict[KeyPath, object] = {}
         self._known = model.model_fields
-        self._spellings: dict[Place, str] = {}
+        self._spellings: dict[KeyPath, str] = {}
         variables = _Environment(model)()
         self.file = _clean(keywords.get("config")) or variables.get("config")
         document = _read_config(self.file) if isinstance(self.file, str) else {}
@@ -60,7 +60,7 @@ class Sources:
         )
         self.by_strength = tuple(InitSettingsSource(model, each) for each in weakest_first[::-1])
 
-    def describe(self, place: Place, origin: Origin | None = None) -> str:
+    def describe(self, place: KeyPath, origin: Origin | None = None) -> str:
         """The subject of a sentence: what to look for, where it was written."""
         origin = origin or self.origins.get(place, "file")
         parts = [repr(without_keys(part[:100]))[1:-1] for part in place]
@@ -74,7 +74,7 @@ class Sources:
         table = [f"[{'.'.join(parts[:2])}]", *parts[2:]] if parts[1:] else parts
         return f"{self.file}: {' '.join(table)}"
 
-    def unknown(self, place: Place) -> str:
+    def unknown(self, place: KeyPath) -> str:
         if len(place) == 1:
             name = _nearest(place[0], self._known)
             return f"{self.describe(place)} is not a setting. The nearest is {name}."
@@ -85,7 +85,7 @@ class Sources:
             message += " A setting of the whole server goes above the file's first table."
         return message
 
-    def _respelt(self, at: Place, table: object, origin: Origin) -> dict[str, Any]:
+    def _respelt(self, at: KeyPath, table: object, origin: Origin) -> dict[str, Any]:
         respelt: dict[str, Any] = {}
         for written, given in self._as_table(at, table, origin).items():
             place, value = (*at, self._name(at, str(written), origin)), _clean(given)
@@ -104,7 +104,7 @@ class Sources:
             respelt[place[-1]] = value
         return respelt
 
-    def _name(self, at: Place, written: str, origin: Origin) -> str:
+    def _name(self, at: KeyPath, written: str, origin: Origin) -> str:
         if len(at) != 1:
             name = units.folded(written)
             # With `_`, it would be one of the library's own options.
@@ -121,7 +121,7 @@ class Sources:
         # A shell's variable cannot hold `-`, so LOW_COST must find the file's low-cost.
         return self._spellings.setdefault((*at, units.folded(name)), name)
 
-    def _as_table(self, place: Place, table: object, origin: Origin) -> Mapping[Any, object]:
+    def _as_table(self, place: KeyPath, table: object, origin: Origin) -> Mapping[Any, object]:
         if isinstance(table, BaseModel):
             return table.model_dump(exclude_unset=True)
         if isinstance(table := _decoded(table), Mapping):
@@ -191,7 +191,7 @@ def _nearest(name: str, known: Collection[str]) -> str:
     return difflib.get_close_matches(name[:100], known, n=1, cutoff=0)[0]
 
 
-def _variables() -> dict[Place, str]:
+def _variables() -> dict[KeyPath, str]:
     found = {}
     # Of two spellings of one name, the documented one comes last and wins.
     for name in sorted(os.environ, key=lambda name: name == units.folded(name).upper()):
@@ -202,7 +202,7 @@ def _variables() -> dict[Place, str]:
     return found
 
 
-def _is_known(place: Place, known: Collection[str]) -> bool:
+def _is_known(place: KeyPath, known: Collection[str]) -> bool:
     match place:
         case (name,):
             return name in known

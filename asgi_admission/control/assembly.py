@@ -10,7 +10,7 @@ from ..gate.sharing import Decider, Sharing
 from ..gate.ticket import Blocker, Ticket
 from .cache.chains import Chains
 from .cache.conversations import Conversations
-from .cache.holds import Holds
+from .cache.holds import CacheLimit
 from .cache.room import Room
 from .deadlines import Deadlines
 from .lateness import Lateness
@@ -39,7 +39,7 @@ class Limits:
         self._chains = Chains()
         self.conversations = Conversations(self._chains)
         self.room = Room(self.conversations, permits, lines)
-        self.holds = Holds(self.conversations, self.room, lines, gate.queue)
+        self.holds = CacheLimit(self.conversations, self.room, lines, gate.queue)
         in_order = (
             Caps(),
             permits,

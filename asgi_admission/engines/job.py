@@ -2,21 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import anyio
 
 from ..host.concurrency import resolve
+from ..host.holds import Hold
 from ..protocols.tokens import Usage
 from .base import Cancel, Engine, Job, current_job
 from .faults import Faults
 
 _STOP_EVERY = 0.02
 _STOP_TIMEOUT = 60  # far beyond any engine step: an engine that is silent this long has died
-
-
-class Hold(Protocol):
-    def release(self) -> None: ...
 
 
 class LinkedJob:

@@ -10,10 +10,11 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Scope
 
 from ..controller import Controller
+from ..host.holds import Hold
 from ..telemetry.log import Log
 from .base import Capacity, Engine, HasEmptied, Options, after_each_call
 from .faults import Faults
-from .job import Hold, LinkedJob, note_background_tasks
+from .job import LinkedJob, note_background_tasks
 from .load import add_to_gauge, rewriting
 from .server_state import ServerState, Sleep
 from .sglang import SGLang

@@ -18,7 +18,7 @@ from .lines import Lines
 from .preemption import Preemption
 from .queue import Queue
 from .rules import Rules
-from .ticket import Blocker, GateRefusal, Served, Standing, State, Ticket
+from .ticket import Blocker, GateRefusal, Served, Standing, Ticket, TicketState
 
 _SHARE_FOR_THE_STARVED = 0.1
 _PREEMPTED = Served("preempted")
@@ -94,20 +94,24 @@ class Gate:
         """Give up a place, a permit or a lease. Leaving twice is harmless."""
         if ticket.lease is not None:
             self.leases.leave(ticket, served, now)
-        elif ticket.state is State.RUNNING:
+        elif ticket.state is TicketState.RUNNING:
             self._finish(ticket, served, now)
-            ticket.state = State.GONE
+            ticket.state = TicketState.GONE
             self.lines.part(ticket)
-        elif ticket.state in (State.WAITING, State.ASKING):
+        elif ticket.state in (TicketState.WAITING, TicketState.ASKING):
             ticket.was_abandoned = served.ending == "abandoned"
-            self._drop(ticket, State.GONE, now)
+            self._drop(ticket, TicketState.GONE, now)
         return self.decide(now)
 
     def requeue(self, ticket: Ticket, now: float) -> list[Ticket]:
         """It was preempted, and its work has stopped."""
         self._finish(ticket, _PREEMPTED, now)
         ticket.preemptions += 1
-        ticket.state, ticket.standing, ticket.queued_at = State.WAITING, Standing.PREEMPTED, now
+        ticket.state, ticket.standing, ticket.queued_at = (
+            TicketState.WAITING,
+            Standing.PREEMPTED,
+            now,
+        )
         self.queue.add(ticket)
         if code := "draining" if self.draining else self._refusal(ticket, now):
             self._refuse(ticket, code, now)
@@ -117,7 +121,7 @@ class Gate:
         return self._conclude(now)
 
     def first_token(self, ticket: Ticket, now: float) -> list[Ticket]:
-        if ticket.state is State.RUNNING:
+        if ticket.state is TicketState.RUNNING:
             for listener in self._told:
                 listener.first_token(ticket, now)
         return self.decide(now)
@@ -163,7 +167,7 @@ class Gate:
         return min(bounds, key=lambda bound: bound[0])
 
     def waiting_for(self, ticket: Ticket) -> Blocker | None:
-        if ticket.state is not State.WAITING:
+        if ticket.state is not TicketState.WAITING:
             return None
         if ticket in self.queue.aside:
             return self.queue.aside[ticket]
@@ -282,18 +286,18 @@ class Gate:
         return None
 
     def _enqueue(self, ticket: Ticket, now: float) -> None:
-        is_new, displaced = ticket.state is State.NEW, None
+        is_new, displaced = ticket.state is TicketState.NEW, None
         if self.queue.room_for(ticket.line.request_class) <= 0:
             displaced = self.queue.displaced_by(ticket)
         self._asking.discard(ticket)
-        ticket.state = State.WAITING
+        ticket.state = TicketState.WAITING
         self.queue.add(ticket)
         self._pass(now)
-        if ticket.state is not State.WAITING:
+        if ticket.state is not TicketState.WAITING:
             return
         if is_new and any(limit.takes_over(ticket) for limit in self._limits):
             self.queue.remove(ticket)
-            ticket.state = State.ASKING
+            ticket.state = TicketState.ASKING
             self._asking.add(ticket)
         elif self._keep_or_refuse(ticket, displaced, now):
             return
@@ -303,7 +307,7 @@ class Gate:
         """Whether nobody was refused."""
         own = ticket.line.request_class
         is_overfull = self.queue.room_for(own) < 0
-        if not (is_overfull and displaced and displaced.state is State.WAITING):
+        if not (is_overfull and displaced and displaced.state is TicketState.WAITING):
             displaced = None
         code: GateRefusal | None
         if self.queue.is_over_its_share(ticket):
@@ -322,7 +326,7 @@ class Gate:
         return displaced is None
 
     def _let_wait(self, ticket: Ticket, now: float) -> None:
-        if ticket.state is State.WAITING:
+        if ticket.state is TicketState.WAITING:
             ticket.waited_for = ticket.waited_for or self.waiting_for(ticket)
             for limit in self._limits:
                 limit.waiting(ticket, now)
@@ -337,7 +341,7 @@ class Gate:
             self._starved_running.add(ticket)
         self.lines.policy_of(ticket).starting(ticket, self.rules.cached_weight)
         self._end_wait(ticket, now)
-        ticket.state, ticket.started = State.RUNNING, now
+        ticket.state, ticket.started = TicketState.RUNNING, now
         self.lines.count_running(ticket.line, ticket.claim.permits)
         for listener in self._told:
             listener.started(ticket, now)
@@ -357,10 +361,10 @@ class Gate:
         ticket.refusal = code
         if code == "insufficient_memory":
             ticket.waited_for = "memory"
-        self._drop(ticket, State.REFUSED, now)
+        self._drop(ticket, TicketState.REFUSED, now)
         self._decided.append(ticket)
 
-    def _drop(self, ticket: Ticket, state: State, now: float) -> None:
+    def _drop(self, ticket: Ticket, state: TicketState, now: float) -> None:
         for listener in self._told:
             listener.dropped(ticket, now)
         self._end_wait(ticket, now)
@@ -368,7 +372,7 @@ class Gate:
         self.lines.part(ticket)
 
     def _end_wait(self, ticket: Ticket, now: float) -> None:
-        if ticket.state is State.WAITING:
+        if ticket.state is TicketState.WAITING:
             self.queue.remove(ticket)
         self._asking.discard(ticket)
         ticket.waited, ticket.queued_at = ticket.waited + now - ticket.queued_at, now

@@ -9,7 +9,7 @@ from .limit import Answer, Limit, Verdict
 from .promises import RESTING_SECONDS, UNATTRIBUTED, Leased, Promises
 from .ranking import Ranking
 from .rules import STANDSTILL, Rules
-from .ticket import GateRefusal, Served, State, Ticket
+from .ticket import GateRefusal, Served, Ticket, TicketState
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +145,7 @@ class Memory(Limit):
     def review(self, now: float) -> Iterator[Verdict]:
         self._next = None
         for lease in list(self._waiting_leases):
-            if lease.state is State.WAITING and self.can_never_fit(lease):
+            if lease.state is TicketState.WAITING and self.can_never_fit(lease):
                 yield lease, "too_large"
         while self._aside and self.can_never_fit(largest := self._aside_by_need[-1]):
             yield largest, "too_large"
@@ -160,7 +160,7 @@ class Memory(Limit):
 
     def short_of_memory(self) -> list[Ticket]:
         """Those for which freeing memory is worth a try, oldest first."""
-        found = {lease for lease in self._waiting_leases if lease.state is State.WAITING}
+        found = {lease for lease in self._waiting_leases if lease.state is TicketState.WAITING}
         found.update(filter(None, [self._next]))
         for order in (self._aside, self._aside_by_need):
             found.update(itertools.islice(order, _ASIDE_TO_HELP))

@@ -12,12 +12,12 @@ from typing import Any, Literal
 from .limit import Answer, Limit, Verdict, go_if
 from .lines import Lines
 from .rules import Rules
-from .ticket import Blocker, GateRefusal, Served, State, Ticket
+from .ticket import Blocker, GateRefusal, Served, Ticket, TicketState
 
 # Who decides: the store, this process within its share, or nobody.
 Decider = Literal["store", "local", "reject"]
 _ASKS_AT_ONCE = 64
-_UNDECIDED = (State.ASKING, State.WAITING)
+_UNDECIDED = (TicketState.ASKING, TicketState.WAITING)
 
 
 class Sharing(Limit):
@@ -114,7 +114,7 @@ class Sharing(Limit):
     @property
     def wanted(self) -> Ticket | None:
         """The waiter that only the store keeps from starting."""
-        return self._wanted if self._wanted and self._wanted.state is State.WAITING else None
+        return self._wanted if self._wanted and self._wanted.state is TicketState.WAITING else None
 
     @property
     def has_unasked_waiter(self) -> bool:

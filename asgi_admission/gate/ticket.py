@@ -95,7 +95,7 @@ class Served(Struct, frozen=True):
         return self.ending == "completed" or is_unstopped
 
 
-class State(enum.Enum):
+class TicketState(enum.Enum):
     NEW = enum.auto()
     ASKING = enum.auto()  # nothing here is in its way, and the store has yet to answer
     WAITING = enum.auto()
@@ -150,7 +150,7 @@ class Ticket(Struct, eq=False):
     continues: str | None = None  # the id of a stored response, whose context is not in its body
 
     # The rest is written by the gate.
-    state: State = State.NEW
+    state: TicketState = TicketState.NEW
     number: int = 0
     context: float | None = 0  # the tokens of the response that it `continues`; None if unknown
     cost: Cost = Cost()
@@ -186,7 +186,7 @@ class Ticket(Struct, eq=False):
 
     @property
     def is_running(self) -> bool:
-        return self.state is State.RUNNING
+        return self.state is TicketState.RUNNING
 
     @property
     def could_not_wait(self) -> bool:

@@ -154,7 +154,7 @@ class CardMemory(NamedTuple):
     reserved: int = 0  # by the driver for itself; an old one counts it as used
 
 
-class Processes(NamedTuple):
+class ProcessMemory(NamedTuple):
     bytes_by_pid: dict[int, int | None] | None
     why_none: str | None = None
 
@@ -173,15 +173,15 @@ def system_memory() -> CardMemory:
     return CardMemory(system.total, system.available)
 
 
-def processes_on(gpu: Gpu) -> Processes:
+def processes_on(gpu: Gpu) -> ProcessMemory:
     """Never raises: the memory figures are of use without these."""
     try:
         entries = _running("Compute", gpu)
     except _NO_SUCH_CALL:
-        return Processes(None, "this driver is too old to give figures for each process")
+        return ProcessMemory(None, "this driver is too old to give figures for each process")
     except DRIVER_ERRORS as error:
         subject = "this MIG instance" if gpu.old_mig_id else "this GPU"
-        return Processes(None, f"the driver does not list the processes on {subject}: {error}")
+        return ProcessMemory(None, f"the driver does not list the processes on {subject}: {error}")
     for kind in ("Graphics", "MPSCompute"):
         try:
             entries += _running(kind, gpu)
@@ -194,8 +194,8 @@ def processes_on(gpu: Gpu) -> Processes:
         figures = (merged.get(entry.pid), _known(entry.usedGpuMemory))
         merged[entry.pid] = max((size for size in figures if size is not None), default=None)
     if not any(merged.values()) and "microsoft" in platform.release().lower():
-        return Processes(None, "WSL gives no figures for each process")
-    return Processes(merged)
+        return ProcessMemory(None, "WSL gives no figures for each process")
+    return ProcessMemory(merged)
 
 
 def _known(size: int | None) -> int | None:

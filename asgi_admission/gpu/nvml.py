@@ -15,7 +15,7 @@ from .driver import (
     DRIVER_ERRORS,
     CardMemory,
     Gpu,
-    Processes,
+    ProcessMemory,
     device_memory,
     processes_on,
     system_memory,
@@ -98,7 +98,7 @@ class _Look:
 
     gpu: Gpu
     memory: CardMemory
-    processes: Processes
+    processes: ProcessMemory
     owners: Mapping[int, Owner]
     torch: Held | None
     is_steady: bool
@@ -227,14 +227,14 @@ class Nvml:
             raise DeviceError(f"PyTorch cannot say what it has cached: {error}") from error
 
 
-def _listed_throughout(before: Processes, after: Processes) -> Processes:
+def _listed_throughout(before: ProcessMemory, after: ProcessMemory) -> ProcessMemory:
     if before.bytes_by_pid is None or after.bytes_by_pid is None:
         return after
     least: dict[int, int | None] = {}
     for pid, size in after.bytes_by_pid.items():
         earlier = before.bytes_by_pid.get(pid, 0)
         least[pid] = None if size is None or earlier is None else min(size, earlier)
-    return Processes(least)
+    return ProcessMemory(least)
 
 
 def _held_throughout(

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..controller import Controller
 from ..gate.memory import Memory
-from ..gate.ticket import State, Ticket
+from ..gate.ticket import Ticket, TicketState
 from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
 from .sample import format_size
@@ -70,7 +70,7 @@ class Pressure:
         self._controller.step(lambda now: self._note(ticket, missing, was_idle, now))
 
     def _note(self, ticket: Ticket, missing: int, was_idle: bool, now: float) -> list[Ticket]:
-        got_in = ticket.state in (State.RUNNING, State.GONE)
+        got_in = ticket.state in (TicketState.RUNNING, TicketState.GONE)
         if got_in or self._memory.missing(ticket) < missing:
             self._fruitless = self._fruitless_when_idle = 0
         else:
@@ -171,7 +171,7 @@ class Evictor:
     def _missing(self, ticket: Ticket, alone: bool) -> int:
         memory = self._controller.limits.memory
         with self._controller.lock:
-            if memory is None or not (ticket.state is State.WAITING or ticket.could_not_wait):
+            if memory is None or not (ticket.state is TicketState.WAITING or ticket.could_not_wait):
                 return 0
             return memory.missing_alone(ticket) if alone else memory.missing(ticket)
 

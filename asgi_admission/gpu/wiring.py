@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .neighbours import Consumer
 
 
-class Gpu:
+class GpuParts:
     def __init__(
         self,
         device: Device | None,

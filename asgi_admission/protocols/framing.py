@@ -52,7 +52,7 @@ class WholeBody:
         return [ended]
 
 
-class Lines(WholeBody):
+class JsonLines(WholeBody):
     """NDJSON. Only CR and LF end a line: U+2028 is text."""
 
     _separator = b"\n"
@@ -78,7 +78,7 @@ class Lines(WholeBody):
         return ended.split(self._separator)
 
 
-class ServerSentEvents(Lines):
+class ServerSentEvents(JsonLines):
     _separator = b"\n\n"
 
     def _documents(self, ended: bytes) -> list[bytes]:

@@ -4,7 +4,7 @@ import functools
 
 from .compression import ZLIB_ENCODINGS, Inflater
 from .events import ReplyFacts
-from .framing import MAX_DOCUMENT, Lines, ServerSentEvents, WholeBody
+from .framing import MAX_DOCUMENT, JsonLines, ServerSentEvents, WholeBody
 
 BATCH_BYTES = 32 << 10
 _PIECE_BYTES = 32 << 10
@@ -31,7 +31,7 @@ class ReplyReader:
         """It parses nothing, so any thread may ask. An unread event counts as one token."""
         if not self.has_first_token:
             return None
-        unread = self.pending.count(b"\n" if self._framing is Lines else b"data:")
+        unread = self.pending.count(b"\n" if self._framing is JsonLines else b"data:")
         return self.facts.output_so_far() + unread
 
     def feed(self, chunk: bytes) -> None:
@@ -90,7 +90,7 @@ def _format_of(
     if "event-stream" in kind:
         framing = ServerSentEvents
     elif any(name in kind for name in _NDJSON):
-        framing = Lines
+        framing = JsonLines
     is_compressed = encoding in ZLIB_ENCODINGS
     is_readable = is_compressed or encoding in ("", "identity")
-    return framing if is_readable else None, framing in (Lines, ServerSentEvents), is_compressed
+    return framing if is_readable else None, framing in (JsonLines, ServerSentEvents), is_compressed

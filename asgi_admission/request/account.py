@@ -9,7 +9,7 @@ from starlette.types import Scope
 
 from ..engines.job import LinkedJob
 from ..gate.rules import DEFAULT
-from ..gate.ticket import State, Ticket
+from ..gate.ticket import Ticket, TicketState
 from ..protocols.prompt import Prompt
 from ..protocols.refusal import Headers, closing_events, id_headers, with_quota
 from ..protocols.tokens import Usage
@@ -227,7 +227,7 @@ class Account(Struct, eq=False):
             priority=ticket.priority,
             phase=self.life.phase,
             age_ms=milliseconds(self.arrived, now),
-            queue_ms=None if ticket.state is State.NEW else milliseconds(0, waited),
+            queue_ms=None if ticket.state is TicketState.NEW else milliseconds(0, waited),
             completion_tokens=self.response.tokens_so_far() if reported is None else reported,
             silent_ms=milliseconds(self.silent_since, now),
             waiting_for=waiting_for,

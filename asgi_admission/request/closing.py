@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from ..gate.rules import DEFAULT
-from ..gate.ticket import Served, State
+from ..gate.ticket import Served, TicketState
 from ..protocols.events import ReplyFacts
 from ..protocols.tokens import Usage
 from ..telemetry import spans
@@ -106,7 +106,7 @@ def _record(account: Account) -> Record:
     )
     if ticket.size.prompts:
         record.max_tokens, record.sequences = ticket.size.max_tokens, ticket.size.choices
-    if ticket.state is not State.NEW:
+    if ticket.state is not TicketState.NEW:
         record.queue_ms = ticket.waited and milliseconds(0, ticket.waited)
         record.queue_depth, record.waited_for = ticket.queue_depth, ticket.waited_for
         record.conversation = ticket.conversation

@@ -30,7 +30,7 @@ class Socket:
         self._server_receive, self._server_send = receive, send
         self._inbox: asyncio.Queue[Message] = asyncio.Queue()
         self._unread_bytes, self._was_read = 0, asyncio.Event()
-        self._tally = Tally()
+        self._tally = TurnCounter()
         self._denied_with: int | None = None  # by the app, in place of the handshake
         self._goodbye: Message | None = None
         self._servers_error: OSError | None = None
@@ -148,7 +148,7 @@ def _size_of(message: Message) -> int:
     return _BYTES_OF_ANY_MESSAGE + len(message.get("bytes") or message.get("text") or "")
 
 
-class Tally:
+class TurnCounter:
     """Adds up the turns, each of which is a reply's stream of events."""
 
     def __init__(self) -> None:

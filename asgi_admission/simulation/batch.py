@@ -15,7 +15,7 @@ PROMPT_BUDGET = 2048  # tokens in one step
 
 
 @dataclass(frozen=True)
-class Card:
+class StepCosts:
     """In milliseconds. These are fitted to NVIDIA's aiconfigurator tables for Llama-3.1-8B."""
 
     decode: tuple[float, float, float]  # for a step, each sequence, and each token of context
@@ -31,8 +31,8 @@ class Card:
         ) / 1000
 
 
-A100 = Card((11.57, 0.0327, 0.0000806), (7.49, 0.0546, 0.00000153))
-H100 = Card((6.29, 0.0109, 0.0000429), (4.67, 0.0174, 0.00000052))
+A100 = StepCosts((11.57, 0.0327, 0.0000806), (7.49, 0.0546, 0.00000153))
+H100 = StepCosts((6.29, 0.0109, 0.0000429), (4.67, 0.0174, 0.00000052))
 
 
 class Sequence:
@@ -49,7 +49,7 @@ class Batch:
 
     def __init__(
         self,
-        card: Card = A100,
+        card: StepCosts = A100,
         seats: int = 256,
         cache_tokens: int = 420_000,
         keeps_tokens: int | None = None,  # of prefixes. More is as if in host memory, at no cost
@@ -189,7 +189,7 @@ class Batch:
             self.prefixes.give_back(sequence.blocks, sequence.prompt + sequence.made - unread)
 
 
-def capacity(card: Card, sizes: abc.Iterable[tuple[int, int]]) -> tuple[float, float]:
+def capacity(card: StepCosts, sizes: abc.Iterable[tuple[int, int]]) -> tuple[float, float]:
     """Requests and output tokens a second of an engine that is kept full of these prompts and
     lengths. They go round in a random order, and whole rounds are timed once the batch is warm."""
     shuffled, batch, warm_up = list(sizes), Batch(card), 1000

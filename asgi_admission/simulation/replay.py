@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from ..control.assembly import Limits
-from ..gate.ticket import PIECE_TOKENS, Served, Size, State, Ticket
+from ..gate.ticket import PIECE_TOKENS, Served, Size, Ticket, TicketState
 from .batch import Batch, Sequence
 from .prefix_cache import BLOCK
 from .traffic import Request
@@ -90,9 +90,9 @@ class Replay:
         assert self.limits is not None
         gate = self.limits.gate
         for ticket in decided:
-            if ticket.state is State.RUNNING:
+            if ticket.state is TicketState.RUNNING:
                 self._start(ticket)
-            elif ticket.state is State.REFUSED:
+            elif ticket.state is TicketState.REFUSED:
                 request, rest = self._clients.pop(ticket)
                 request.status, request.refusal, request.ended_at = 503, ticket.refusal, self.now
                 self.add(rest)

@@ -24,7 +24,7 @@ class's places ahead, passes every place and every other reservation.
 
 A class that waits at its cap is in the way of no other. One that waits for an unreserved permit
 takes its turn for it with the pool's line, or a busy process would get them all. Between `class`
-and the verdicts below it, a class's place moves and keeps its age. A grant gives up its tenant's
+and the decisions below it, a class's place moves and keeps its age. A grant gives up its tenant's
 and its class's place, and the pool's unless it came from a reservation and that place is another
 class's. `tenant` gives up a class's place that this tenant took, or two processes could each hold
 the place that the other needs.
@@ -39,7 +39,7 @@ from typing import Literal, Protocol
 FORMAT = 1
 PLACE_SECONDS = 1.0
 
-Verdict = Literal["granted", "tenant", "class", "permit", "tokens", "memory"]
+Decision = Literal["granted", "tenant", "class", "permit", "tokens", "memory"]
 
 
 class Forgotten(Exception):
@@ -114,8 +114,8 @@ class Change:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
-    verdicts: Sequence[Verdict]  # one for each ask
+class Receipt:
+    decisions: Sequence[Decision]  # one for each ask
     retry_in: float | None = None  # until the first permit or place in the way may expire
     # Of other processes on the same cards, in any pool.
     promised_elsewhere: int = 0
@@ -138,7 +138,7 @@ class Store(Protocol):
     def join(self, held: Sequence[SharedClaim]) -> None:
         """Makes this process known, with exactly these permits and no places."""
 
-    def settle(self, change: Change) -> Answer:
+    def settle(self, change: Change) -> Receipt:
         """One round trip. If it frees a permit, memory or a place, waiting processes are woken."""
 
     def beat(

@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from .base import FORMAT, Answer, Census, Change, Forgotten, Membership, SharedClaim, digest
+from .base import FORMAT, Census, Change, Forgotten, Membership, Receipt, SharedClaim, digest
 from .records import ProcessRecord, Settlement, decode, encode
 
 MUTEX = "admission.mutex"
@@ -142,7 +142,7 @@ class Wakeup:
                     wake()
 
 
-class Quotas:
+class QuotaFiles:
     """A file for each tenant whose bucket is not full. The caller holds the store's mutex."""
 
     # The level, when that was, and when it will be full. One small write, which no kill can tear.
@@ -211,7 +211,7 @@ class FileStore:
         self._membership = membership
         self._process = membership.process
         self._record = ProcessRecord(FORMAT, digest(membership.pool))
-        self._quotas = Quotas(directory / QUOTAS)
+        self._quotas = QuotaFiles(directory / QUOTAS)
         self._held: dict[str, SharedClaim] = {}
         self._file: Descriptor | None = None
         self._wakeup: Wakeup | None = None
@@ -239,7 +239,7 @@ class FileStore:
                 raise
         self._wake_waiting(others)
 
-    def settle(self, change: Change) -> Answer:
+    def settle(self, change: Change) -> Receipt:
         with self._mutex():
             file, others = self._own_record(), self._sweep_and_read()
             settlement = Settlement(self._record, self._held, [*others.values()], time.monotonic())

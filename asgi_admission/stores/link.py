@@ -20,18 +20,18 @@ import anyio
 
 from ..controller import Controller
 from ..gate.sharing import Decider
-from ..gate.ticket import Blocker, Quota, State, Ticket
+from ..gate.ticket import Blocker, Quota, Ticket, TicketState
 from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
 from .base import (
     PLACE_SECONDS,
-    Answer,
     Change,
     ClassLimits,
     Forgotten,
     Membership,
     MemoryShare,
     PoolLimits,
+    Receipt,
     SharedClaim,
     Store,
 )
@@ -214,7 +214,7 @@ class StoreLink:
         self._controller.step(functools.partial(self._apply, asked, change, answer))
         if self._woken:
             self._work.set()
-        elif any(ticket.state is State.ASKING for ticket in asked):
+        elif any(ticket.state is TicketState.ASKING for ticket in asked):
             self._stopped.wait(_SECOND_CHANCE / 4)
 
     def _ask_again_if_due(self, now: float) -> bool:
@@ -223,7 +223,7 @@ class StoreLink:
             self._woken, self._ask_again_at = False, math.inf
             return False
         # A store does not wake us for our own release.
-        self._woken |= any(ticket.state is State.GONE for ticket in sharing.released)
+        self._woken |= any(ticket.state is TicketState.GONE for ticket in sharing.released)
         if not (self._woken or now >= self._ask_again_at or math.isinf(self._ask_again_at)):
             return False
         # Each line gets asked about before the first is again, or the last might never be.
@@ -276,12 +276,12 @@ class StoreLink:
         )
 
     def _apply(
-        self, asked: list[Ticket], change: Change, answer: Answer, now: float
+        self, asked: list[Ticket], change: Change, answer: Receipt, now: float
     ) -> list[Ticket]:
         if (memory := self._memory) is not None:
             memory.promised_elsewhere = answer.promised_elsewhere
             memory.untaken_elsewhere = answer.untaken_elsewhere
-        blockers: list[Blocker | None] = [None if v == "granted" else v for v in answer.verdicts]
+        blockers: list[Blocker | None] = [None if v == "granted" else v for v in answer.decisions]
         answers = list(zip(asked, blockers, strict=True))
         self._tenant_places.update(t.tenant for t, blocker in answers if blocker == "tenant")
         self._class_places.update(t.request_class for t, blocker in answers if blocker == "class")

@@ -10,13 +10,13 @@ import msgspec
 from .base import (
     FORMAT,
     PLACE_SECONDS,
-    Answer,
     Change,
     ClassLimits,
+    Decision,
     MemoryShare,
     PoolLimits,
+    Receipt,
     SharedClaim,
-    Verdict,
     digest,
 )
 
@@ -111,7 +111,7 @@ class Settlement:
             each.drop_expired_places(now)
         self.record.settled_at = now
 
-    def apply(self, change: Change) -> Answer:
+    def apply(self, change: Change) -> Receipt:
         for claim in change.release:
             self.freed |= self._release(claim) or not claim.permits
         for claim in change.register:
@@ -119,10 +119,10 @@ class Settlement:
         self._keep_places(change)
         if change.memory is not None:
             self._share_memory(change.memory)
-        verdicts = [self._ask(claim, change.limits) for claim in change.ask]
-        must_wait = any(verdict != "granted" for verdict in verdicts)
-        return Answer(
-            verdicts,
+        decisions = [self._ask(claim, change.limits) for claim in change.ask]
+        must_wait = any(decision != "granted" for decision in decisions)
+        return Receipt(
+            decisions,
             DEATH_CHECK_SECONDS if must_wait else None,
             sum(other.memory.promised for other in self._on_our_cards() if other.memory),
             self._untaken_elsewhere(),
@@ -157,7 +157,7 @@ class Settlement:
 
     # Asks
 
-    def _ask(self, claim: SharedClaim, limits: PoolLimits) -> Verdict:
+    def _ask(self, claim: SharedClaim, limits: PoolLimits) -> Decision:
         if claim.id in self.held:
             return "granted"
         if not claim.permits:
@@ -182,13 +182,13 @@ class Settlement:
         if is_covered := running + _wanted(ahead, name) + claim.permits <= own.reserved:
             turn, ahead, reserved = 0, [], {}
 
-        verdict = self._decide_in_pool(claim, limits, reserved, ahead)
-        if verdict == "class":
+        decision = self._decide_in_pool(claim, limits, reserved, ahead)
+        if decision == "class":
             return self._wait_for_class(claim, at_cap=False)
-        if verdict == "granted" and self._memory_fits(claim, turn):
+        if decision == "granted" and self._memory_fits(claim, turn):
             return self._grant(claim, is_covered)
         self._wait_in_pool(claim)
-        return "memory" if verdict == "granted" else verdict
+        return "memory" if decision == "granted" else decision
 
     def _decide_in_pool(
         self,
@@ -196,7 +196,7 @@ class Settlement:
         limits: PoolLimits,
         reserved: Mapping[str, int],
         ahead: Sequence[Place],
-    ) -> Verdict:
+    ) -> Decision:
         """`reserved` is by other classes."""
         pool = (self.record, *self._pool)
         running = sum(each.permits for each in pool)
@@ -219,7 +219,7 @@ class Settlement:
         needed_ahead = sum(place.memory for place in places if place and place.turn < turn)
         return claim.memory + needed_ahead + self._untaken_elsewhere() <= share.available
 
-    def _grant(self, claim: SharedClaim, is_reserved: bool) -> Verdict:
+    def _grant(self, claim: SharedClaim, is_reserved: bool) -> Decision:
         self._hold(claim)
         name, in_pool = digest(claim.request_class), self.record.pool_place
         if in_pool and (not is_reserved or in_pool.request_class == name):
@@ -228,7 +228,7 @@ class Settlement:
         self.freed |= self.record.tenant_turns.pop(digest(claim.tenant), None) is not None
         return self._promise_memory(claim)
 
-    def _promise_memory(self, claim: SharedClaim) -> Verdict:
+    def _promise_memory(self, claim: SharedClaim) -> Decision:
         if claim.memory and (share := self.record.memory):
             self.record.memory = replace(
                 share,
@@ -252,7 +252,7 @@ class Settlement:
         record.class_places = {name: record.class_places[name] for name in classes}
         self.freed |= len(tenants) + len(classes) < before
 
-    def _wait_for_tenant(self, claim: SharedClaim) -> Verdict:
+    def _wait_for_tenant(self, claim: SharedClaim) -> Decision:
         record, tenant, name = self.record, digest(claim.tenant), digest(claim.request_class)
         record.tenant_turns[tenant] = record.tenant_turns.get(tenant) or self._next_turn()
         self.freed |= claim.permits < record.tenant_wants.get(tenant, 0)
@@ -261,7 +261,7 @@ class Settlement:
             self._set_class_place(name, None)
         return "tenant"
 
-    def _wait_for_class(self, claim: SharedClaim, at_cap: bool) -> Verdict:
+    def _wait_for_class(self, claim: SharedClaim, at_cap: bool) -> Decision:
         name, in_pool = digest(claim.request_class), self.record.pool_place
         old = self.record.class_places.get(name)
         if in_pool and in_pool.request_class == name:

@@ -287,7 +287,7 @@ local function decide_in_pool(claim, running, reserved, ahead)
   return 'granted'
 end
 
--- The verdict, and when the first thing in the way expires.
+-- The decision, and when the first thing in the way expires.
 local function ask(claim)
   if redis.call('ZSCORE', permits_of(pool), claim.id) then return 'granted' end
   local reserved, whole = {}, call.permits or math.huge
@@ -317,11 +317,11 @@ local function ask(claim)
     in_class + wanted(ahead, claim.class) + claim.permits <= (call.reserved[claim.class] or 0)
   if is_covered then ahead, reserved = {}, {} end
 
-  local verdict = decide_in_pool(claim, running, reserved, ahead)
-  if verdict == 'granted' then return grant(claim, is_covered) end
-  if verdict == 'class' then return wait_for_class(claim, false), expires end
+  local decision = decide_in_pool(claim, running, reserved, ahead)
+  if decision == 'granted' then return grant(claim, is_covered) end
+  if decision == 'class' then return wait_for_class(claim, false), expires end
   wait_in_pool(claim)
-  return verdict, expires
+  return decision, expires
 end
 
 -- Quotas: {tenant, tokens, size}
@@ -387,13 +387,13 @@ function calls.settle()
   for _, id in ipairs(call.release) do release(id) end
   for _, claim in ipairs(call.register) do hold(claim) end
   keep_only_places(call.keep)
-  local verdicts, retry_at = {}, math.huge
+  local decisions, retry_at = {}, math.huge
   for i, claim in ipairs(call.ask) do
-    local verdict, expires = ask(claim)
-    verdicts[i], retry_at = verdict, math.min(retry_at, expires or math.huge)
+    local decision, expires = ask(claim)
+    decisions[i], retry_at = decision, math.min(retry_at, expires or math.huge)
   end
   renew_places()
-  return {verdicts, retry_at < math.huge and retry_at - now + 1}
+  return {decisions, retry_at < math.huge and retry_at - now + 1}
 end
 
 function calls.beat()

@@ -18,15 +18,15 @@ from redis.sentinel import Sentinel, SentinelConnectionPool
 from .base import (
     FORMAT,
     PLACE_SECONDS,
-    Answer,
     Census,
     Change,
     ClassLimits,
+    Decision,
     Forgotten,
     Membership,
     PoolLimits,
+    Receipt,
     SharedClaim,
-    Verdict,
     digest,
 )
 
@@ -61,7 +61,7 @@ class RedisStore:
         self._run("join", register=self._encoded(held))
         self._held = set(_ids(held))
 
-    def settle(self, change: Change) -> Answer:
+    def settle(self, change: Change) -> Receipt:
         released = _ids(change.release)
         self._held.difference_update(released)
         keep = [
@@ -86,13 +86,13 @@ class RedisStore:
             },
         )
         replies = iter(decided)
-        verdicts: list[Verdict] = [
+        decisions: list[Decision] = [
             next(replies).decode() if claim.permits else "granted" for claim in change.ask
         ]
-        outcomes = list(zip(change.ask, verdicts, strict=True))
+        outcomes = list(zip(change.ask, decisions, strict=True))
         self._held.update(_ids(change.register))
-        self._held.update(_ids(claim for claim, verdict in outcomes if verdict == "granted"))
-        return Answer(verdicts, None if retry_ms is None else retry_ms / 1000)
+        self._held.update(_ids(claim for claim, decision in outcomes if decision == "granted"))
+        return Receipt(decisions, None if retry_ms is None else retry_ms / 1000)
 
     def beat(
         self, held: Sequence[SharedClaim], note: bytes, report: bytes | None

@@ -16,14 +16,14 @@ from asgi_admission.cli.plan.gaps import fill_gaps
 from asgi_admission.cli.plan.server import Server
 from asgi_admission.cli.plan.traffic import Traffic
 from asgi_admission.cli.reading import read_logs
-from asgi_admission.simulation.batch import Batch, Card
+from asgi_admission.simulation.batch import Batch, StepCosts
 from asgi_admission.simulation.replay import replay
 from asgi_admission.simulation.traffic import Request, Turn, agent
 
 from .logs import abandoned, as_log, refused, request, started
 from .modelled_logs import log_of
 
-CARD, SEATS = Card((30, 1.5, 0.0002), (30, 0.3, 0.000004)), 8
+CARD, SEATS = StepCosts((30, 1.5, 0.0002), (30, 0.3, 0.000004)), 8
 RELEASED = Path(__file__).parent / "released"
 TENANT = {"tenant_header": "x-tenant"}
 

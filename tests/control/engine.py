@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.rules import Rules
-from asgi_admission.gate.ticket import Served, Size, State, Ticket
+from asgi_admission.gate.ticket import Served, Size, Ticket, TicketState
 
 
 @dataclass
@@ -84,9 +84,9 @@ class Engine:
                 return
             if due < event_at:
                 self._note(self.gates[ticks.index(min(ticks))].decide(self.now))
-            elif (ticket := heapq.heappop(self._events)[2]).state is State.NEW:
+            elif (ticket := heapq.heappop(self._events)[2]).state is TicketState.NEW:
                 self._note(self._gate_of[ticket].arrive(ticket, self.now))
-            elif ticket.state in (State.WAITING, State.RUNNING):
+            elif ticket.state in (TicketState.WAITING, TicketState.RUNNING):
                 self._leave(ticket, "abandoned")
 
     def _make_token(self, ticket):

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from asgi_admission.gate.policies import POLICIES
-from asgi_admission.gate.ticket import Served, Size, State
+from asgi_admission.gate.ticket import Served, Size, TicketState
 from tests.gate.driver import Driver
 
 
@@ -19,7 +19,7 @@ def test_without_evidence_a_waiter_keeps_its_whole_timeout():
     driver.arrive()
     waiter = driver.arrive(timeout=5)
     driver.advance(4.99)
-    assert waiter.state is State.WAITING
+    assert waiter.state is TicketState.WAITING
     driver.advance(0.02)
     assert waiter.refusal == "deadline"
 
@@ -27,7 +27,7 @@ def test_without_evidence_a_waiter_keeps_its_whole_timeout():
 @pytest.mark.parametrize("policy", POLICIES)
 def test_it_is_refused_at_arrival_when_that_is_clear_but_never_if_it_can_start(policy):
     driver = experienced(policy=policy)
-    assert driver.arrive(10, timeout=0.1).state is State.RUNNING
+    assert driver.arrive(10, timeout=0.1).state is TicketState.RUNNING
     late, in_time = driver.arrive(10, timeout=15), driver.arrive(10, timeout=25)
     assert (late.refusal, late.waited) == ("deadline", 0)
     assert late.retry_after == pytest.approx(10, rel=0.05)
@@ -41,7 +41,7 @@ def test_those_ahead_count_and_give_the_retry_hint():
         driver.arrive(10)
     late = driver.arrive(timeout=40)
     assert (late.refusal, late.retry_after) == ("deadline", pytest.approx(50, rel=0.05))
-    assert driver.arrive(timeout=65).state is State.WAITING
+    assert driver.arrive(timeout=65).state is TicketState.WAITING
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_queue_that_it_may_pass_is_no_cause_for_refusal(rules, fields):
     driver.arrive(10, tenant="other")
     for _ in range(20):
         driver.arrive(10)
-    assert driver.arrive(10, timeout=25, **fields).state is State.WAITING
+    assert driver.arrive(10, timeout=25, **fields).state is TicketState.WAITING
 
 
 def test_the_first_evidence_reaches_those_who_already_wait():
@@ -85,7 +85,7 @@ def test_a_stream_has_only_to_begin_in_time():
 def test_one_routes_times_say_nothing_of_another():
     driver = experienced(100)
     driver.arrive(route="/embed")
-    assert driver.arrive(route="/embed", timeout=1).state is State.WAITING
+    assert driver.arrive(route="/embed", timeout=1).state is TicketState.WAITING
 
 
 def test_a_slow_first_request_does_not_poison_the_forecast():
@@ -109,7 +109,7 @@ def test_the_forecast_follows_the_cap():
         driver.learn(20, times=1, **capped(1000))
     driver.arrive(1, **capped(50))
     assert driver.arrive(timeout=10, **capped(1000)).refusal == "deadline"
-    assert driver.arrive(timeout=10, **capped(50)).state is State.WAITING
+    assert driver.arrive(timeout=10, **capped(50)).state is TicketState.WAITING
 
 
 def steady_load(load, declared, lengths, timeout, **rules):

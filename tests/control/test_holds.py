@@ -9,12 +9,12 @@ import pytest
 
 from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.rules import ClassRules, Rules
-from asgi_admission.simulation.batch import Batch, Card
+from asgi_admission.simulation.batch import Batch, StepCosts
 from asgi_admission.simulation.replay import Replay
 from asgi_admission.simulation.traffic import Request, Turn, agent, ended_between
 
 CACHE, SECONDS = 100_000, 600
-CARD = Card((40, 1, 0), (10, 0.3, 0))  # a history takes 3 s to read, and a reply 4 s to make
+CARD = StepCosts((40, 1, 0), (10, 0.3, 0))  # a history takes 3 s to read, and a reply 4 s to make
 
 
 def agents(count, first=0, turns=40, **fields):

@@ -4,7 +4,7 @@ import pytest
 
 from asgi_admission.gate.policies import POLICIES
 from asgi_admission.gate.rules import ClassRules
-from asgi_admission.gate.ticket import Served, Size, State
+from asgi_admission.gate.ticket import Served, Size, TicketState
 from tests.gate.driver import Driver
 
 from .engine import Engine
@@ -243,7 +243,7 @@ def test_the_starved_hold_at_most_a_tenth(rules, batch, urgent, limit, tenth):
         for _ in range(2 * limit):
             driver.arrive(1, **urgent)
         driver.advance(1)
-    assert sum(ticket.state is State.RUNNING for ticket in backlog) == tenth
+    assert sum(ticket.state is TicketState.RUNNING for ticket in backlog) == tenth
 
 
 @pytest.mark.parametrize("policy", sorted(POLICIES))
@@ -282,7 +282,7 @@ def test_a_client_that_left_long_ago_says_nothing_of_todays_patience():
             patient.append(driver.arrive(1))
             driver.arrive(1, patience=3)
         driver.advance(0.5)
-    assert patient[0].state is State.GONE
+    assert patient[0].state is TicketState.GONE
 
 
 def test_the_limit_is_lifted_in_time_although_nothing_ends_or_arrives():
@@ -294,6 +294,6 @@ def test_the_limit_is_lifted_in_time_although_nothing_ends_or_arrives():
     for ticket in list(engine.gate.queue.requests):
         if ticket is not last:
             driver.leave(ticket, Served("abandoned"))
-    assert last.state is State.WAITING
+    assert last.state is TicketState.WAITING
     driver.advance(30)
-    assert last.state is State.RUNNING
+    assert last.state is TicketState.RUNNING

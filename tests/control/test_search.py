@@ -7,7 +7,7 @@ import pytest
 from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.rules import Rules
 from asgi_admission.gate.ticket import Served
-from asgi_admission.simulation.batch import A100, H100, Batch, Card, capacity
+from asgi_admission.simulation.batch import A100, H100, Batch, StepCosts, capacity
 from asgi_admission.simulation.replay import Replay
 from asgi_admission.simulation.traffic import Request, chat_traffic, tokens_a_second
 from tests.gate.driver import Driver
@@ -17,7 +17,7 @@ either_way = pytest.mark.parametrize("stream", [False, True])
 
 def app(fixed, each):
     """Milliseconds for a token, and more for each request that runs."""
-    return Card((fixed, each, 0), (0, 0, 0))
+    return StepCosts((fixed, each, 0), (0, 0, 0))
 
 
 def play(card, requests, until, seats=10_000):

@@ -13,7 +13,7 @@ import pytest
 
 from asgi_admission.gate.memory import Reading
 from asgi_admission.gpu.device import Sample
-from asgi_admission.gpu.neighbours import Consumer, Neighbours, Plan, eviction, kinds
+from asgi_admission.gpu.neighbours import Consumer, EvictionPlan, Neighbours, eviction, kinds
 from asgi_admission.telemetry.log import Log
 from asgi_admission.telemetry.sinks import Logger
 from tests.gpu.neighbours.stand_ins import resident
@@ -175,7 +175,7 @@ def test_evicting_it_unloads_every_model_and_ends_the_runners(ollama, log):
 
     writer = Log(Logger())
     neighbours = ollama.watched(writer)
-    assert neighbours.plan(missing()) == Plan(("ollama",))
+    assert neighbours.plan(missing()) == EvictionPlan(("ollama",))
     neighbours.evict_for(missing)
 
     event = log.only("evicted")

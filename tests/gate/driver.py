@@ -6,7 +6,7 @@ import math
 
 from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.rules import Rules
-from asgi_admission.gate.ticket import Served, Size, State, Ticket
+from asgi_admission.gate.ticket import Served, Size, Ticket, TicketState
 
 
 class Driver:
@@ -33,7 +33,7 @@ class Driver:
         return ticket
 
     def leave(self, ticket, served=Served("completed")):  # noqa: B008 (frozen)
-        if ticket.state is State.RUNNING and served.ending == "completed":
+        if ticket.state is TicketState.RUNNING and served.ending == "completed":
             self.completed.append(ticket)
         self.note(self.gate.leave(ticket, served, self.now))
 
@@ -73,7 +73,7 @@ class Driver:
 
     def note(self, decided):
         for ticket in decided:
-            if ticket.state is State.RUNNING:
+            if ticket.state is TicketState.RUNNING:
                 self.started.append(ticket)
                 if (seconds := self._plans[ticket]) is not None:
                     self._at(

@@ -9,11 +9,11 @@ from asgi_admission.gate.limits import EngineQueue
 from asgi_admission.gate.memory import Memory, Reading
 from asgi_admission.gate.rules import ClassRules, TenantRules
 from asgi_admission.gate.sharing import Sharing
-from asgi_admission.gate.ticket import Served, Size, State
+from asgi_admission.gate.ticket import Served, Size, TicketState
 
 from .driver import Driver
 
-RUNNING, WAITING = State.RUNNING, State.WAITING
+RUNNING, WAITING = TicketState.RUNNING, TicketState.WAITING
 
 
 def with_batch(limit=1, default=None, rules=(), **batch):

@@ -3,7 +3,7 @@
 from asgi_admission.gate.memory import Memory, Reading
 from asgi_admission.gate.rules import ClassRules, TenantRules
 from asgi_admission.gate.sharing import Sharing
-from asgi_admission.gate.ticket import Served, State, Ticket
+from asgi_admission.gate.ticket import Served, Ticket, TicketState
 
 from .driver import Driver
 from .test_classes import RUNNING, WAITING, batch, resize, states, with_batch
@@ -41,7 +41,7 @@ def test_one_that_is_preempted_during_a_drain_does_not_run_again():
     (job,) = batch(driver)
     driver.gate.drain(0)
     assert driver.gate.requeue(job, 0) == [job]
-    assert (job.state, job.refusal) == (State.REFUSED, "draining")
+    assert (job.state, job.refusal) == (TicketState.REFUSED, "draining")
 
 
 def test_the_limit_that_is_shown_is_the_lowest():

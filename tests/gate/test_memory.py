@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asgi_admission.gate.memory import Memory, Reading
-from asgi_admission.gate.ticket import Served, Size, State
+from asgi_admission.gate.ticket import Served, Size, TicketState
 
 from .driver import Driver
 
-RUNNING, WAITING = State.RUNNING, State.WAITING
+RUNNING, WAITING = TicketState.RUNNING, TicketState.WAITING
 
 
 class Card(Driver):

@@ -14,7 +14,7 @@ from asgi_admission.gate.memory import Memory, Reading
 from asgi_admission.gate.policies import POLICIES
 from asgi_admission.gate.rules import ClassRules, Rules, TenantRules
 from asgi_admission.gate.sharing import Sharing
-from asgi_admission.gate.ticket import Served, Size, State, Ticket
+from asgi_admission.gate.ticket import Served, Size, Ticket, TicketState
 
 CARD = 10  # beside the model and the headroom
 CLASSES = st.dictionaries(
@@ -98,7 +98,7 @@ class GateMachine(RuleBasedStateMachine):
     def note(self, decided):
         for ticket in decided:
             self.waiting.remove(ticket)  # so it is decided once
-            if ticket.state is State.RUNNING:
+            if ticket.state is TicketState.RUNNING:
                 assert not self.gate.draining
                 self.check_start(ticket)
                 if ticket.lease:
@@ -110,7 +110,7 @@ class GateMachine(RuleBasedStateMachine):
                 self.peaks[ticket] = 0
                 self.peaks = {t: max(peak, len(self.peaks)) for t, peak in self.peaks.items()}
             else:
-                assert ticket.state is State.REFUSED
+                assert ticket.state is TicketState.REFUSED
                 assert (
                     ticket.refusal != "deadline" or ticket.deadline < math.inf or not self.is_plain
                 )
@@ -139,7 +139,7 @@ class GateMachine(RuleBasedStateMachine):
             self.tickets.append(ticket)
             self.waiting.append(ticket)
             self.note(self.gate.arrive(ticket, self.now))
-            assert ticket.state is State.RUNNING or ticket.refusal == "quota" or not idle
+            assert ticket.state is TicketState.RUNNING or ticket.refusal == "quota" or not idle
 
     @precondition(lambda self: self.tickets)
     @rule(
@@ -166,7 +166,7 @@ class GateMachine(RuleBasedStateMachine):
             assert self.gate.next_tick() > self.now
         for ticket in [] if timer_is_late else self.waiting:
             timeout = math.inf if ticket.lease else ticket.queued_at + self.rules.queue_timeout
-            assert self.now < min(ticket.deadline, timeout) or ticket.state is State.ASKING
+            assert self.now < min(ticket.deadline, timeout) or ticket.state is TicketState.ASKING
 
     @precondition(lambda self: self.memory)
     @rule(need=st.integers(1, 11), wait=st.sampled_from([0, 3]))
@@ -234,7 +234,7 @@ class GateMachine(RuleBasedStateMachine):
 
     @property
     def requests_in_queue(self):
-        return [t for t in self.waiting if t.state is State.WAITING and not t.lease]
+        return [t for t in self.waiting if t.state is TicketState.WAITING and not t.lease]
 
     @invariant()
     def what_is_taken_is_what_runs(self):

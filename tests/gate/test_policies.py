@@ -5,7 +5,7 @@ import pytest
 from asgi_admission.gate import lines
 from asgi_admission.gate.limits import EngineQueue
 from asgi_admission.gate.policies import POLICIES
-from asgi_admission.gate.ticket import Served, State
+from asgi_admission.gate.ticket import Served, TicketState
 
 from .driver import Driver
 
@@ -47,7 +47,7 @@ def test_an_arrival_that_is_itself_refused_displaces_nobody():
     driver.arrive()
     waiter = driver.arrive(priority=9)
     assert driver.arrive(priority=0, timeout=1).refusal == "deadline"
-    assert waiter.state is State.WAITING
+    assert waiter.state is TicketState.WAITING
 
 
 def test_fair_shares_tokens_by_weight_with_output_counting_twice():
@@ -97,7 +97,7 @@ def test_fair_displaces_from_the_largest_weighted_backlog_unless_its_own():
     driver = busy(policy="fair", max_queue=5, tenant_weights={"gold": 4})
     tickets = [driver.arrive(tenant=name) for name in ("gold", "free", "gold", "free", "gold")]
     assert driver.arrive(tenant="free").refusal == "queue_full"
-    assert driver.arrive(tenant="quiet").state is State.WAITING
+    assert driver.arrive(tenant="quiet").state is TicketState.WAITING
     assert [ticket.refusal for ticket in tickets] == [None, None, None, "displaced", None]
 
 
@@ -107,9 +107,9 @@ def test_a_capped_tenant_waits_without_blocking_and_then_meets_its_limit(policy)
     first, *waiters, surplus = (driver.arrive(tenant="a") for _ in range(4))
     assert [ticket.waited_for for ticket in waiters] == ["tenant"] * 2
     assert surplus.refusal == "tenant_limit"
-    assert driver.arrive(tenant="b").state is State.RUNNING
+    assert driver.arrive(tenant="b").state is TicketState.RUNNING
     driver.leave(first)
-    assert [ticket.state for ticket in waiters] == [State.RUNNING, State.WAITING]
+    assert [ticket.state for ticket in waiters] == [TicketState.RUNNING, TicketState.WAITING]
 
 
 def test_state_per_tenant_is_bounded(monkeypatch):
@@ -123,7 +123,7 @@ def test_state_per_tenant_is_bounded(monkeypatch):
 def test_a_request_larger_than_the_budget_runs_alone_and_is_not_slipped_past():
     driver = Driver(8, token_budget=100)
     _, huge, small = (driver.arrive(tokens=tokens) for tokens in (50, 1000, 10))
-    assert (huge.waited_for, small.state) == ("tokens", State.WAITING)
+    assert (huge.waited_for, small.state) == ("tokens", TicketState.WAITING)
     assert driver.serve_all() == [huge, small]
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asgi_admission.protocols.events import ReplyFacts
-from asgi_admission.protocols.framing import MAX_DOCUMENT, Lines, ServerSentEvents, WholeBody
+from asgi_admission.protocols.framing import MAX_DOCUMENT, JsonLines, ServerSentEvents, WholeBody
 from asgi_admission.protocols.reply import ReplyReader
 from asgi_admission.protocols.shapes import Delta, Event
 from asgi_admission.protocols.tokens import Usage
@@ -146,7 +146,7 @@ def test_a_huge_reply_or_event_still_gives_its_counts(piece):
     ("framer", "piece"),
     [
         (WholeBody, b"x"),
-        (Lines, b"x"),
+        (JsonLines, b"x"),
         (ServerSentEvents, b"data:"),
         (ServerSentEvents, b"data:\n"),
     ],

@@ -26,13 +26,13 @@ def settle(store, ask=(), **change):
 
 
 def ask(store, *entries, **change):
-    """The verdicts, of a process that keeps the places it has for these entries."""
+    """The decisions, of a process that keeps the places it has for these entries."""
     kept = {
         "keep_pool_place": True,
         "keep_tenant_places": frozenset(each.tenant for each in entries),
         "keep_class_places": frozenset(each.request_class for each in entries),
     }
-    return list(settle(store, entries, **{**kept, **change}).verdicts)
+    return list(settle(store, entries, **{**kept, **change}).decisions)
 
 
 def take(store, **fields):

@@ -38,7 +38,7 @@ def test_an_entry_takes_and_frees_all_its_permits(members):
 
 
 @pytest.mark.parametrize(
-    ("limits", "verdict", "taken"),
+    ("limits", "decision", "taken"),
     [
         ({"permits": 3}, "permit", 3),
         ({"permits": 50, "tenant_permits": 3}, "tenant", 8),
@@ -47,11 +47,11 @@ def test_an_entry_takes_and_frees_all_its_permits(members):
     ],
 )
 def test_a_heavy_entry_needs_the_whole_of_a_limit_and_is_not_passed(
-    members, limits, verdict, taken
+    members, limits, decision, taken
 ):
     a, b = (members.join(**limits) for _ in range(2))
     light, heavy = take(a, request_class="batch"), batch(permits=8)
-    assert ask(b, heavy) == ask(a, batch()) == [verdict]
+    assert ask(b, heavy) == ask(a, batch()) == [decision]
     release(a, light)
     assert ask(b, heavy) == ["granted"]
     assert a.census().permits == taken

@@ -80,7 +80,7 @@ def test_a_place_expires_and_does_not_come_back(members):
     first, second = take(a), entry()
     assert ask(silent, entry()) == ["permit"]
     answer = settle(a, release=[first], ask=[second])
-    assert list(answer.verdicts) == ["permit"]
+    assert list(answer.decisions) == ["permit"]
     assert 0 < answer.retry_in <= PLACE_SECONDS + 0.01
     eventually(lambda: ask(a, second) == ["granted"])
     silent.settle(Change(keep_pool_place=True))

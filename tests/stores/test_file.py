@@ -130,7 +130,7 @@ def test_memory_promised_on_a_card_counts_in_every_pool(in_files):
         "memory",
     ]
     answer = b.settle(Change(memory=share(100), ask=[entry(memory=40), entry(memory=1)]))
-    assert answer.verdicts == ["granted", "memory"]
+    assert answer.decisions == ["granted", "memory"]
     assert (answer.promised_elsewhere, answer.untaken_elsewhere) == (60, 60)
     assert ask(b, entry(memory=None)) == ["granted"]
     assert ask(elsewhere, entry(memory=100), memory=share(100, card="another")) == ["granted"]

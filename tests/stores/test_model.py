@@ -1,4 +1,4 @@
-"""Random changes give the verdicts of the rules in `base`, written out in the plainest way."""
+"""Random changes give the decisions of the rules in `base`, written out in the plainest way."""
 
 import itertools
 import math
@@ -119,7 +119,7 @@ RELOADED = {"chat": ClassLimits(3, 1), "batch": ClassLimits(0), "default": Class
 
 
 @pytest.mark.parametrize(
-    ("limits", "tenant_caps", "heaviest", "verdicts"),
+    ("limits", "tenant_caps", "heaviest", "decisions"),
     [
         ([PoolLimits(4, 20)], (3, 3, 3), 1, {"permit", "tokens", "tenant"}),
         ([PoolLimits(2)], (None,) * 3, 1, {"permit"}),
@@ -139,7 +139,7 @@ RELOADED = {"chat": ClassLimits(3, 1), "batch": ClassLimits(0), "default": Class
     ],
 )
 def test_the_store_agrees_with_the_model(
-    members, limits, tenant_caps, heaviest, verdicts, monkeypatch
+    members, limits, tenant_caps, heaviest, decisions, monkeypatch
 ):
     for module in (records, redis):
         monkeypatch.setattr(module, "PLACE_SECONDS", 60)
@@ -165,15 +165,15 @@ def test_the_store_agrees_with_the_model(
             limits=limits[step // 50 % len(limits)],
         )
         answer, census = store.settle(change), store.census()
-        assert list(answer.verdicts) == model.settle(store, change)
-        waiting = [e for e, v in zip(change.ask, answer.verdicts, strict=True) if v != "granted"]
+        assert list(answer.decisions) == model.settle(store, change)
+        waiting = [e for e, v in zip(change.ask, answer.decisions, strict=True) if v != "granted"]
         # Nothing that expires is in the way of a paused class.
         if all(change.limits.classes.get(e.request_class) != ClassLimits(0) for e in waiting):
             assert (answer.retry_in is not None) == bool(waiting)
         in_pool = model.in_pool(pools[store])
         assert (census.permits, census.tokens) == (permits(in_pool), sum(e.tokens for e in in_pool))
-        seen.update(answer.verdicts)
-    assert seen == {"granted", *verdicts}
+        seen.update(answer.decisions)
+    assert seen == {"granted", *decisions}
 
 
 def test_quotas_agree_with_a_plain_bucket(members):
@@ -182,7 +182,7 @@ def test_quotas_agree_with_a_plain_bucket(members):
     began = time.monotonic()
     for _ in range(200):
         store, tenant = rng.choice(stores), rng.choice(TENANTS)
-        # In steps of 20, so that a refill of one token a second changes no verdict.
+        # In steps of 20, so that a refill of one token a second changes no decision.
         tokens = 20 * rng.randrange(5)
         if rng.random() < 0.5:
             store.settle(Change(refunds=[(tenant, tokens - 20, size)]))

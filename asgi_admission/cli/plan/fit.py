@@ -13,7 +13,7 @@ from scipy import optimize
 
 from ...simulation.batch import PROMPT_BUDGET
 from .excerpt import Floats, Visit, busiest
-from .model import ROUND_SEATS, Costs, Model, Sizes, Work
+from .model import ROUND_SEATS, Costs, Model, Sizes, TokenArrays
 
 _OUTLIER = 0.1  # a larger error counts for less
 _LEAST_DOUBT = 0.01  # no engine's timings are taken to be more exact
@@ -67,7 +67,7 @@ class _Timeline:
         ran = sorted((each for each in visits if each.started), key=lambda each: each.started or 0)
         times = np.array([(v.started, v.first_token, v.ended) for v in ran], float)
         self._started, self._first, self._ended = (times - times[0, 0]).T
-        self._sizes, self._work = sizes, Work(ran)
+        self._sizes, self._work = sizes, TokenArrays(ran)
         self._streams = ~np.isnan(self._first)
         self._seated = self._find_seats()
         self.most_running = _most_at_once(self._started, self._ended)

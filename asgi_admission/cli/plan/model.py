@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...simulation.batch import PROMPT_BUDGET, Batch, Card
+from ...simulation.batch import PROMPT_BUDGET, Batch, StepCosts
 from .excerpt import Floats, Visit
 
 UNLIMITED = 10**12
@@ -38,10 +38,10 @@ class Model(NamedTuple):
 
     def batch(self) -> Batch:
         step, sequence, context, prompt, pair, _ = (1000 * each for each in self.costs)
-        return Batch(Card((step, sequence, context), (step, prompt, pair)), *self.sizes)
+        return Batch(StepCosts((step, sequence, context), (step, prompt, pair)), *self.sizes)
 
 
-class Work:
+class TokenArrays:
     """Of some requests, as arrays."""
 
     def __init__(self, visits: Sequence[Visit]) -> None:

@@ -12,8 +12,8 @@ from . import doubts
 from .excerpt import Excerpt, Floats, Visit
 from .fit import Fit, fit
 from .gaps import fill_gaps
-from .model import ROUND_SEATS, Model, Work
-from .result import Choice, Limit, Part, Plan, Reproduction
+from .model import ROUND_SEATS, Model, TokenArrays
+from .result import CurvePoint, Part, Plan, Recommendation, Reproduction
 from .server import Server, Setup
 from .trials import Trial, Trials, best_of
 
@@ -35,7 +35,7 @@ def make_plan(
         plan.doubts = [reason]
         return plan
     fill_gaps(visits)
-    server, work = Server(excerpt.started), Work(visits)
+    server, work = Server(excerpt.started), TokenArrays(visits)
     found = fit(visits, server.sizes, guesses_seats=not server.knows_seats)
     setups = server.setups(configs)
     trials = Trials(visits, setups, on_run)
@@ -102,18 +102,18 @@ def _peak(visits: Sequence[Visit], amounts: Floats) -> float:
     return float(np.max(sums[np.searchsorted(arrivals, arrivals + seconds)] - sums[:-1]) / seconds)
 
 
-def _limits(work: Work, model: Model) -> list[Limit]:
+def _limits(work: TokenArrays, model: Model) -> list[CurvePoint]:
     fullest, limits = math.ceil(work.fullest_batch(model.sizes)), []
     for count in (*(each for each in ROUND_SEATS if each < fullest), fullest):
         limited = model.with_seats(count)
         token_ms = 1000 * count * work.seconds(limited).sum() / work.output.sum()
-        limits.append(Limit(count, round(work.capacity(limited)), round(float(token_ms), 1)))
+        limits.append(CurvePoint(count, round(work.capacity(limited)), round(float(token_ms), 1)))
     return limits
 
 
 def _choose(
-    base: Trial, limits: list[Limit], attempt: Callable[[Setup], Trial]
-) -> tuple[Trial, Choice]:
+    base: Trial, limits: list[CurvePoint], attempt: Callable[[Setup], Trial]
+) -> tuple[Trial, Recommendation]:
     """The same settings, or those with another `MAX_CONCURRENT`."""
     most = limits[-1].tokens_per_second
     counts = {
@@ -122,4 +122,4 @@ def _choose(
     }
     others = sorted(counts - {base.setup.settings.max_concurrent}, reverse=True)
     best = best_of([base, *(attempt(base.setup.with_limit(count)) for count in others)])
-    return best, Choice(best.setup.name, base.setup.name, best.setup.changes, others)
+    return best, Recommendation(best.setup.name, base.setup.name, best.setup.changes, others)

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from ...telemetry.reader import InputAccount
 
 
-class Spread(Struct):
+class Percentiles(Struct):
     p50: float
     p90: float
 
@@ -24,9 +24,9 @@ class Figures(Struct):
     with_target: int
     within_target: int
     cached_share: float
-    first_token_ms: Spread | None
-    token_ms: Spread | None
-    total_ms: Spread | None
+    first_token_ms: Percentiles | None
+    token_ms: Percentiles | None
+    total_ms: Percentiles | None
 
 
 class Run(Struct):
@@ -54,7 +54,7 @@ class Reproduction(Struct):
     modelled: Run
 
 
-class Limit(Struct):
+class CurvePoint(Struct):
     """What the engine does while so many run."""
 
     max_concurrent: int
@@ -62,7 +62,7 @@ class Limit(Struct):
     token_ms: float
 
 
-class Choice(Struct):
+class Recommendation(Struct):
     run: str
     based_on: str
     settings: dict[str, Any]
@@ -84,10 +84,10 @@ class Plan(Struct, kw_only=True):
     capacity_range: tuple[float, float | None] | None = None
     peak_tokens_per_second: float | None = None
     peak_share: float | None = None
-    limits: list[Limit] = []
+    limits: list[CurvePoint] = []
     replayed: Part | None = None
     runs: list[Run] = []
-    chosen: Choice | None = None
+    chosen: Recommendation | None = None
     replicas: int | None = None
     replicas_range: tuple[int, int | None] | None = None
     doubts: list[Doubt] = []

@@ -11,7 +11,7 @@ from ...gate.rules import DEFAULT
 from ...simulation.replay import Replay
 from .excerpt import Floats
 from .model import Model
-from .result import Figures, Run, Spread
+from .result import Figures, Percentiles, Run
 from .server import Setup
 from .traffic import Sent, Traffic
 
@@ -101,6 +101,10 @@ class Judge:
         )
 
 
-def _spread(seconds: Floats) -> Spread | None:
+def _spread(seconds: Floats) -> Percentiles | None:
     known = seconds[~np.isnan(seconds)]
-    return Spread(*np.percentile(1000 * known, (50, 90)).round(1).tolist()) if len(known) else None
+    return (
+        Percentiles(*np.percentile(1000 * known, (50, 90)).round(1).tolist())
+        if len(known)
+        else None
+    )

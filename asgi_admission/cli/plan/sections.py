@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ..report.sections import doubts_about
 from ..wording import UNKNOWN, Table, counted, duration, number, share
 from .planner import PEAK_SECONDS
-from .result import Choice, Figures, Part, Plan, Reproduction, Run
+from .result import Figures, Part, Plan, Recommendation, Reproduction, Run
 from .trials import LEAST_WITHIN_TARGET, MOST_LOST
 
 
@@ -86,7 +86,7 @@ def advice(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Replicas", text
 
 
-def _choice(chosen: Choice) -> str:
+def _choice(chosen: Recommendation) -> str:
     base = chosen.based_on
     base = f"the {base}" if base in ("defaults", "logged settings") else base
     if chosen.run != chosen.based_on:

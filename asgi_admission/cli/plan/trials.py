@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from .excerpt import Visit
-from .model import Model, Work
+from .model import Model, TokenArrays
 from .result import Run
 from .runs import Judge, play
 from .server import Setup
@@ -61,7 +61,7 @@ class Trials:
         return Trial(setup, run, good / traffic.requests, seconds, copes)
 
     def _serves_well(self, sent: Sequence[Sent], model: Model) -> bool:
-        alone = Work([each.visit for each in sent]).seconds(model.with_seats(1))
+        alone = TokenArrays([each.visit for each in sent]).seconds(model.with_seats(1))
         lost = sum(
             not each.was_served and each.refusal != "quota" and each.patience > _IMPATIENT * seconds
             for each, seconds in zip(sent, alone, strict=True)

@@ -20,7 +20,7 @@ from .sections import doubts_about, lines_read
 from .selection import Selection, moment
 from .story import find_story
 from .summary import Report, Summary
-from .tenants import Tenant, write_usage
+from .tenants import TenantRow, write_usage
 
 _BATCH = 250  # few enough to stay in the processor's cache
 
@@ -140,7 +140,7 @@ def _batches(
     yield batch
 
 
-def _print_as_json(report: Report, tenants: Iterator[Tenant]) -> None:
+def _print_as_json(report: Report, tenants: Iterator[TenantRow]) -> None:
     """The tenants come last, a few at a time, since there can be any number."""
     figures = _as_json(msgspec.structs.replace(report, tenants=[]))
     print(figures.removesuffix("]\n}"), end="")

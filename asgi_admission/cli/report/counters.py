@@ -73,7 +73,7 @@ class Distribution:
         return Spread(ranks[-1], *(round(ms, 1) for ms in figures))
 
 
-class Labels:
+class LabelCounts:
     """Counts words of a small vocabulary. A log that has more gets them as `other`."""
 
     def __init__(self) -> None:

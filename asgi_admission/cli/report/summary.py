@@ -19,10 +19,10 @@ from ...telemetry.entries import LoggedRequest, Notice
 from ...telemetry.reader import InputAccount
 from ...telemetry.record import Outcome
 from .cache import Cache, CacheUse
-from .counters import MAX_KINDS, Distribution, Labels, Spread, plus
+from .counters import MAX_KINDS, Distribution, LabelCounts, Spread, plus
 from .selection import Selection
 from .spells import Spell, Spells
-from .tenants import Tenant, Tenants
+from .tenants import TenantRow, Tenants
 from .timeline import Load, Timeline
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)
@@ -70,7 +70,7 @@ class Abandoned(Struct):
         self.long_overruns += sum((r.overrun_ms or 0) > LONG_OVERRUN_MS for r in ran)
 
 
-class RequestClass(Struct):
+class ClassRow(Struct):
     name: str = field(name="class")
     requests: int = 0
     rejected: int = 0
@@ -128,7 +128,7 @@ class Report(Struct, kw_only=True):
     load: Load
     slow_spells: list[Spell]
     time_per_token: list[TimePerToken]
-    classes: list[RequestClass]
+    classes: list[ClassRow]
     slowest: list[SlowRequest]
     events: dict[str, int]
     warnings: dict[str, int]
@@ -143,7 +143,7 @@ class Report(Struct, kw_only=True):
     selection: Selection
     input: InputAccount
     tenant_count: int
-    tenants: list[Tenant]  # the notable ones; `--json` puts every one here
+    tenants: list[TenantRow]  # the notable ones; `--json` puts every one here
 
 
 class Summary:
@@ -151,16 +151,20 @@ class Summary:
         self.tenants = Tenants()
         self._selection = selection
         self._outcomes: Counter[str | None] = Counter()
-        self._reasons: defaultdict[str | None, Labels] = defaultdict(Labels)
-        self._finish_reasons, self._error_types, self._waited_for = Labels(), Labels(), Labels()
+        self._reasons: defaultdict[str | None, LabelCounts] = defaultdict(LabelCounts)
+        self._finish_reasons, self._error_types, self._waited_for = (
+            LabelCounts(),
+            LabelCounts(),
+            LabelCounts(),
+        )
         self._ttft, self._generating = Distribution(), Distribution()
         self._running, self._total = Distribution(), Distribution()
         self._per_token: defaultdict[tuple[int, int], Distribution] = defaultdict(Distribution)
-        self._classes: dict[str, tuple[RequestClass, Distribution]] = {}
+        self._classes: dict[str, tuple[ClassRow, Distribution]] = {}
         self._tokens, self._abandoned, self._cache = Tokens(), Abandoned(), CacheUse()
         self._timeline, self._spells = Timeline(), Spells()
         self._slowest: list[LoggedRequest] = []
-        self._events, self._warnings, self._evictions = Labels(), Labels(), Labels()
+        self._events, self._warnings, self._evictions = LabelCounts(), LabelCounts(), LabelCounts()
         self._dropped_lines = 0
         self._settings: dict[str, Any] = {}  # of the last start, with what it found of the engine
         self._started_at = self._observe_changed_at = 0.0
@@ -234,7 +238,7 @@ class Summary:
         for name, alike in _grouped(requests, attrgetter("request_class")).items():
             if name not in self._classes and len(self._classes) >= MAX_KINDS:
                 name = "other"
-            figures, waits = self._classes.setdefault(name, (RequestClass(name), Distribution()))
+            figures, waits = self._classes.setdefault(name, (ClassRow(name), Distribution()))
             figures.add(alike)
             waits.add([r.queue_ms for r in alike if r.ran])
 

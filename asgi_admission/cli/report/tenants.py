@@ -16,7 +16,7 @@ _HEAVIEST = 3  # by each measure
 _DAY = 86400
 
 
-class Tenant(Struct, gc=False):
+class TenantRow(Struct, gc=False):
     tenant: str | None
     requests: int = 0
     rejected: int = 0
@@ -34,13 +34,13 @@ class Tenant(Struct, gc=False):
 
 class Tenants:
     def __init__(self) -> None:
-        self._tally = Tally(Tenant, key_fields=1)
+        self._tally = Tally(TenantRow, key_fields=1)
 
     def add(self, requests: list[LoggedRequest]) -> None:
         rows = self._tally.rows
         for request in requests:
             if (row := rows.get(request.tenant)) is None:
-                row = rows[request.tenant] = Tenant(request.tenant)
+                row = rows[request.tenant] = TenantRow(request.tenant)
             row.requests += 1
             if request.outcome == "rejected":
                 row.rejected += 1
@@ -61,14 +61,14 @@ class Tenants:
     def finish(self, named: set[str]) -> int:
         """Gives those that are named a row too. Returns how many sent a request."""
         for name in named:
-            self._tally.rows.setdefault(name, Tenant(name))
+            self._tally.rows.setdefault(name, TenantRow(name))
         count = self._tally.finish()
         return count - len(list(self._tally.select("WHERE requests = 0") if named else ()))
 
-    def every(self) -> Iterator[Tenant]:
+    def every(self) -> Iterator[TenantRow]:
         return self._tally.select("ORDER BY requests DESC, tenant")
 
-    def notable(self, also: set[str]) -> list[Tenant]:
+    def notable(self, also: set[str]) -> list[TenantRow]:
         """The busiest, the heaviest by each measure, and these. The busiest comes first."""
         chosen = list(self._tally.select("ORDER BY requests DESC, tenant LIMIT ?", _BUSIEST))
         for measure in ("generation_ms", "prompt_tokens", "completion_tokens", "rejected"):

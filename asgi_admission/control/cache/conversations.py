@@ -24,7 +24,7 @@ _SOON = 0.9  # this share of the turns come soon after the one before
 _FIRST_GUESS = 30.0
 
 
-class Turn(NamedTuple):
+class SeenTurn(NamedTuple):
     conversation: str
     shared: int  # the pieces that it has in common with other conversations
     pieces: int
@@ -38,7 +38,7 @@ class Turn(NamedTuple):
 class Outlook(NamedTuple):
     """For a prompt that starts now, in tokens."""
 
-    matches: list[Match[Turn]]
+    matches: list[Match[SeenTurn]]
     known: float  # the engine has read these before
     cached: float  # and still has these
 
@@ -51,10 +51,10 @@ class _Test(NamedTuple):
 
 @dataclass
 class _Request:
-    turn: Turn
+    turn: SeenTurn
     continues: bool
     # From its start.
-    use: Use[Turn] | None = None
+    use: Use[SeenTurn] | None = None
     known: float = 0
     test: _Test | None = None
 
@@ -63,7 +63,7 @@ class Conversations(Listener):
     is_in_use = False
 
     def __init__(self, chains: Chains) -> None:
-        self.mirror: Mirror[Turn] = Mirror()
+        self.mirror: Mirror[SeenTurn] = Mirror()
         self.size = CacheSize(0)
         self.soon = _FIRST_GUESS  # seconds within which a conversation usually returns
         self.recomputed_tokens = 0
@@ -115,7 +115,7 @@ class Conversations(Listener):
         outlook = self.outlook(ticket.pieces)
         earlier, matched = outlook.matches[-1] if outlook.matches else (None, 0)
         length = ticket.size.text + ticket.size.token_ids + (ticket.context or 0)
-        turn = Turn(secrets.token_hex(6), matched, len(ticket.pieces), length)
+        turn = SeenTurn(secrets.token_hex(6), matched, len(ticket.pieces), length)
         if continues := earlier is not None and earlier.turn.is_continued_by(matched, length):
             turn = turn._replace(conversation=earlier.turn.conversation, shared=earlier.turn.shared)
             if outlook.known > self.small and earlier.ended <= now:
@@ -161,8 +161,8 @@ class Conversations(Listener):
         return round(_REMEMBERED * max(self.size.told, self.size.tokens) / PIECE_TOKENS)
 
     def _use(
-        self, ticket: Ticket, turn: Turn, cost: Cost, pieces: int, ended: float = math.inf
-    ) -> Use[Turn]:
+        self, ticket: Ticket, turn: SeenTurn, cost: Cost, pieces: int, ended: float = math.inf
+    ) -> Use[SeenTurn]:
         piece_tokens = max(1, cost.prompt) / (len(ticket.pieces) + 0.5)  # half a piece is left over
         rest = piece_tokens / 2 + cost.output + -cost.tokens % self._block
         return Use(turn, ticket.pieces[:pieces], piece_tokens, rest, ended=ended)
@@ -171,7 +171,7 @@ class Conversations(Listener):
         self._pauses.append(seconds)
         self.soon = max(1, sorted(self._pauses)[int(_SOON * len(self._pauses))])
 
-    def _test_of(self, turn: Turn, outlook: Outlook) -> _Test | None:
+    def _test_of(self, turn: SeenTurn, outlook: Outlook) -> _Test | None:
         """Only its own text tells: what it shares may have been kept by others."""
         if not outlook.matches:
             return None

@@ -23,7 +23,7 @@ _SPACING = 1.5  # cold starts, between two that are forced
 _LOOK_EVERY, _LOOK_AT = 0.5, 128  # seconds; waiters
 
 
-class Holds(Limit):
+class CacheLimit(Limit):
     name, is_in_use = "cache", False
 
     def __init__(self, conversations: Conversations, room: Room, lines: Lines, queue: Queue):

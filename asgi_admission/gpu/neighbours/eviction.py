@@ -17,16 +17,16 @@ from .survey import Seen, Snapshot, Survey
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class EvictionPlan:
     evict: tuple[str, ...] = ()
     reason: str | None = None  # why nobody is evicted although memory is missing
 
 
 def choose(
     snapshot: Snapshot, missing: int, holder: str, leases: Collection[str], cooling: Collection[str]
-) -> Plan:
+) -> EvictionPlan:
     if missing <= 0:
-        return Plan()
+        return EvictionPlan()
     idle: dict[str, int] = {}
     spared: list[str] = []
     for name, seen in sorted(snapshot.consumers.items(), key=lambda item: item[1].idle_since or 0):
@@ -38,13 +38,13 @@ def choose(
         elif held:
             idle[name] = held
     if evict := _fewest(idle, missing):
-        return Plan(evict)
+        return EvictionPlan(evict)
     if snapshot.not_reclaimable:
         spared.append(f"processes that are not listed hold {format_size(snapshot.not_reclaimable)}")
     offer = "no consumer can be evicted"
     if idle:
         offer = f"evicting {', '.join(idle)} would free only {format_size(sum(idle.values()))}"
-    return Plan(
+    return EvictionPlan(
         reason="; ".join([f"{format_size(missing)} is missing, and {offer}", *spared]) + "."
     )
 
@@ -94,7 +94,7 @@ _MOST = 0.5
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class EvictionResult:
     result: str  # freed, unchanged, failed, timeout or interrupted
     detail: str | None
     after: Snapshot
@@ -102,7 +102,7 @@ class Outcome:
 
 def evict(
     kind: Kind, survey: Survey, missing: Callable[[], int], bound: float, closed: threading.Event
-) -> Outcome:
+) -> EvictionResult:
     name, before, deadline = kind.consumer.name, survey.snapshot, Deadline(bound)
     held = before.consumers[name].residency.bytes or 0
     # In the background, because the memory may come free long before the call returns.
@@ -125,14 +125,14 @@ def evict(
         if is_done or refused or deadline.passed or closed.is_set():
             break
     if gained > 0:
-        return Outcome("freed", None, after)
+        return EvictionResult("freed", None, after)
     if error and not isinstance(error, TimedOut):
-        return Outcome("failed", str(error), after)
+        return EvictionResult("failed", str(error), after)
     if closed.is_set():
-        return Outcome("interrupted", "this server is shutting down", after)
+        return EvictionResult("interrupted", "this server is shutting down", after)
     if error or not answered:
-        return Outcome("timeout", str(TimedOut()), after)
-    return Outcome("unchanged", "it agreed, but no memory came free in time", after)
+        return EvictionResult("timeout", str(TimedOut()), after)
+    return EvictionResult("unchanged", "it agreed, but no memory came free in time", after)
 
 
 def _gained(name: str, before: Snapshot, after: Snapshot, fits: bool) -> int:
@@ -195,7 +195,7 @@ class Neighbours:
         seen = self._survey.snapshot.consumers.get(name)
         return seen.look.processes.pids if seen else ()
 
-    def plan(self, missing: int, holder: str = "self", tried: Collection[str] = ()) -> Plan:
+    def plan(self, missing: int, holder: str = "self", tried: Collection[str] = ()) -> EvictionPlan:
         now = time.monotonic()
         cooling = {name for name, at in self._cool_at.items() if now < at or name in tried}
         return choose(self._survey.snapshot, missing, holder, self.protected(), cooling)

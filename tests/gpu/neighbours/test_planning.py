@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asgi_admission.gpu.neighbours import Consumer, Plan
+from asgi_admission.gpu.neighbours import Consumer, EvictionPlan
 from asgi_admission.gpu.neighbours.eviction import choose
 from asgi_admission.gpu.neighbours.kinds import Look
 from asgi_admission.gpu.neighbours.survey import Residency, Seen, Snapshot
@@ -25,10 +25,10 @@ def plan(mib, *consumers, holder="self", leases=(), cooling=()):
 
 def test_fewest_comes_before_longest_idle():
     street = seen("new", 30, idle_since=3), seen("mid", 10, idle_since=2), seen("old", 10)
-    assert plan(10, *street) == Plan(("old",))
-    assert plan(20, *street) == Plan(("new",))
-    assert plan(40, *street) == Plan(("old", "new"))
-    assert plan(0, *street) == Plan()
+    assert plan(10, *street) == EvictionPlan(("old",))
+    assert plan(20, *street) == EvictionPlan(("new",))
+    assert plan(40, *street) == EvictionPlan(("old", "new"))
+    assert plan(0, *street) == EvictionPlan()
 
 
 @settings(max_examples=60)
