@@ -1,6 +1,7 @@
 """Imports run one way, and a feature that is off imports nothing."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -66,11 +67,26 @@ def test_imports_run_one_way():
     assert upwards == []
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    """Also within a part, and by an import in a function or for the type checker."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    modules = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    needs = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports_of(path)}
+        for module, path in modules.items()
+    }
+    assert "asgi_admission.gate.ticket" in needs["asgi_admission.gate.core"]
+    graphlib.TopologicalSorter(needs).prepare()  # its CycleError lists the circle
+
+
 def test_the_gate_has_no_clock_no_loop_and_no_io():
     used = {
         name.split(".")[0]
         for part in ("gate", "control")
-        for path in PACKAGE.glob(f"{part}/*.py")
+        for path in (PACKAGE / part).rglob("*.py")
         for name in imports_of(path)
     }
     assert used - PURE == {"asgi_admission", "msgspec", "sortedcontainers", "typing"}
