@@ -9,9 +9,9 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from ..config.settings import SettingsError
+from ..startup.announce import installed_version
 from ..telemetry.log import tell_operator
 from . import check, demo, gpu, plan, proxy, report, top
 from .errors import CommandError
@@ -76,18 +76,12 @@ def _dispatch(arguments: list[str]) -> int:
     return exit_status
 
 
-def _version() -> str:
-    try:
-        return metadata.version("asgi-admission")
-    except metadata.PackageNotFoundError:
-        return "(not installed, so its version is unknown)"
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="asgi-admission", description="Admission control for inference servers."
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    version = installed_version() or "(not installed, so its version is unknown)"
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(required=True, dest="command")
     for name, (module, purpose) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose)

@@ -107,11 +107,8 @@ class Gate:
         """It was preempted, and its work has stopped."""
         self._finish(ticket, _PREEMPTED, now)
         ticket.preemptions += 1
-        ticket.state, ticket.standing, ticket.queued_at = (
-            TicketState.WAITING,
-            Standing.PREEMPTED,
-            now,
-        )
+        ticket.state, ticket.standing = TicketState.WAITING, Standing.PREEMPTED
+        ticket.queued_at = now
         self.queue.add(ticket)
         if code := "draining" if self.draining else self._refusal(ticket, now):
             self._refuse(ticket, code, now)

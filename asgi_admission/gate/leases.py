@@ -19,9 +19,8 @@ class LeaseQueue:
         if code := "draining" if is_draining else next(filter(None, codes), None):
             return self.refuse(lease, code, now)
         self.reconsider(lease, now)
-        if lease.state is TicketState.WAITING and any(
-            each.takes_over(lease) for each in self._limits
-        ):
+        has_to_wait = lease.state is TicketState.WAITING
+        if has_to_wait and any(each.takes_over(lease) for each in self._limits):
             del self.waiting[lease]
             lease.state = TicketState.ASKING
         return None

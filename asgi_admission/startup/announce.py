@@ -63,9 +63,10 @@ def announce(
         for name in _SHAREABLE
         if in_force[name] is not None
     }
-    fields = {"version": _version(), "settings": in_force, "sources": sources, "limits": scopes}
+    fields = {"settings": in_force, "sources": sources, "limits": scopes}
     message = " ".join([_of_limits(rules, engine, routes, scopes), *_of_cache(rules)])
-    log.emit("started", {"message": message, **fields, "engine": engine.describe()})
+    heading = {"message": message, "version": installed_version()}
+    log.emit("started", {**heading, **fields, "engine": engine.describe()})
     for code, message in _warnings(configuration, engine, rules, scopes):
         log.warn(code, message)
     has_classify = configuration.hooks.classify is not None
@@ -136,9 +137,8 @@ def _may_overlap(route: str, method: str, path: str) -> bool:
         before, other = wanted.partition("*")[0], path.partition("{")[0]
         if before.startswith(other) or other.startswith(before):
             return True
-    path = (
-        path.removesuffix("/{path}") + "{path}" if method == "*" else path
-    )  # the mount itself too
+    if method == "*":  # the mount itself too
+        path = path.removesuffix("/{path}") + "{path}"
     # The app's own path may have parameters, and the app may be mounted under a prefix.
     pattern = ".*".join(map(re.escape, re.split(r"\{[^/]*\}", path.rstrip("/"))))
     return bool(re.search(f"{pattern}$", wanted.rstrip("/"))) and bool(pattern)
@@ -207,7 +207,7 @@ def _warnings(
         )
 
 
-def _version() -> str | None:
+def installed_version() -> str | None:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version("asgi-admission")
     return None

@@ -42,17 +42,10 @@ class Axis(NamedTuple):
         """Numbered, since two that are cut to the same text would share a bar."""
         return cls([f"{place}. {_label(name)}" for place, name in enumerate(names, 1)])
 
-    def lines(
-        self,
-        title: str,
-        note: str,
-        series: Series,
-        unit: str = "",
-        colours: Sequence[str] = PALETTE,
-    ) -> Chart | None:
+    def lines(self, title: str, note: str, series: Series, unit: str = "") -> Chart | None:
         traces = [
             graph_objects.Scatter(mode="lines+markers", line_width=1.6, marker_size=2.5, **trace)
-            for trace in self._traces(series, colours)
+            for trace in self._traces(series, PALETTE)
         ]
         return self._chart(title, note, traces, unit)
 

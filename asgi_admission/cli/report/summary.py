@@ -152,11 +152,8 @@ class Summary:
         self._selection = selection
         self._outcomes: Counter[str | None] = Counter()
         self._reasons: defaultdict[str | None, LabelCounts] = defaultdict(LabelCounts)
-        self._finish_reasons, self._error_types, self._waited_for = (
-            LabelCounts(),
-            LabelCounts(),
-            LabelCounts(),
-        )
+        self._finish_reasons, self._error_types = LabelCounts(), LabelCounts()
+        self._waited_for = LabelCounts()
         self._ttft, self._generating = Distribution(), Distribution()
         self._running, self._total = Distribution(), Distribution()
         self._per_token: defaultdict[tuple[int, int], Distribution] = defaultdict(Distribution)
