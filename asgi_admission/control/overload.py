@@ -29,11 +29,12 @@ class Overload(Limit):
         self.is_on = False
         self.size: int | None = None
         self._permits, self._lines, self._crowding = permits, lines, Crowding()
-        self._endings: deque[tuple[str, bool]] = deque(maxlen=_ENDINGS)  # tenant, and was it lost
+        self._endings: deque[bool] = deque(maxlen=_ENDINGS)  # was it lost
+        self._by_tenant: deque[tuple[str, bool]] = deque(maxlen=8 * _ENDINGS)
         self._patiences: deque[float] = deque(maxlen=_ENDINGS)
         self._left_streams_after: deque[float] = deque(maxlen=8)
         self._flow: deque[bool] = deque(maxlen=4 * _ENDINGS)  # arrivals as True, replies as False
-        self._arrivals: deque[float] = deque(maxlen=2 * _ENDINGS)
+        self._arrivals: deque[float] = deque([-math.inf], maxlen=2 * _ENDINGS)
         self._highest_rate = 0.0
         self._fresh: dict[Ticket, None] = {}
         self._stale: dict[Ticket, None] = {}
@@ -132,7 +133,8 @@ class Overload(Limit):
     def _note(self, ticket: Ticket, gave_up_after: float | None, now: float) -> None:
         if gave_up_after is not None and now > self._lost_at + 2 * gave_up_after:
             self._patiences.clear()  # those were strays
-        self._endings.append((ticket.tenant, gave_up_after is not None))
+        self._endings.append(gave_up_after is not None)
+        self._by_tenant.append((ticket.tenant, gave_up_after is not None))
         if gave_up_after is None:
             return
         self._patiences.append(gave_up_after)
@@ -143,18 +145,21 @@ class Overload(Limit):
             self._find_size(now)
 
     def _is_losing(self) -> bool:
-        losses = Counter(tenant for tenant, is_lost in self._endings if is_lost)
         alarm = _ALARM_WITH_WAITERS if self._lines.open_by_turn else _ALARM
-        lost = min(losses.total(), len(self._patiences))
+        lost = min(sum(self._endings), len(self._patiences))
         if lost < max(_FEWEST_LOSSES, alarm * len(self._endings)):
             return False
-        # With permits to spare, one tenant that alone gives up is impatient, not overloaded.
-        others_are_served = any(tenant not in losses for tenant, _ in self._endings)
-        return len(losses) > 1 or not others_are_served or self.waiters_leave
+        return self.waiters_leave or not self._one_tenant_is_impatient()
+
+    def _one_tenant_is_impatient(self) -> bool:
+        """Nearly all the others' requests are served."""
+        ((loser, _),) = Counter(name for name, is_lost in self._by_tenant if is_lost).most_common(1)
+        others = [is_lost for name, is_lost in self._by_tenant if name != loser]
+        return sum(others) < _ALARM_WITH_WAITERS * len(others)
 
     def _has_calmed(self, now: float) -> bool:
         has_room_to_spare = self._empty_at == now > self._left_queue_at + self._patience
-        return has_room_to_spare and sum(lost for _, lost in self._endings) < _FEWEST_LOSSES
+        return has_room_to_spare and sum(self._endings) < _FEWEST_LOSSES
 
     def _rush_has_passed(self, now: float) -> bool:
         rate = len(self._arrivals) / max(now - self._arrivals[0], 1e-3)

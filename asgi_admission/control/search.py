@@ -26,7 +26,7 @@ _GAIN = 0.3  # after one round. The first runs mislead most, so it is divided by
 _STREAMS_GAIN = 0.4
 _SURE = 3  # standard errors
 _CHUNKS_EACH, _SHORTEST_WINDOW = 8, 0.5
-_FIRST_SILENCE, _LATER_SILENCE = 5.0, 45.0
+_SILENCES = (5.0, 60.0, 240.0, 960.0)  # they grow faster than more requests slow a reply
 _LOOK_EVERY = 0.1
 
 
@@ -40,6 +40,7 @@ class _Step:
     silence: float = 0  # if it was left because nothing happened for that long
     failures: deque[bool] = field(default_factory=lambda: deque(maxlen=_LONGEST_ROUND))
     runs: int = 0
+    longest_run: float = 0
 
     def gain_over(self, lower: "_Step") -> float:
         """The least factor that the runs support."""
@@ -87,16 +88,22 @@ class Search(Limit):
             self.look_at = min(self.look_at, now + _LOOK_EVERY)
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
-        if not self._steps or ticket.started < (step := self._steps[-1]).began:
-            return
         seconds = max(now - ticket.started, 1e-6)
+        if served.ending == "completed":
+            self._longest_run, self._moved_at = max(seconds, 0.99 * self._longest_run), now
+        if (
+            not self._steps
+            or ticket.started < (step := self._steps[-1]).began
+            or served.was_invalid
+        ):
+            return
         if len(self._steps) == 1 or (ticket.peak or 0) > self._steps[-2].size:
             step.failures.append(served.ending == "failed")
         if served.ending == "failed":
             if len(self._steps) > 1 and step.fails_more_than(self._steps[-2]):
                 self._go_back(now)
         elif served.ran_to_its_end(seconds) and self._lines.open_by_turn:
-            self._longest_run = max(seconds, 0.99 * self._longest_run)
+            step.longest_run = max(step.longest_run, seconds)
             if (ticket.peak or 0) > step.size / 2:
                 output = ticket.crowd * (served.output_tokens or 1) / seconds
                 outputs = step.outputs.setdefault(bool(served.output_tokens), deque(maxlen=256))
@@ -133,7 +140,7 @@ class Search(Limit):
             return
         lower = self._steps[-2]
         gain = step.gain_over(lower)
-        if lower.silence > 2 * self._longest_run:
+        if lower.silence > 2 * step.longest_run:
             self._keep(0, now)
         elif gain > 1 + _GAIN / rounds:
             self._keep(gain, now)
@@ -157,7 +164,8 @@ class Search(Limit):
 
     def _judge_silence(self, step: _Step, now: float) -> None:
         """Handlers that wait on each other make nothing at all until more of them run."""
-        shortest = _FIRST_SILENCE if len(self._steps) == 1 else _LATER_SILENCE
+        guesses = max(len(self._steps) > 1, sum(each.silence > 0 for each in self._steps))
+        shortest = _SILENCES[min(guesses, len(_SILENCES) - 1)]
         if (silence := now - self._moved_at) > max(shortest, 3 * self._longest_run):
             step.silence = silence
             self._try_more(2, now)
@@ -168,6 +176,8 @@ class Search(Limit):
         """Where twice as many made nearly twice as much, the next step is longer."""
         growth = self._steps[-1].size / self._steps[-2].size
         self._pause = 1
+        for step in self._steps:
+            step.silence = 0
         self._try_more(4 if gain > 0.9 * growth else 2, now)
 
     def _try_more(self, times: int, now: float) -> None:
@@ -178,6 +188,8 @@ class Search(Limit):
 
     def _go_back(self, now: float) -> None:
         self._steps.pop()
+        while len(self._steps) > 1 and self._steps[-2].silence:  # that was a guess too
+            self._steps.pop()
         self._is_on_trial = False
         if self._steps[-1].outputs:
             self._pause = min(4 * self._pause, _LONGEST_PAUSE)

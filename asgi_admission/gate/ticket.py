@@ -88,6 +88,7 @@ class Served(Struct, frozen=True):
     overrun: float = 0  # seconds for which its work went on after its client had left
     cached_tokens: int | None = None
     response_id: str | None = None
+    was_invalid: bool = False  # it failed for its client's own mistake
 
     def ran_to_its_end(self, seconds: float) -> bool:
         """Work that can be stopped ends soon after its client has left."""

@@ -41,6 +41,7 @@ def served(account: Account) -> Served:
         overrun=0 if account.left_at is None else account.services.now() - account.left_at,
         cached_tokens=usage.cached_tokens,
         response_id=facts.response_id,
+        was_invalid=400 <= response.status < 500 and response.status not in (408, 429),
     )
 
 

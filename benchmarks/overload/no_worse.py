@@ -65,7 +65,9 @@ def _one_impatient_key():
     rng, rows, key = random.Random(1), shuffled("conv"), {"ticket": {"tenant": "impatient"}}
     chats = _poisson(rows, 1, 0, SECONDS, rng, patience=60)
     dropped = (Request(at / 10, 100, 2000, patience=10, **key) for at in range(10 * SECONDS))
-    return "A100, light chat beside a key that drops each request", "A100", [*chats, *dropped], 0
+    stray = Request(60, 100, 2000, patience=1, ticket={"tenant": "stray"})
+    name = "A100, light chat beside a key that drops each request"
+    return name, "A100", [*chats, *dropped, stray], 0
 
 
 _CHOSEN = {

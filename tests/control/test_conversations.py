@@ -1,5 +1,7 @@
 """What the gate makes of a prompt: its conversation, its cached tokens and its price."""
 
+from dataclasses import replace
+
 import pytest
 
 from asgi_admission.gate.rules import TenantRules
@@ -78,3 +80,28 @@ def test_a_chained_turn_costs_its_context_and_a_strangers_prompt_its_own(cache_t
     assert ticket.cost.prompt == pytest.approx(context - 800, rel=0.01)
     assert ticket.cost.cached == pytest.approx(context - 1620 if cache_tokens else 0, rel=0.01)
     assert driver.arrive(size=Size(text=10, prompts=1)).cost.prompt == pytest.approx(10, abs=1)
+
+
+def test_an_id_that_is_stored_again_is_another_history(driver):
+    def ask(tokens, words=(), continues=None, name=None):
+        size = Size(text=tokens, prompts=1)
+        ticket = driver.arrive(size=size, pieces=chained(words), continues=continues)
+        driver.leave(ticket, Served("completed", round(ticket.cost.prompt), 1, response_id=name))
+        return ticket
+
+    for history in ("a" * 50, "b" * 2):
+        ask(len(history) * PIECE_TOKENS, history, name="resp_x")
+        ticket = ask(4 * PIECE_TOKENS, "same", continues="resp_x")
+        assert ticket.expected_cached <= len(history) * PIECE_TOKENS
+
+
+def test_a_request_that_is_declared_to_cost_nothing_may_fail(driver):
+    turn(driver, ["a"] * 9, "failed", output=None, tokens=0)
+    assert driver.gate.permits.taken == len(driver.gate.lines.tenants) == 0
+
+
+def test_a_conversation_that_a_larger_cache_makes_small_does_not_stay_warm(driver):
+    ticket = driver.arrive(size=Size(text=5000, prompts=1), pieces=chained("a" * 39))
+    driver.limits.resize(replace(driver.gate.rules, cache_tokens=10**7))
+    driver.leave(ticket)
+    assert driver.limits.room.residents(3600) == []

@@ -130,11 +130,25 @@ def test_an_undeclared_timeout_loses_no_client_twice(tenants):
     assert turns(sent) > 1.5 * without_a_mirror()
 
 
-def test_a_user_who_presses_stop_shortens_nobodys_hold():
-    stopped = Request(100, 9000, 20, True, silence=5, blocks=range(1 << 60, (1 << 60) + 140))
-    sent = play([*agents(14), [stopped]], seconds=300)
-    assert not stopped.was_served
-    assert max(each.waited for each in sent if each.at > 110) > 20
+def stopped(at, after, number=0):
+    blocks = range(first := 1 << 60 | number << 40, first + 140)
+    return Request(at, 9000, 20, True, silence=after, blocks=blocks)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [[stopped(100, 15)]],
+        [[stopped(100, 15), stopped(0, math.inf)]],
+        [[stopped(100, 20)], [stopped(100.2, 19.8, 1)]],
+        [[stopped(100, 2)], [stopped(110, 2, 1)]],
+    ],
+    ids=["once", "and asks again", "a whole job", "twice at once"],
+)
+def test_a_user_who_presses_stop_shortens_nobodys_hold(others):
+    sent = play([*agents(14), *others], seconds=300)
+    assert not others[0][0].was_served
+    assert max(each.waited for each in sent if each.at > 125) > 30
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from asgi_admission.simulation.prefix_cache import BLOCK, PrefixCache
 def chained(words):
     pieces = [0]
     for word in words:
-        pieces.append(hash((pieces[-1], word)))
+        pieces.append(abs(hash((pieces[-1], word))))
     return pieces[1:]
 
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -151,6 +152,28 @@ def test_clients_that_leave_a_paused_class_are_no_overload():
         driver.arrive(patience=1, request_class="paused")
     driver.advance(2)
     assert not driver.limits.overload.is_on
+
+
+@pytest.mark.parametrize("chats_every", [10, 200])
+def test_one_impatient_tenant_is_no_overload_also_beside_a_stray_loss(chats_every):
+    driver = Driver(320)
+    for step in range(1000):
+        driver.arrive(patience=10, tenant="impatient")
+        if step % chats_every == 0:
+            driver.arrive(5, tenant="chat")
+        if step == 500 and chats_every == 10:
+            driver.arrive(patience=1, tenant="stray")
+        driver.advance(0.1)
+        assert not driver.limits.overload.is_on
+
+
+def test_it_can_be_switched_on_while_requests_wait():
+    driver = Driver(handles_overload=False)
+    for _ in range(20):
+        driver.arrive(patience=5)
+    driver.limits.resize(replace(driver.gate.rules, handles_overload=True))
+    driver.advance(6)
+    assert driver.limits.overload.is_on
 
 
 # A wrong forecast must not refuse or starve anyone.

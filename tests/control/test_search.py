@@ -76,8 +76,32 @@ def test_an_engine_that_tells_nothing_is_filled(card, stream):
 def test_handlers_that_wait_on_each_other_do_not_stay_stuck(needed):
     driver = Driver(8, finds_limit=True)
     tickets = [driver.arrive() for _ in range(needed)]
-    driver.advance(60)
+    driver.advance(70)
     assert driver.started == tickets
+
+
+@pytest.mark.parametrize("length", [500, 1000])
+def test_slow_plain_replies_are_not_taken_for_handlers_that_wait(length):
+    limits = Limits(Rules(8, 16384, None, 120, finds_limit=True))
+    replay = Replay(Batch(app(0, 10), 10_000, 10**7), limits)
+    for _ in range(1000):
+        replay.add([Request(0, 1, length)])
+    sent = replay.run(3000)
+    assert sum(each.was_served for each in sent) > 0.9 * 3000 / (length / 100)
+    assert limits.gate.permits.size <= 16
+
+
+def test_clients_own_mistakes_lower_nothing():
+    driver = Driver(8, finds_limit=True, max_queue=10_000)
+    for _ in range(3000):
+        driver.arrive()
+    for second in range(12):
+        driver.advance(1)
+        for place, ticket in enumerate(list(driver.gate.permits)):
+            is_bad = second > 1 and place % 4 == 0
+            served = Served("failed", was_invalid=True) if is_bad else Served("completed", 1, 50)
+            driver.leave(ticket, served)
+    assert driver.gate.limit(driver.now)[0] > 100
 
 
 def test_it_falls_back_when_errors_rise():

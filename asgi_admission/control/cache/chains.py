@@ -26,9 +26,10 @@ class Chains(Listener):
         if not ticket.continues:
             return ticket.pieces
         pieces = array("Q", self._stored.get(ticket.continues, (0, ()))[1])
-        places = range(len(pieces), int((ticket.context or 0) / PIECE_TOKENS))
-        pieces.extend(abs(hash((ticket.continues, place))) for place in places)
-        pieces.extend(ticket.pieces)
+        start = min(int((ticket.context or 0) / PIECE_TOKENS), _MOST_PIECES)
+        pieces.extend(abs(hash((ticket.continues, place))) for place in range(len(pieces), start))
+        before = pieces[-1] if pieces else 0  # an id can be stored again, with another history
+        pieces.extend(abs(hash((before, piece))) for piece in ticket.pieces)
         return pieces
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:

@@ -145,7 +145,7 @@ class Conversations(Listener):
             request.turn = request.turn._replace(shared=request.use.start)
         was_read = served.ending == "completed" or bool(served.output_tokens)
         used = ticket.used(served) if was_read else Cost(ticket.cost.prompt)
-        pieces = len(ticket.pieces) * (1 if was_read else request.known / used.prompt)
+        pieces = len(ticket.pieces) * (1 if was_read else request.known / max(1, used.prompt))
         left = self._use(ticket, request.turn, used, round(pieces), now)
         self.mirror.keep(left, self._most_pieces)
         if was_read and self.is_large(ticket):

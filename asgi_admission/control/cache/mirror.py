@@ -69,7 +69,9 @@ class Mirror(Generic[T]):
         """The longest beginning of this prompt that is known, from its head on."""
         matches, at = [], 0
         while at < len(pieces) and (use := self._users.get(pieces[at])) and use.start == at:
-            at += _in_common(use.pieces, pieces, at)
+            if not (common := _in_common(use.pieces, pieces, at)):
+                break
+            at += common
             matches.append(Match(use, at))
         return matches
 

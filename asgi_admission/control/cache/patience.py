@@ -1,9 +1,10 @@
 """How long a request can be held before its client would leave."""
 
+import itertools
 import math
 import statistics
-from collections import deque
-from typing import NamedTuple
+from collections import OrderedDict, deque
+from dataclasses import dataclass
 
 from ...gate.ticket import Served, Ticket
 
@@ -11,22 +12,27 @@ _UNDECLARED = 300.0  # the agents' clients all wait this long for a first token
 _LEAST_LEAD, _MOST_LEAD = 0.06, 0.5  # shares of a timeout that are kept for the engine
 _SLOWER = 1.5  # than any first token lately
 _LONG_RUN = 0.9
-_ALIKE = 0.05
+_ALIKE = 0.02
+_SHORTEST_TIMEOUT = 10.0
 _SENT_AGAIN_WITHIN = 90.0
-_REMEMBERED = 7200.0
+_REMEMBERED, _MOST_TIMEOUTS = 7200.0, 1024
+_EVERYBODY = ("all", "")
 
 
-class _Leaving(NamedTuple):
+@dataclass
+class _Leaving:
     prompt: int  # its last hash
     tenant: str
-    arrived: float
+    first_arrived: float
+    at: float
     after: float
+    was_sent_again: bool = False
 
 
 class Patience:
-    """A client that leaves may only have been stopped by its user. It has a timeout, and so have
-    its tenant's others, if it sends the request again, or if another leaves at the same age. If
-    that one is of another tenant, the timeout is a proxy's, and holds for all."""
+    """A client that leaves may only have been stopped by its user. If it sends the request again,
+    its conversation is held for less long. If two leave in close succession at the same age, that
+    is a timeout of their tenant's; or, where their tenants differ, of a proxy before everybody."""
 
     def __init__(self) -> None:
         self.cold_start = _UNDECLARED  # the usual seconds until a held request begins to answer
@@ -34,11 +40,11 @@ class Patience:
         self._first_tokens: deque[float] = deque([0], maxlen=64)  # of those that stream
         self._runs: deque[float] = deque([0], maxlen=256)
         self._leavings: deque[_Leaving] = deque(maxlen=256)
-        self._timeouts: dict[str | None, tuple[float, float]] = {}  # seconds, and until when
+        self._outlasted: deque[float] = deque([0], maxlen=64)  # the waits of those who stayed
+        # For a conversation, a tenant or everybody: seconds, and until when that holds.
+        self._timeouts: OrderedDict[tuple[str, str], tuple[float, float]] = OrderedDict()
 
     def last_start(self, ticket: Ticket, now: float) -> float:
-        if earlier := self._sent_before(ticket):
-            return earlier.arrived  # it has waited its time
         rules = ticket.line.request_class.rules
         to_end = max(self.run(_LONG_RUN), 2 * self.cold_start * bool(self._cold_starts))
         to_answer = _SLOWER * max(self._first_tokens) if ticket.streams else to_end
@@ -47,10 +53,11 @@ class Patience:
             unset if rules.cache_wait is None else rules.cache_wait,
             _in_time(ticket.answer_by - ticket.arrived, to_answer),
             _in_time(ticket.finish_by - ticket.arrived, to_end),
-            _in_time(self._timeout_of(ticket.tenant, now), to_answer),
+            _in_time(self._timeout_of(_holders(ticket), now), to_answer),
             _in_time(rules.queue_timeout or math.inf, 0),
         )
-        return min(ticket.arrived + hold, ticket.last_start)
+        earlier = self._sent_before(ticket)
+        return min((earlier.first_arrived if earlier else ticket.arrived) + hold, ticket.last_start)
 
     def run(self, percentile: float) -> float:
         """The seconds that a large request takes."""
@@ -59,53 +66,68 @@ class Patience:
     def note_run(self, ticket: Ticket, served: Served, was_held: bool, now: float) -> None:
         self._runs.append(seconds := now - ticket.started)
         if was_held:
+            self._outlasted.append(ticket.waited)
             if served.first_token_after is not None:
                 self._first_tokens.append(seconds := served.first_token_after)
             self._cold_starts.append(seconds)
             self.cold_start = statistics.median(self._cold_starts)
 
-    # These two return whether they have taught a timeout.
+    # These two return whether others now have less time.
 
     def note_arrival(self, ticket: Ticket, now: float) -> bool:
-        if earlier := self._sent_before(ticket):
-            self._learn(ticket.tenant, earlier.after, now)
-        return earlier is not None
+        if (earlier := self._sent_before(ticket)) is None:
+            return False
+        earlier.was_sent_again = True
+        self._learn(_holders(ticket)[0], earlier.after, now)
+        return self._compare(earlier, now)
 
     def note_leaving(self, ticket: Ticket, now: float) -> bool:
         """Of one that was held, and got nothing."""
-        after = now - ticket.arrived
+        after, earlier = now - ticket.arrived, self._sent_before(ticket)
         if ticket.started and ticket.streams:
             self._first_tokens.append(now - ticket.started)
-        if after > (1 - _ALIKE) * (ticket.deadline - ticket.arrived):
+        if after > (1 - _LEAST_LEAD) * (ticket.deadline - ticket.arrived):
             return False
-        # Those that leave together may be one program that was stopped.
-        peers = {
-            other.tenant
-            for other in self._leavings
-            if abs(other.after - after) < _ALIKE * after
-            and 1 < abs(other.arrived - ticket.arrived) < _REMEMBERED
-        }
-        self._leavings.append(_Leaving(ticket.pieces[-1], ticket.tenant, ticket.arrived, after))
-        if peers:
-            self._learn(ticket.tenant if peers == {ticket.tenant} else None, after, now)
-        return bool(peers)
+        first_arrived = earlier.first_arrived if earlier else ticket.arrived
+        self._leavings.append(_Leaving(ticket.pieces[-1], ticket.tenant, first_arrived, now, after))
+        return self._compare(self._leavings[-1], now)
 
-    def _learn(self, tenant: str | None, timeout: float, now: float) -> None:
-        known = {None, *(leaving.tenant for leaving in self._leavings)}
-        self._timeouts = {name: kept for name, kept in self._timeouts.items() if name in known}
-        self._timeouts[tenant] = min(timeout, self._timeout_of(tenant, now)), now + _REMEMBERED
+    def _compare(self, own: _Leaving, now: float) -> bool:
+        for other in itertools.islice(reversed(self._leavings), 4):
+            is_alike = other is not own and abs(other.after - own.after) < _ALIKE * own.after
+            # Those that leave together for good are one program that was stopped.
+            is_apart = 1 < abs(other.at - own.at) < _REMEMBERED
+            if is_alike and (is_apart or (own.was_sent_again and other.was_sent_again)):
+                is_a_proxy = other.tenant != own.tenant and own.after > max(self._outlasted)
+                if is_a_proxy or other.tenant == own.tenant:
+                    holder = _EVERYBODY if is_a_proxy else ("tenant", own.tenant)
+                    return self._learn(holder, own.after, now)
+        return False
 
-    def _timeout_of(self, tenant: str | None, now: float) -> float:
-        learnt = filter(None, map(self._timeouts.get, (tenant, None)))
+    def _learn(self, holder: tuple[str, str], timeout: float, now: float) -> bool:
+        if not _SHORTEST_TIMEOUT <= timeout < (1 - _ALIKE) * self._timeout_of([holder], now):
+            return False
+        self._timeouts[holder] = timeout, now + _REMEMBERED
+        if len(self._timeouts) > _MOST_TIMEOUTS:
+            self._timeouts.popitem(last=False)
+        return True
+
+    def _timeout_of(self, holders: list[tuple[str, str]], now: float) -> float:
+        learnt = filter(None, map(self._timeouts.get, holders))
         return min((timeout for timeout, until in learnt if now < until), default=math.inf)
 
     def _sent_before(self, ticket: Ticket) -> _Leaving | None:
         for leaving in reversed(self._leavings):
-            if leaving.arrived + leaving.after + _SENT_AGAIN_WITHIN < ticket.arrived:
+            if leaving.at + _SENT_AGAIN_WITHIN < ticket.arrived:
                 break
-            if (leaving.prompt, leaving.tenant) == (ticket.pieces[-1], ticket.tenant):
+            is_same = (leaving.prompt, leaving.tenant) == (ticket.pieces[-1], ticket.tenant)
+            if is_same and leaving.at <= ticket.arrived:
                 return leaving
         return None
+
+
+def _holders(ticket: Ticket) -> list[tuple[str, str]]:
+    return [("conversation", ticket.conversation or ""), ("tenant", ticket.tenant), _EVERYBODY]
 
 
 def _in_time(timeout: float, needed: float) -> float:

@@ -110,7 +110,8 @@ class Room(Listener):
 
     def _note(self, ticket: Ticket, ended: float, now: float) -> None:
         self._note_load(now)
-        if ticket.conversation and self._conversations.is_large(ticket):
+        is_large = self._conversations.is_large(ticket)
+        if ticket.conversation and (is_large or ticket.conversation in self._residents):
             self._residents[ticket.conversation] = _resident(ticket, ended)
             self._residents.move_to_end(ticket.conversation)
             if len(self._residents) > _MOST_RESIDENTS:
