@@ -65,7 +65,7 @@ class Upstream(Engine):
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        # A kept connection can be closed just as a request goes out, which cannot be sent again.
+        # A server can close a kept connection just as a request goes out, and none is sent twice.
         self._connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self.session = aiohttp.ClientSession(
             connector=self._connector,

@@ -108,7 +108,6 @@ def main():
     options = parser.parse_args()
     *others, own_core = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        os.sched_setaffinity(0, {own_core})  # the two proxies inherit it
         command = [sys.executable, "-m", f"{__package__}.upstream", "{port}"]
         upstream = stack.enter_context(ServerProcess(command, folder))
         servers = {
@@ -116,10 +115,12 @@ def main():
             "nginx": stack.enter_context(nginx_before(upstream.url, Path(folder))),
             "This proxy": stack.enter_context(ProxyProcess(upstream.url, folder)),
         }
-        for pid in (0, upstream.process.pid):
-            os.sched_setaffinity(pid, others or {own_core})
         taken, rows = first_bytes(servers, options.rounds), []
+        os.sched_setaffinity(0, others or {own_core})
         for name, server in servers.items():
+            os.sched_setaffinity(
+                server.process.pid, others if others and server is upstream else {own_core}
+            )
             cores, rate, delays = many_streams(server, options.streams, options.seconds)
             streaming = "" if server is upstream else f"{cores:.0%}", f"{rate:,.0f}"
             firsts = percentiles(taken[name], 50, 90)

@@ -8,7 +8,7 @@ from asgi_admission.engines import upstream as upstream_module
 from tests.harness import CHAT, until
 from tests.programs import needs_program
 
-from .wire import proxy_to, whole
+from .wire import STREAM, proxy_to, whole
 
 pytestmark = pytest.mark.anyio
 
@@ -173,12 +173,14 @@ async def test_a_restart_is_followed_without_any_request(upstream, log, quick_lo
     assert codes == ["upstream_unavailable", "upstream_recovered"] * 2
 
 
-async def test_a_restart_between_two_looks_shows_by_a_request_that_failed(upstream, quick_looks):
+@pytest.mark.parametrize("answer", [b"", STREAM, whole({}, 503)])
+async def test_a_restart_between_two_looks_shows_by_a_failure(upstream, quick_looks, answer):
     upstream.pages["/props"] = props(1)
     async with proxy_to(upstream.url) as proxy:
         await proxy.send()
         upstream.pages["/props"] = props(8)
-        (await upstream.next()).close()
+        (request := await upstream.next()).write(answer)
+        request.close()
         await proxy.has(max_concurrent=10)
 
 

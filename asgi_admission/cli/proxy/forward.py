@@ -70,7 +70,7 @@ class Forwarder:
             await send(
                 {"type": "http.response.start", "status": reply.status, "headers": headers_back}
             )
-            if not await _relay(reply, send):
+            if not await _relay(reply, send) or reply.status == 503:
                 self._upstream.check()
         finally:
             reply.close()

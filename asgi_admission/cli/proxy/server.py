@@ -1,6 +1,7 @@
 """Checks the proxy's two addresses, and serves."""
 
 import contextlib
+import gc
 import socket
 import sys
 
@@ -28,6 +29,7 @@ def serve(text: str, host: str, port: int) -> int:
         shown = URL.build(scheme="http", host=host, port=listener.getsockname()[1])
         tell_operator(f"forwarding {shown} to {url.with_user(None)}")
         server = uvicorn.Server(config)
+        gc.freeze()  # else each full collection walks all modules, while every stream stands still
         server.run([listener])
     return 0 if server.started else 2
 
