@@ -95,7 +95,7 @@ class Handler:
                     self._start_over()
                 await self.answers.refuse(life.reason or "")
             elif life.outcome == "disconnected" and self.account.status is None:
-                if not (self._is_observed and self._run):  # else the app's own sends have passed
+                if not self._sender.has_begun_for_nobody:
                     await self.answers.answer_nobody(self._server_receive)
             elif self._answers is not None:
                 await self._explain_silence()
@@ -178,8 +178,9 @@ class Handler:
                 return await self.answers.send(answer)
             if services.controller.gate.draining:
                 return self._act(life.refused("draining"))
+        length = account.caller.body_length(scope.get("http_version", "1.1"))
         try:
-            body = await self._receiver.read_body(account.caller.body_length() or 0)
+            body = await self._receiver.read_body(length)
         except BodyRefused as refused:
             return self._act(life.refused(refused.code))
         if body is None:
@@ -200,7 +201,8 @@ class Handler:
     async def _classify(self, body: bytes, encoding: str, hashes: bool) -> None:
         services, account, scope = self._services, self.account, self._scope
         assessor, demand = services.assessor, self._route.demand
-        self._receiver.watch()
+        if not self._is_observed:  # else it goes to the app even if its client leaves
+            self._receiver.watch()
         with anyio.CancelScope() as self._classifying:
             prompt = await assessor.prompt(body, scope["path"], encoding, hashes)
             if assessor.would_wait and demand is None:
@@ -326,7 +328,7 @@ class Handler:
         if job is not None:
             job.make_current()
         try:
-            if not sender.is_muted:
+            if not sender.is_muted or self._life.on_disconnect == "observe":
                 await app(scope, self._receiver.receive, sender.send)
         except Exception as error:
             if not is_client_gone(error):  # a server, too, ignores what its own `send` raised
@@ -436,9 +438,8 @@ class Handler:
         return min(reading_due, sending_due, self._runs_until, stall_due)
 
     def observe(self) -> None:
-        if self._life.outcome is None:  # one that is being stopped is not brought back
-            self._receiver.is_observed = True
-            self._life.observe()
+        self._receiver.is_observed = True
+        self._life.observe()
 
     def cancel_if(self, request_id: str | None, tenant: str | None) -> bool:
         account = self.account

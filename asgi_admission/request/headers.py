@@ -16,6 +16,7 @@ _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{
 _INTEGER = re.compile(rb"\s*[+-]?\d{1,15}\s*")
 _SCHEMES_OF_PASSWORDS = (b"basic", b"digest")
 _SCHEMES = (b"bearer", *_SCHEMES_OF_PASSWORDS)
+_FRAMINGS = (b"content-length", b"transfer-encoding")
 _TIMEOUTS = (
     b"x-stainless-read-timeout",  # of Python's SDKs
     b"x-stainless-timeout",  # of Node's
@@ -69,7 +70,10 @@ class Caller:
         found = parent and _TRACEPARENT.match(parent.strip().lower())
         return found[1].decode() if found else None
 
-    def body_length(self) -> int | None:
+    def body_length(self, http_version: str) -> int | None:
+        """None for a stream of unknown length."""
+        if http_version < "2" and self._headers.keys().isdisjoint(_FRAMINGS):
+            return 0
         return whole_number(self._headers.get(b"content-length"))
 
     def body_encoding(self) -> str:

@@ -114,15 +114,18 @@ class Receiver(Struct, eq=False):
 
     # The body
 
-    async def read_body(self, stated_length: int) -> bytes | None:
+    async def read_body(self, stated_length: int | None) -> bytes | None:
         """None if the client left."""
+        # A stream of unknown length may be waiting for the app. Any other is read in this very
+        # turn of the loop, since uvicorn drops the body of a client that has sent it and left.
+        may_pause, stated_length = stated_length is None, stated_length or 0
         if stated_length > self._budget.max_body and not self.is_observed:
             raise BodyRefused("body_too_large")
         self.stated_length, self.is_reading = stated_length, True
         self.began = self.heard_at = self.now()
         self._earlier_cancels = cancels_of(self._server_task)
         try:
-            chunk = await self._take_chunk(0)
+            chunk = await self._take_chunk(0, may_pause)
             if chunk is not None:
                 self.body = bytes(chunk) if self.body_ended else await self._collect(chunk)
             return self.body
@@ -146,8 +149,8 @@ class Receiver(Struct, eq=False):
                 body.write(chunk)
             return body.getvalue()
 
-    async def _take_chunk(self, so_far: int) -> bytes | None:
-        if self.is_observed:
+    async def _take_chunk(self, so_far: int, may_pause: bool = True) -> bytes | None:
+        if self.is_observed and may_pause:
             self._pending = asyncio.ensure_future(self._receive())
             if not (await asyncio.wait([self._pending], timeout=_OBSERVED_SILENCE))[0]:
                 self._is_partial = True
@@ -205,7 +208,7 @@ class Receiver(Struct, eq=False):
 
     async def receive(self) -> Message:
         """A known disconnect comes without suspending, as `is_disconnected` needs."""
-        if not self._has_hung_up:
+        if not self._has_hung_up or (self.is_observed and self._position is not None):
             if (body := self.body) is not None and (position := self._position) is not None:
                 # In pieces, as a server does: an app that streams an upload copies each one.
                 is_small = len(body) <= _WHOLE_BYTES

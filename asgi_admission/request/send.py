@@ -59,6 +59,7 @@ class Sender(Struct, eq=False):
     server_raises: bool = False  # for a client that has left, as from ASGI 2.4 on
     is_muted: bool = False
     has_begun: bool = False  # the response's start has been passed on
+    has_begun_for_nobody: bool = False  # the same under OBSERVE, after its client had left
     sending_since: dict[Any, float] = {}  # by task, in the client's time
     _interrupts: Interrupts = field(default_factory=Interrupts)
     _look_up_at: float = 0
@@ -191,6 +192,7 @@ class Sender(Struct, eq=False):
         if self.run is not None and self._account.left_at is not None:
             if self._life.on_disconnect == "observe":
                 await self.server_send(message)
+                self.has_begun_for_nobody = True
             elif self.server_raises:
                 self._raise_to_the_app()
 

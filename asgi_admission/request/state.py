@@ -115,8 +115,11 @@ class Lifecycle:
         return self.on_disconnect in ("cancel", "release")
 
     def observe(self) -> None:
-        if self.client is Client.PRESENT:
+        """It stops nothing from now on. What is being stopped already is not brought back."""
+        if self.client is Client.PRESENT and self.outcome is None:
             self.on_disconnect = "observe"
+        elif self.on_disconnect != "observe":  # some of its sends may have been dropped
+            self.on_disconnect = "wait"
 
     # On the way to the app
 

@@ -3,12 +3,14 @@
 import asyncio
 
 import pytest
+from starlette.responses import StreamingResponse
 
 from asgi_admission import AdmissionMiddleware, admit, current_request
 from asgi_admission.config.settings import Settings
 from tests.harness import DONE, QUESTION, Call, HeldApp, chunk, start, token, turns
 from tests.test_classes import ask, serving
 
+from .test_clean_up import gated, tokens
 from .test_endings import LAST, ending, sends, until_disconnect
 from .test_uploads import counts_bytes
 
@@ -59,6 +61,68 @@ async def test_a_client_may_leave_while_the_app_reads_its_upload(log):
     call.leave()
     await call
     assert log.only()["outcome"] == "disconnected"
+
+
+async def thinks(scope, body):
+    await asyncio.sleep(1)
+
+
+@pytest.mark.parametrize("hook", [None, thinks])
+async def test_the_app_gets_the_body_of_a_client_that_sent_it_and_left(log, hook):
+    bodies, has_left, unread = [], asyncio.Event(), [b"{}"]
+
+    async def receive_as_uvicorn():
+        if unread and not has_left.is_set():
+            return {"type": "http.request", "body": unread.pop()}
+        await has_left.wait()
+        return {"type": "http.disconnect"}
+
+    async def app(scope, receive, send):
+        if scope["method"] == "POST":
+            bodies.append((await receive()).get("body"))
+            await until_disconnect(receive)
+
+    async def server(scope, _, send):
+        asyncio.get_running_loop().call_soon(has_left.set)
+        await middleware(scope, receive_as_uvicorn, send)
+
+    middleware = AdmissionMiddleware(app, observe=True, classify=hook)
+    await Call(middleware, method="GET")  # starts it
+    await Call(server, headers={"content-length": "2"})
+    assert (bodies, log.only()["outcome"]) == ([b"{}"], "disconnected")
+
+
+async def test_a_chunked_upload_may_wait_for_the_app_to_answer_first(log):
+    async def server(scope, _, send):
+        await observing(sends(start(), LAST))(scope, asyncio.Event().wait, send)
+
+    assert (await Call(server, headers={"transfer-encoding": "chunked"})).status == 200
+
+
+async def test_a_stream_that_begins_for_nobody_fails_no_middleware_outside(log):
+    async def endpoint(request):
+        await asyncio.sleep(2)
+        return StreamingResponse(tokens())
+
+    call = Call(gated(endpoint, "outside", observe=True))
+    await asyncio.sleep(1)
+    call.leave()
+    await call
+    assert log.only()["outcome"] == "disconnected"
+
+
+async def test_switched_on_it_spares_work_whose_client_has_already_left(log):
+    async def work(_):
+        await asyncio.sleep(50)
+
+    steps = sends(start(), work, chunk(token()), chunk(token()), work, LAST)
+    call = Call(app := AdmissionMiddleware(steps, run_timeout=10))
+    await asyncio.sleep(1)
+    call.leave()
+    await turns()
+    app._runtime.reload(Settings(observe=True, run_timeout=10))
+    await call
+    assert log.only()["overrun_ms"] == pytest.approx(99_000, rel=0.01)
 
 
 async def test_a_slow_reader_is_waited_for(log):
