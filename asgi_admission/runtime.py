@@ -141,7 +141,7 @@ class Runtime:
                 secret = link.store.agree_on_secret(services.classifier.secret)
                 if secret != services.classifier.secret:
                     with self.controller.lock:
-                        services.classifier = Classifier(services.settings, secret)
+                        services.classifier = services.classifier.renewed(services.settings, secret)
 
     async def stop(self) -> None:
         sigterm.stop_listening(self.controller)
@@ -207,7 +207,7 @@ class Runtime:
 
     def _apply(self, settings: Settings, changed: object) -> None:
         services, has_classify = self.services, self._configuration.hooks.classify is not None
-        classifier = Classifier(settings, services.classifier.secret)
+        classifier = services.classifier.renewed(settings, services.classifier.secret)
         self._watch_threads(settings)
         with self.controller.lock:
             services.settings, services.classifier = settings, classifier

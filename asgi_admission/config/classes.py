@@ -11,7 +11,7 @@ from starlette.types import Scope
 from ..gate.rules import DEFAULT
 from .keys import (
     PROCESS_SECRET,
-    is_address,
+    has_address,
     is_credential_header,
     is_digest_or_address,
     key_digest,
@@ -25,7 +25,7 @@ _LONGEST_REMEMBERED_PATH = 256
 
 
 class Classifier:
-    """For one set of settings: make another after a reload."""
+    """For one set of settings: `renewed` makes the next."""
 
     def __init__(self, settings: Settings, secret: bytes = PROCESS_SECRET) -> None:
         self.secret = secret
@@ -35,7 +35,7 @@ class Classifier:
         self._tenants |= {key: name for name, each in settings.tenants.items() for key in each.keys}
         self._shown: dict[str, str] = {}
         for name, tenant in list(self._tenants.items()):
-            if name == tenant and is_address(name):
+            if name == tenant and has_address(name):
                 self._hide(name)
         # A class with no condition is only for `classify` to name.
         self._names = [name for name, each in settings.classes.items() if each.has_conditions]
@@ -52,12 +52,19 @@ class Classifier:
         ]
         self._by_route = _RouteCondition([each.routes for each in classes])
 
+    def renewed(self, settings: Settings, secret: bytes) -> "Classifier":
+        """What was private stays so: requests under way may still have that name."""
+        classifier = Classifier(settings, secret)
+        for tenant in list(self._shown):
+            classifier._hide(tenant)
+        return classifier
+
     def tenant_of(self, name: str, is_private: bool = False) -> str:
         """The name that the gate knows it by: the settings' name for it, if they have one.
 
         Otherwise it is the name as it is, or a pseudonym if that is private or an address."""
         if (tenant := self._tenants.get(name.lower())) is None:
-            return pseudonym(name, self.secret) if is_private or is_address(name) else name
+            return pseudonym(name, self.secret) if is_private or has_address(name) else name
         if is_private and tenant == name:  # only a request shows that a digest is a password's
             self._hide(name)
         return tenant
@@ -68,7 +75,8 @@ class Classifier:
 
     def _hide(self, tenant: str) -> None:
         shown = self._shown[tenant] = pseudonym(tenant, self.secret)
-        self._tenants[shown] = tenant
+        if self._tenants.get(tenant) == tenant:
+            self._tenants[shown] = tenant
 
     def class_of(
         self,

@@ -17,6 +17,7 @@ _KEY_PREFIX = re.compile(
     re.IGNORECASE,
 )
 _UNBROKEN = re.compile(r"[a-z0-9]{16,}|[0-9a-f]{8}-[0-9a-f-]{27}", re.IGNORECASE)
+_BETWEEN_ADDRESSES = re.compile(r'[\s,;="\[\]]+')
 _WORD = re.compile(r"(?:bearer\s+)?[\w.+/~-]+", re.IGNORECASE)
 
 
@@ -36,10 +37,15 @@ def pseudonym(name: str, secret: bytes) -> str:
 
 
 @functools.lru_cache(256)
-def is_address(text: str) -> bool:
-    """Or a list of them, as in `X-Forwarded-For`."""
+def has_address(text: str) -> bool:
+    """Also with a port, or among others, as in `X-Forwarded-For` and `Forwarded`."""
+    words = _BETWEEN_ADDRESSES.split(text)
+    return any(_is_address(word) or _is_address(word.rpartition(":")[0]) for word in words)
+
+
+def _is_address(text: str) -> bool:
     try:
-        return bool(ipaddress.ip_address(text.partition(",")[0]))
+        return ("." in text or ":" in text) and bool(ipaddress.ip_address(text))
     except ValueError:
         return False
 
@@ -54,7 +60,7 @@ def is_digest(text: str) -> bool:
 
 def is_digest_or_address(text: str) -> bool:
     """Whether a request can have this tenant although no header or hook names it."""
-    return is_digest(text) or ("," not in text and is_address(text))
+    return is_digest(text) or _is_address(text)
 
 
 def looks_like_key(text: str, *, may_be_an_id: bool = False) -> bool:

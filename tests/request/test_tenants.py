@@ -5,10 +5,11 @@ import json
 
 import pytest
 
+from asgi_admission import AdmissionMiddleware
 from asgi_admission.config.classes import Classifier
 from asgi_admission.config.keys import key_digest
 from asgi_admission.config.settings import Settings
-from tests.harness import Call, turns
+from tests.harness import Call, HeldApp, turns
 from tests.test_classes import serving
 
 from .test_callers import served
@@ -48,6 +49,31 @@ async def test_no_address_or_login_shows_in_the_log_status_or_metrics(
         cancelled = await app.client.delete(f"/admission/requests?tenant={tenant}")
         assert cancelled.json() == {"cancelled": 1}
         await calls[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_hidden"),
+    [
+        *((each, True) for each in ("192.0.2.9:80", "[2001:db8::1]:80", "unknown, 192.0.2.9")),
+        *((each, True) for each in ("192.0.2.9 , a", "for=192.0.2.9;by=a", 'for="[2001:db8::1]"')),
+        *((each, False) for each in ("team:search", "app/1.2.3.4", "v1.2", "12345", "a@b.example")),
+    ],
+)
+def test_an_address_is_hidden_however_a_proxy_writes_it(name, is_hidden):
+    assert (Classifier(Settings()).tenant_of(name) != name) is is_hidden
+
+
+@pytest.mark.parametrize("is_still_listed", [True, False])
+@pytest.mark.parametrize(("name", "headers"), [(ADDRESS, {}), (DIGEST, {"authorization": LOGIN})])
+async def test_a_reload_shows_nothing_of_a_request_under_way(log, name, headers, is_still_listed):
+    tenants = {name: {"max_concurrent": 1}}
+    app = AdmissionMiddleware(held := HeldApp(), tenants=tenants)
+    call = Call(app, headers=headers)
+    await turns()
+    app._runtime.reload(Settings(max_queue=5, tenants=tenants if is_still_listed else {}))
+    held.finish_all()
+    await call
+    assert log.only()["tenant"].startswith("anon-")
 
 
 def test_a_pseudonym_cannot_be_made_without_the_secret():
