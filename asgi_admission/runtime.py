@@ -102,11 +102,8 @@ class Runtime:
         self.stop_threads = functools.partial(_call_all, stops)
 
     async def start(self) -> None:
-        configuration, settings, controller = (
-            self._configuration,
-            self.services.settings,
-            self.controller,
-        )
+        configuration, controller = self._configuration, self.controller
+        settings = self.services.settings
         self._watch_threads(settings)
         device = functools.cache(lambda: configuration.device or open_device("nvml"))
         self._engine.start(controller, lambda: device().sample().reading, self._resize)

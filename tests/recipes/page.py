@@ -27,11 +27,14 @@ class Recipe(NamedTuple):
 
 
 def _read_page():
-    for section in re.split(r"^##? ", (ROOT / "docs/recipes.md").read_text(), flags=re.M)[1:]:
+    page = (ROOT / "docs/recipes.md").read_text()
+    usual = re.search(r"command of its own, start it with `(.+)`", page)[1] + "\n"
+    for section in re.split(r"^##? ", page, flags=re.M)[1:]:
         blocks = re.findall(r"^```(\w+)\n(.*?)^```", section, re.S | re.M)
         if found := dict(blocks):
             assert len(found) == len(blocks), "a recipe has one block in each language"
-            yield section.partition("\n")[0], Recipe(found["sh"], found.get("python", ""))
+            recipe = Recipe(found.get("sh", usual), found.get("python", ""))
+            yield section.partition("\n")[0], recipe
 
 
 RECIPES = dict(_read_page())
