@@ -40,10 +40,16 @@ async def test_a_request_and_its_reply_pass_as_they_are(proxy, upstream, path):
     got = [b": ".join(each) for each in client.headers if each[0] != b"x-request-id"]
     assert got == [b"content-length: %d" % len(body), *theirs]
 
-    await proxy.send("/v1/models/org%2Fname", method="GET", body=None)
-    later = await upstream.next()
-    assert later.target == b"/v1/models/org%2Fname"
-    assert [name for name, _ in later.headers] == [b"host", b"connection"]  # and no cookie
+
+async def test_nothing_is_added_to_a_request_not_even_an_earlier_cookie(upstream):
+    async with proxy_to(f"http://localhost:{upstream.port}") as proxy:
+        for _ in range(2):
+            client = await proxy.send("/v1/models/org%2Fname", method="GET", body=None)
+            request = await upstream.next()
+            assert request.target == b"/v1/models/org%2Fname"
+            assert [name for name, _ in request.headers] == [b"host", b"connection"]
+            request.write(whole(b"", 200, b"set-cookie: a=1; Path=/"))
+            await client.read()
 
 
 @GATED_OR_NOT
@@ -92,7 +98,7 @@ async def test_a_client_that_offers_http_2_is_served_with_its_body(proxy, upstre
     """As Java's does, by default."""
     offer = (b"connection: Upgrade, HTTP2-Settings", b"upgrade: h2c", b"http2-settings: AA")
     await proxy.send(CHAT, *offer)
-    request = await asyncio.wait_for((await upstream.next()).read(), 5)
+    request = await (await upstream.next()).read()
     assert (json.loads(request.body), request.header(b"upgrade")) == (QUESTION, None)
 
 
@@ -215,7 +221,7 @@ async def test_a_request_without_an_answer_is_not_sent_again(proxy, upstream, me
     client, request = await proxy.send(path, method=method), await (await upstream.next()).read()
     request.write(answer)
     request.close()
-    await asyncio.wait_for(client.read(), 5)
+    await client.read()
     assert (client.status, json.loads(client.body)["error"]["code"]) == (
         502,
         "upstream_unavailable",

@@ -184,6 +184,22 @@ async def test_a_restart_between_two_looks_shows_by_a_failure(upstream, quick_lo
         await proxy.has(max_concurrent=10)
 
 
+async def test_a_restart_empties_the_mirror(upstream, log, quick_looks):
+    async def expects_a_hit(name):
+        client = await proxy.send("/completion", b"x-request-id: " + name.encode(), body=prompt)
+        (await (await upstream.next()).read()).write(whole())
+        await client.read()
+        return (await log.wait(request_id=name))["expected_cached_tokens"] > 0
+
+    upstream.pages["/props"], prompt = props(4), {"prompt": "word " * 800}
+    async with proxy_to(upstream.url) as proxy:
+        assert [await expects_a_hit("first"), await expects_a_hit("again")] == [False, True]
+        upstream.stop()
+        await log.wait("warning", code="upstream_unavailable")
+        await upstream.start()
+        assert not await expects_a_hit("after")
+
+
 async def test_those_that_run_and_wait_get_a_502_when_it_dies(upstream, log):
     async with proxy_to(upstream.url, max_concurrent=1) as proxy:
         clients = [await proxy.send() for _ in range(4)]

@@ -15,6 +15,7 @@ from asgi_admission.cli.proxy.server import server_config, upstream_url
 from tests.harness import CHAT, QUESTION, until
 
 STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+PATIENCE = 10  # pytest's own timeout cannot end a wait inside an async fixture
 QUESTIONS = (b"/props", b"/metrics", b"/v1/loads", b"/api/version")
 
 
@@ -56,7 +57,7 @@ class End:
         """Until that is so, or the connection is closed."""
         while not (is_enough(self) or self.is_closed):
             try:
-                data = await self._reader.read(1 << 20)
+                data = await asyncio.wait_for(self._reader.read(1 << 20), PATIENCE)
             except ConnectionResetError:
                 data = b""
             self.is_closed = not data
@@ -106,7 +107,7 @@ class FakeUpstream:
             end.close()
 
     async def next(self):
-        return await self._arrivals.get()
+        return await asyncio.wait_for(self._arrivals.get(), PATIENCE)
 
     async def _serve(self, reader, writer):
         self._ends.append(end := End(reader, writer, httptools.HttpRequestParser))
