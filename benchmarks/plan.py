@@ -65,7 +65,7 @@ def modelled(folder, *names):
             found = plan(folder / "log", "--load", "0.05")
             size = sum(each.prompt + each.output for each in asked) / len(asked)
             truth = capacity(card, asked)[0] * size
-            figures = found["capacity_tokens_per_second"], *found["capacity_range"]
+            figures = found["capacity_tokens_per_second"], *(found["capacity_range"] or (0, 0))
             errors = (f"{each / truth - 1:+.1%}" if each else "none" for each in figures)
             rows.append([name, trace, str(load), "streams" if stream else "plain", *errors])
     heading = ["Card", "Trace", "Load", "Replies", "Error", "Range from", "to"]

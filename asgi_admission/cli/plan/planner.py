@@ -15,7 +15,7 @@ from .gaps import fill_gaps
 from .model import ROUND_SEATS, Model, TokenArrays
 from .result import CurvePoint, Part, Plan, Recommendation, Reproduction
 from .server import Server, Setup
-from .trials import Trial, Trials, best_of
+from .trials import Trials, best_of
 
 PEAK_SECONDS = 300
 _WIDEST_RANGE = 2.5  # from the least capacity to the most, for a figure to be given
@@ -45,37 +45,54 @@ def make_plan(
     if found.error > doubts.MOST_ERROR:
         return plan
 
-    slowest, quickest = found.slowest, found.quickest
-    is_sure = work.capacity(quickest) <= _WIDEST_RANGE * work.capacity(slowest)
+    is_sure = work.capacity(found.quickest) <= _WIDEST_RANGE * work.capacity(found.slowest)
     if server.assumes(found.model.sizes):
-        slowest = slowest.with_seats(min(found.most_running, slowest.sizes.seats))
-    least, most = work.capacity(slowest), work.capacity(quickest)
+        seats = min(found.most_running, found.model.sizes.seats)
+        found = found._replace(slowest=found.slowest.with_seats(seats))
+    if not is_sure:
+        found = found._replace(model=found.slowest)
+        plan.doubts.insert(0, doubts.WIDE_RANGE)
+    plan.doubts += doubts.about_the_setups(setups, visits)
+    _add_capacity(plan, visits, work, found, is_sure)
+    best = _add_runs(plan, [server.bare, *setups], found.model, trials)
+
+    # For the capacity alone, from the quickest engine to the slowest.
+    fewest, likely, most = (
+        max(1, math.ceil(load * _peak(visits, work.seconds(each))))
+        for each in (found.quickest, found.model, found.slowest)
+    )
+    enough = trials.replicas(best, found.model, load, likely)
+    plan.replicas = enough if is_sure else None
+    if plan.replicas and plan.replicas > likely:
+        fewest = plan.replicas
+    plan.replicas_range = fewest, enough and max(enough, most)
+    return plan
+
+
+def _add_capacity(
+    plan: Plan, visits: Sequence[Visit], work: TokenArrays, found: Fit, is_sure: bool
+) -> None:
+    least, most = work.capacity(found.slowest), work.capacity(found.quickest)
     plan.capacity_range = round(least), round(most) if most < _ENDLESS_RANGE * least else None
     plan.peak_tokens_per_second = round(_peak(visits, work.tokens))
-    model = found.model if is_sure else slowest
-
-    def needed(model: Model) -> int:
-        return max(1, math.ceil(load * _peak(visits, work.seconds(model))))
-
-    tried = [trials.of(each, model, load) for each in (server.bare, *setups)]
-    best = best_of(reversed(tried[1:]))
     if is_sure:
-        plan.capacity_tokens_per_second = round(work.capacity(model))
-        plan.peak_share = round(_peak(visits, work.seconds(model)), 3)
-        plan.limits = _limits(work, model)
-    else:
-        plan.doubts.insert(0, doubts.WIDE_RANGE)
-    if is_sure and doubts.POOR_REPLAY not in plan.doubts:
-        best, plan.chosen = _choose(best, plan.limits, lambda each: trials.of(each, model, load))
-    plan.replayed = _part(trials.traffic(load).visits)
-    plan.runs = [each.run for each in tried] + [best.run] * (best not in tried)
-    plan.doubts += doubts.about_the_setups(setups, visits)
+        plan.capacity_tokens_per_second = round(work.capacity(found.model))
+        plan.peak_share = round(_peak(visits, work.seconds(found.model)), 3)
+        plan.limits = _limits(work, found.model)
 
-    replicas = trials.replicas(best.setup, model, load, needed(model))
-    plan.replicas = replicas if is_sure else None
-    fewest = replicas if is_sure and replicas and replicas > needed(model) else needed(quickest)
-    plan.replicas_range = fewest, replicas and max(replicas, needed(slowest))
-    return plan
+
+def _add_runs(plan: Plan, setups: Sequence[Setup], model: Model, trials: Trials) -> Setup:
+    """Returns the best: one of those with a gate, or that with another `MAX_CONCURRENT`."""
+    tried = [trials.of(each, model, plan.load) for each in setups]
+    best = base = best_of(each for each in reversed(tried) if each.setup.rules)
+    if plan.limits and doubts.POOR_REPLAY not in plan.doubts:
+        counts = _worth_trying(plan.limits, but=base.setup.settings.max_concurrent)
+        others = (trials.of(base.setup.with_limit(each), model, plan.load) for each in counts)
+        best = best_of([base, *others])
+        plan.chosen = Recommendation(best.setup.name, base.setup.name, best.setup.changes, counts)
+    plan.replayed = _part(trials.traffic(plan.load).visits)
+    plan.runs = [each.run for each in tried] + [best.run] * (best is not base)
+    return best.setup
 
 
 def _part(visits: Sequence[Visit]) -> Part:
@@ -111,15 +128,10 @@ def _limits(work: TokenArrays, model: Model) -> list[CurvePoint]:
     return limits
 
 
-def _choose(
-    base: Trial, limits: list[CurvePoint], attempt: Callable[[Setup], Trial]
-) -> tuple[Trial, Recommendation]:
-    """The same settings, or those with another `MAX_CONCURRENT`."""
+def _worth_trying(limits: list[CurvePoint], but: int | None) -> list[int]:
     most = limits[-1].tokens_per_second
     counts = {
         min(each.max_concurrent for each in limits if each.tokens_per_second >= share * most)
         for share in _LIMITS_TRIED
     }
-    others = sorted(counts - {base.setup.settings.max_concurrent}, reverse=True)
-    best = best_of([base, *(attempt(base.setup.with_limit(count)) for count in others)])
-    return best, Recommendation(best.setup.name, base.setup.name, best.setup.changes, others)
+    return sorted(counts - {but}, reverse=True)

@@ -66,7 +66,9 @@ def capacity(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "Capacity", f"{number(known)} {unit} ({ends})"
     asked = f"{number(plan.peak_tokens_per_second)} tokens a second"
     used = "" if plan.peak_share is None else f", {plan.peak_share:.0%} of the engine's time"
-    yield "Peak", f"The busiest {PEAK_SECONDS // 60} minutes asked for {asked}{used}"
+    is_long = plan.fit and plan.fit.part.seconds > PEAK_SECONDS
+    when = f"The busiest {PEAK_SECONDS // 60} minutes" if is_long else "The log"
+    yield "Peak", f"{when} asked for {asked}{used}"
 
 
 def advice(plan: Plan) -> Iterator[tuple[str, str]]:

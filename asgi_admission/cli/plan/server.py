@@ -73,7 +73,7 @@ class Setup:
 class Server:
     def __init__(self, started: Notice | None) -> None:
         try:
-            told = msgspec.convert(started and started.engine, _EngineLine)
+            told = msgspec.convert(started and started.engine, _EngineLine, strict=False)
         except msgspec.ValidationError:
             told = _EngineLine()
         self.chosen, self._in_force = _logged_settings(started)
