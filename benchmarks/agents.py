@@ -45,7 +45,7 @@ class Scene:
     stream: bool = True
     reports_cached: bool = True
     seconds: float = 3600
-    seed: int = 1
+    seed: int = 0
     through_http: bool = True
 
 
@@ -197,7 +197,7 @@ def main():
     parser.add_argument("--plain", dest="stream", action="store_false", help="no streams")
     parser.add_argument("--unreported", dest="reports_cached", action="store_false")
     parser.add_argument("--gate-only", dest="through_http", action="store_false", help="quicker")
-    parser.add_argument("--seed", type=int, default=1, help="for the order of the conversations")
+    parser.add_argument("--seed", type=int, default=0, help="to shuffle the conversations")
     parser.add_argument("--plot", action="store_true", help=f"draw {PLOT}; needs matplotlib")
     common = vars(parser.parse_args())
     beginnings, plots = tuple(common.pop("scenes") or [""]), common.pop("plot")

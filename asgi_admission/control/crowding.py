@@ -48,6 +48,10 @@ class Crowding:
     def usual_run(self, running: int) -> float:
         return self._usual_run * running
 
+    def most_for(self, seconds: float) -> float:
+        """How many may run, for a usual run to take no longer."""
+        return max(1, self._floor, seconds / max(self._usual_run, 1e-9))
+
     def begin(self, permits: int, patience: float, now: float) -> None:
         """Output is at its highest just before a collapse, so some of it may go."""
         self._floor = permits

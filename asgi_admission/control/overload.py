@@ -40,7 +40,7 @@ class Overload(Limit):
         self._stale: dict[Ticket, None] = {}
         self._patience = self._longest_patience = self._fresh_for = 0.0
         self._lost_at = self._left_queue_at = self._empty_at = self._sized_at = -math.inf
-        self._rests_until = -math.inf
+        self._rests_until = self._refused_at = -math.inf
 
     @property
     def waiters_leave(self) -> bool:
@@ -54,9 +54,13 @@ class Overload(Limit):
             self._step_back()
 
     def answer(self, ticket: Ticket, now: float) -> Answer:
-        if self.size is None or ticket.line.request_class.unused_reservation:
+        if not self.is_on or ticket.line.request_class.unused_reservation:
             return Answer.GO
-        return go_if(has_room(self._permits.taken, ticket.claim.permits, self.size))
+        size = self.size or math.inf
+        if ticket.standing is Standing.STALE:  # it has less time, so it needs a quicker engine
+            time_left = min(ticket.deadline, ticket.arrived + self._patience) - now
+            size = min(size, self._crowding.most_for(time_left))
+        return go_if(has_room(self._permits.taken, ticket.claim.permits, size))
 
     def bound(self, now: float) -> tuple[int, str] | None:
         return None if self.size is None else (self.size, "overload")
@@ -101,6 +105,7 @@ class Overload(Limit):
             # What is too much for one burst is turned away at once, and costs the others nothing.
             patience = ticket.deadline - ticket.arrived
             if self.is_on or now - ticket.line.request_class.oldest.arrived > _FRESH * patience:
+                self._refused_at = now
                 self._note(ticket, patience, now)
 
     def review(self, now: float) -> Iterable[Verdict]:
@@ -158,7 +163,8 @@ class Overload(Limit):
         return sum(others) < _ALARM_WITH_WAITERS * len(others)
 
     def _has_calmed(self, now: float) -> bool:
-        has_room_to_spare = self._empty_at == now > self._left_queue_at + self._patience
+        lost_a_waiter_at = max(self._left_queue_at, self._refused_at)
+        has_room_to_spare = self._empty_at == now > lost_a_waiter_at + self._patience
         return has_room_to_spare and sum(self._endings) < _FEWEST_LOSSES
 
     def _rush_has_passed(self, now: float) -> bool:
