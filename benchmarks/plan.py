@@ -99,6 +99,8 @@ def real(folder, load):
         print(f"afterwards: {tokens_a_second(server, 5):.1f} tokens/s")
     found = plan(folder / "half", "--load", load)
     print(*(each["text"] for each in found["doubts"]), sep="\n")
+    if not found["runs"]:
+        sys.exit("There is nothing to compare.")
     print(f"fit: {found['fit']['error']:.1%}, {found['fit']['costs_ms']}")
     (run,) = (each["all"] for each in found["runs"] if each["name"] == "defaults")
     print(f"served: {served} of {sent}; predicted: {run['served']} of {run['requests']}")

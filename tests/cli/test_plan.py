@@ -216,7 +216,7 @@ def test_lines_of_several_servers_are_doubted(plan):
 @pytest.mark.parametrize("release", ["first.jsonl", "second.jsonl"])
 def test_a_log_of_an_earlier_release(plan, release):
     first, *lines = map(json.loads, (RELEASED / release).read_text().splitlines())
-    today = map(json.loads, observed().splitlines())
+    today = map(json.loads, observed(0.25, tells_sizes=False).splitlines())
     old = [{name: each[name] for name in lines[-1]} for each in today if each["event"] == "request"]
     found = plan.json([first | {"time": old[0]["time"]}, *old])
     assert found["fit"]["error"] < 0.02
