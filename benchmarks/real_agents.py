@@ -47,7 +47,7 @@ _FLAGS = {
     "vllm": ("--max-num-seqs", 16, "--max-model-len", 3072, "--enable-auto-tool-choice"),
     "sglang": ("--max-running-requests", 16, "--context-length", 3072),
 }
-_PARSERS = {"vllm": "hermes", "sglang": "qwen25"}
+_PARSERS = {"vllm": "hermes", "sglang": "qwen"}
 _COUNTERS = {
     "vllm": ("vllm:prompt_tokens_total", "vllm:prompt_tokens_cached_total"),
     "sglang": ("sglang:prompt_tokens_total", "sglang:cached_tokens_total"),

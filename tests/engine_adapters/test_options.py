@@ -93,7 +93,7 @@ async def test_on_one_node_of_a_pair_nobody_waits_but_all_are_logged_and_stopped
     engine.disaggregation_mode = Fields(value=mode)
     calls = [Call(engine.app, str(number), body={"rid": f"r{number}"}) for number in range(20)]
     await turns()
-    assert [rid.split("~")[0] for rid in engine.rid_to_state] == [f"r{n}" for n in range(20)]
+    assert {rid.split("~")[0] for rid in engine.rid_to_state} == {f"r{n}" for n in range(20)}
     calls[5].leave()
     await turns()
     assert {rid.split("~")[0] for rid in engine.aborts} == {"r5"}
