@@ -41,6 +41,7 @@ class Outlook(NamedTuple):
     matches: list[Match[SeenTurn]]
     known: float  # the engine has read these before
     cached: float  # and still has these
+    whole: float | None = None  # where most of it is known, this is better than any estimate
 
 
 class _Test(NamedTuple):
@@ -101,10 +102,13 @@ class Conversations(Listener):
             return Outlook(matches, 0, 0)
         piece_tokens = matches[-1].use.piece_tokens
         cached = self.mirror.cached_pieces(matches, self.size.tokens) * piece_tokens
-        return Outlook(matches, matches[-1].end * piece_tokens, cached)
+        whole = (len(pieces) + 0.5) * piece_tokens if 2 * matches[-1].end > len(pieces) else None
+        return Outlook(matches, matches[-1].end * piece_tokens, cached, whole)
 
     def cost_of(self, ticket: Ticket, outlook: Outlook) -> Cost:
         prompt = max(ticket.cost.prompt, outlook.known)
+        if outlook.whole and ticket.declared_tokens is None and not ticket.continues:
+            prompt = outlook.whole
         cached = 0 if self.size.misses_anyway else outlook.cached // self._block * self._block
         return Cost(prompt, ticket.cost.output, cached)
 
