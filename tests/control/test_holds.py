@@ -148,7 +148,7 @@ def stopped(at, after, number=0):
 def test_a_user_who_presses_stop_shortens_nobodys_hold(others):
     sent = play([*agents(14), *others], seconds=300)
     assert not others[0][0].was_served
-    assert max(each.waited for each in sent if each.at > 125) > 30
+    assert max(each.waited for each in sent) > 200
 
 
 @pytest.mark.parametrize(

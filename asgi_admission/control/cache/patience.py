@@ -46,8 +46,11 @@ class Patience:
 
     def last_start(self, ticket: Ticket, now: float) -> float:
         rules = ticket.line.request_class.rules
-        to_end = max(self.run(_LONG_RUN), 2 * self.cold_start * bool(self._cold_starts))
-        to_answer = _SLOWER * max(self._first_tokens) if ticket.streams else to_end
+        # Another cold prompt may be read before its own.
+        cold_start = self.cold_start if self._cold_starts else 0
+        to_end = max(self.run(_LONG_RUN), 2 * cold_start)
+        to_first_token = max(_SLOWER * max(self._first_tokens), 2.5 * cold_start)
+        to_answer = to_first_token if ticket.streams else to_end
         unset = math.inf if ticket.deadline < math.inf else _in_time(_UNDECLARED, to_answer)
         hold = min(
             unset if rules.cache_wait is None else rules.cache_wait,
@@ -67,6 +70,7 @@ class Patience:
         self._runs.append(seconds := now - ticket.started)
         if was_held:
             self._outlasted.append(ticket.waited)
+        if was_held and ticket.cost.uncached > ticket.cost.cached:
             if served.first_token_after is not None:
                 self._first_tokens.append(seconds := served.first_token_after)
             self._cold_starts.append(seconds)
