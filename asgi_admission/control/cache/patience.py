@@ -48,7 +48,7 @@ class Patience:
         rules = ticket.line.request_class.rules
         # Another cold prompt may be read before its own.
         cold_start = self.cold_start if self._cold_starts else 0
-        to_end = max(self.run(_LONG_RUN), 2 * cold_start)
+        to_end = max(self.run(_LONG_RUN), 2 * min(self._cold_starts, default=0))
         to_first_token = max(_SLOWER * max(self._first_tokens), 2.5 * cold_start)
         to_answer = to_first_token if ticket.streams else to_end
         unset = math.inf if ticket.deadline < math.inf else _in_time(_UNDECLARED, to_answer)
