@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -16,6 +17,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Containers often set it, and each process that a test starts would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks every library that any test imports
 
 
 @pytest.fixture

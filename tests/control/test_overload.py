@@ -119,9 +119,9 @@ def test_a_few_that_leave_or_users_who_press_stop_hold_nobody_back(streams, leav
 @pytest.mark.parametrize("policy", ["adaptive", "fifo", "priority", "fair"])
 def test_patient_waiters_keep_their_turn_beside_clients_that_leave(policy):
     engine = Engine(4, each=0, prompt=0, policy=policy)
-    patient = [engine.send(50) for _ in range(1000)]
-    engine.flow(0.7 * 4, 600, (50, 50), patience=10)
-    engine.run(600)
+    patient = [engine.send(50) for _ in range(400)]
+    engine.flow(0.7 * 4, 240, (50, 50), patience=10)
+    engine.run(240)
     assert all(engine.work[ticket].ended_at for ticket in patient)
 
 

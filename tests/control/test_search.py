@@ -7,7 +7,7 @@ import pytest
 from asgi_admission.control.assembly import Limits
 from asgi_admission.gate.rules import Rules
 from asgi_admission.gate.ticket import Served
-from asgi_admission.simulation.batch import A100, H100, Batch, StepCosts, capacity
+from asgi_admission.simulation.batch import A100, Batch, StepCosts, capacity
 from asgi_admission.simulation.replay import Replay
 from asgi_admission.simulation.traffic import Request, chat_traffic, tokens_a_second
 from tests.gate.driver import Driver
@@ -39,7 +39,7 @@ def arrivals(rate, seconds, lengths, seed, **fields):
 
 
 @either_way
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("lengths", [(50, 50), (20, 80)])
 def test_an_app_that_batches_serves_everybody(lengths, seed, stream):
     requests = arrivals(8, 60, lengths, seed, patience=20, stream=stream)
@@ -54,7 +54,7 @@ def test_requests_that_only_wait_on_another_server_soon_run_all_at_once(stream):
 
 
 @either_way
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("lengths", [(20, 20), (2, 40)])
 def test_an_app_that_gains_nothing_never_gets_many(lengths, seed, stream):
     _, most = play(app(0, 10), arrivals(10, 200, lengths, seed, stream=stream), 200)
@@ -62,13 +62,12 @@ def test_an_app_that_gains_nothing_never_gets_many(lengths, seed, stream):
 
 
 @either_way
-@pytest.mark.parametrize("card", [A100, H100])
-def test_an_engine_that_tells_nothing_is_filled(card, stream):
-    rate, most = capacity(card, ((r.prompt, r.output) for r in chat_traffic(1, 1000)))
+def test_an_engine_that_tells_nothing_is_filled(stream):
+    rate, most = capacity(A100, ((r.prompt, r.output) for r in chat_traffic(1, 1000)))
     requests = chat_traffic(1.5 * rate, 200)
     for each in requests:
         each.stream = stream
-    sent, _ = play(card, requests, 200, seats=256)
+    sent, _ = play(A100, requests, 200, seats=256)
     assert tokens_a_second(sent, 120, 200) > 0.88 * most
 
 

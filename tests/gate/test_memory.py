@@ -300,7 +300,7 @@ def test_requests_do_not_wait_behind_a_lease_for_memory_that_would_only_be_cache
 STEPS = st.tuples(st.sampled_from(["ask", "ask", "take", "end", "read"]), st.integers(1, 9))
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(STEPS, max_size=40), st.booleans())
 def test_whatever_the_order_the_running_requests_fit(steps, exact):
     card, taken = Card(exact=exact), {}

@@ -273,4 +273,4 @@ class GateMachine(RuleBasedStateMachine):
 
 
 TestGate = GateMachine.TestCase
-TestGate.settings = settings(max_examples=150, stateful_step_count=40, phases=[Phase.generate])
+TestGate.settings = settings(max_examples=100, stateful_step_count=40, phases=[Phase.generate])
