@@ -196,7 +196,8 @@ class HeldApp:
 
 @contextlib.asynccontextmanager
 async def client_of(app, **transport):
-    async with LifespanManager(app) as manager:
+    # No timeouts: in virtual time they would pass while a thread flushes the log.
+    async with LifespanManager(app, None, None) as manager:
         asgi = httpx.ASGITransport(manager.app, **transport)
         async with httpx.AsyncClient(transport=asgi, base_url="http://test") as client:
             yield client

@@ -149,7 +149,9 @@ async def test_the_flag_turns_and_the_app_runs_and_sends_to_its_end(log):
     assert log.only()["overrun_ms"] == pytest.approx(99_000, rel=0.01)
 
 
-async def test_a_block_is_admitted_at_once_and_never_interrupted(log):
+async def test_a_block_is_admitted_at_once_and_never_interrupted(log, monkeypatch):
+    monkeypatch.setattr("asgi_admission.middleware._started", {})  # by earlier tests
+
     async def block():
         async with admit():
             await asyncio.sleep(100)
