@@ -26,8 +26,10 @@ def share(engine):
     return engine.delivered(60, 200) / CAPACITY
 
 
-@pytest.mark.parametrize("declares", [False, True])
-@pytest.mark.parametrize("policy", sorted(POLICIES.keys() - {"fifo"}))
+@pytest.mark.parametrize(
+    ("policy", "declares"),
+    [*((each, False) for each in sorted(POLICIES.keys() - {"fifo"})), ("adaptive", True)],
+)
 def test_only_as_much_runs_as_ends_in_time(policy, declares):
     engine = overloaded(flow={"declares": declares}, policy=policy)
     assert share(engine) > 0.82

@@ -9,7 +9,9 @@ from ...telemetry.log import tell_operator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--serve", action="store_true", help="then keep it up, for curl")
+    parser.add_argument(
+        "--serve", action="store_true", help="skip the tables, and stay up for curl"
+    )
     parser.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: any free one)")
 
 
@@ -26,7 +28,8 @@ def run(options: argparse.Namespace) -> int:
             tell_operator(f"cannot listen on port {options.port}: {error}")
             return 2
         listener.listen()
-        show_overload()
-        show_agents()
+        if not options.serve:
+            show_overload()
+            show_agents()
         asyncio.run(show_endings(listener, options.serve))
     return 0
