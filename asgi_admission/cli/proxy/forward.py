@@ -148,6 +148,8 @@ def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     lowered = [(name.lower(), value) for name, value in headers]
     listed = b",".join(value for name, value in lowered if name == b"connection")
     dropped = _OF_ONE_HOP.union(each.strip() for each in listed.lower().split(b","))
+    if any(name == b"transfer-encoding" for name, _ in lowered):
+        dropped.add(b"content-length")  # the chunks decide
     return [each for each in lowered if each[0] not in dropped]
 
 

@@ -63,9 +63,12 @@ def upstream_url(text: str) -> URL:
         )
     if not url.host or " " in url.host or url.port == 0:
         raise CommandError("the URL's host or port is not valid.")
+    login = url.user or "", url.password or ""
+    if ":" in login[0] or max("".join(login), default="") > "\xff":
+        raise CommandError("the URL's login must be Latin-1 text, with no colon in its name.")
     if url.path.rstrip("/").endswith("/v1"):
         tell_operator("WARNING: the URL ends in /v1, so clients must leave it out of their own.")
-    return url
+    return url if any(login) else url.with_user(None)
 
 
 def _listen(host: str, port: int) -> socket.socket:
