@@ -23,7 +23,7 @@ def _key_figures(plan: Plan) -> list[tuple[str, str]]:
         capacity = sections.between(*plan.capacity_range)
     figures = [
         (f"{plan.fit.error:.1%}" if plan.fit else UNKNOWN, "error in a usual request's time"),
-        (capacity, "tokens a second, at most"),
+        (capacity, "tokens a second of capacity"),
         (share(plan.peak_share, 1), "of that at the peak"),
         (sections.replicas(plan), f"replicas for {sections.times(plan.load)}"),
     ]

@@ -62,7 +62,7 @@ def make_plan(
         for each in (found.quickest, found.model, found.slowest)
     )
     enough = trials.replicas(best, found.model, load, likely)
-    plan.replicas = enough if is_sure else None
+    plan.replicas = enough if is_sure and doubts.POOR_REPLAY not in plan.doubts else None
     if plan.replicas and plan.replicas > likely:
         fewest = plan.replicas
     plan.replicas_range = fewest, enough and max(enough, most)
