@@ -46,6 +46,3 @@ class PrefixCache:
     def make_room(self, running_tokens: int) -> None:
         while self._idle and running_tokens + len(self._idle) * BLOCK > self.tokens:
             self._idle.popitem(last=False)
-
-    def empty(self) -> None:
-        self._idle.clear()
