@@ -13,12 +13,10 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from asgi_admission.control.assembly import Limits
-from asgi_admission.gate.rules import Rules
 from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import PERMITS, converse, in_virtual_time
-from asgi_admission.simulation.replay import Replay
+from asgi_admission.simulation.playback import converse, in_virtual_time
+from asgi_admission.simulation.replay import Replay, default_limits
 from asgi_admission.simulation.traffic import Turn, agent, chat_traffic, ended_between
 
 from .peers.figures import print_table
@@ -119,7 +117,7 @@ def run(scene, is_gated, starts_warm_first=False):
         app = gated(engine, tenant_header="x-tenant", **cache) if is_gated else engine
         in_virtual_time(converse(app, clients, scene.seconds))
     else:
-        limits = Limits(Rules(PERMITS, 16384, None, 120, **cache)) if is_gated else None
+        limits = default_limits(**cache) if is_gated else None
         replay = Replay(batch, limits, scene.reports_cached)
         for client in clients:
             replay.add(client)

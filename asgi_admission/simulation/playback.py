@@ -15,7 +15,6 @@ from starlette.types import ASGIApp, Message
 from .engine import BLOCKS, CHARACTERS_A_TOKEN, CHAT
 from .traffic import Request, seeming_tokens
 
-PERMITS = 320  # what the middleware takes for an engine with 256 seats
 _CACHED = re.compile(rb'"simulated_hits": ?(\d+)')
 _Result = TypeVar("_Result")
 

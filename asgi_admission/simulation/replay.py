@@ -5,12 +5,24 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
+from ..config.settings import Settings
 from ..control.assembly import Limits
+from ..gate.rules import Rules
 from ..gate.ticket import PIECE_TOKENS, Served, Size, Ticket, TicketState
 from .batch import Batch, Sequence
 from .prefix_cache import BLOCK
 from .traffic import Request
+
+PERMITS = 320  # what the middleware takes for an engine with 256 seats
+
+
+def default_limits(**rules: Any) -> Limits:
+    """As with no setting, whatever the environment says, but for these `rules`."""
+    names = ("max_queue", "queue_timeout", "starvation_timeout")
+    defaults = {name: Settings.model_fields[name].default for name in names}
+    return Limits(Rules(PERMITS, **defaults, **rules))
 
 
 class _Run(Sequence):

@@ -9,7 +9,7 @@ import math
 from collections import deque
 
 from asgi_admission.simulation.batch import Batch, Sequence
-from asgi_admission.simulation.playback import PERMITS
+from asgi_admission.simulation.replay import PERMITS
 from asgi_admission.simulation.traffic import Request
 
 _LIMITS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, PERMITS)

@@ -5,11 +5,8 @@ import random
 import statistics
 from dataclasses import replace
 
-from asgi_admission.control.assembly import Limits
-from asgi_admission.gate.rules import Rules
 from asgi_admission.simulation import batch
-from asgi_admission.simulation.playback import PERMITS
-from asgi_admission.simulation.replay import replay
+from asgi_admission.simulation.replay import default_limits, replay
 from asgi_admission.simulation.traffic import Request
 
 from ..replay import CARDS, shuffled, usual_capacity
@@ -77,7 +74,7 @@ CASES = [(each,) for each in (*_CHOSEN, *range(60))]
 
 
 def play(card, requests, is_gated, until=math.inf):
-    limits = Limits(Rules(PERMITS, 16384, None, 120)) if is_gated else None
+    limits = default_limits() if is_gated else None
     return replay(batch.Batch(CARDS[card]), limits, ([replace(r)] for r in requests), until)
 
 

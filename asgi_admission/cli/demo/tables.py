@@ -3,11 +3,8 @@
 import random
 from collections.abc import Iterable, Iterator
 
-from ...control.assembly import Limits
-from ...gate.rules import Rules
 from ...simulation.batch import A100, Batch, capacity
-from ...simulation.playback import PERMITS
-from ...simulation.replay import replay
+from ...simulation.replay import default_limits, replay
 from ...simulation.traffic import Request, Turn, agent, chat_traffic, ended_between, tokens_a_second
 
 _SERVERS = {"Bare engine": False, "With the middleware": True}
@@ -17,8 +14,8 @@ _AGENTS, _MINUTES = (3, 6, 9, 12), 15
 
 def _play(clients: Iterable[Iterable[Request]], is_gated: bool, seconds: float) -> list[Request]:
     batch = Batch(A100)
-    rules = Rules(PERMITS, 16384, None, 120, cache_tokens=batch.cache_tokens)
-    return replay(batch, Limits(rules) if is_gated else None, clients, seconds)
+    limits = default_limits(cache_tokens=batch.cache_tokens) if is_gated else None
+    return replay(batch, limits, clients, seconds)
 
 
 def _print_row(name: str, cells: Iterable[str]) -> None:
