@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from ..config import units
 from ..config.settings import Settings, SettingsError
@@ -12,11 +12,8 @@ from ..gpu.model_config import ModelError
 from ..gpu.need import KvCache, Need
 from ..gpu.sample import DeviceError, Sample, format_size
 from ..host.concurrency import in_background
-from .errors import CommandError
+from .errors import CommandError, option
 from .wording import UNKNOWN, number, printable
-
-if TYPE_CHECKING:
-    from ..gpu.neighbours import Consumer
 
 DRIVER_SECONDS = 20.0
 _STATES = {True: "busy", False: "idle", None: UNKNOWN}
@@ -27,22 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", help="a config.json, its folder or a cached hub name (default: ADMISSION_MODEL)"
     )
-    parser.add_argument(
-        "--tokens", type=_tokens, metavar="N", help="a request's prompt plus output"
-    )
+    count = option(units.whole_number, "a whole number, 1 or more", accepts=bool)
+    parser.add_argument("--tokens", type=count, metavar="N", help="a request's prompt plus output")
     parser.add_argument(
         "--consumers", metavar="FILE", help="the neighbours (default: ADMISSION_CONSUMERS)"
     )
     parser.add_argument(
         "--need",
-        type=_size_option,
+        type=option(units.size, "a size such as 512MiB or 8 GB"),
         metavar="SIZE",
         help="say what would be evicted for this much memory",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..gpu.neighbours import load_consumers
+    from ..gpu.neighbours import Neighbours, load_consumers
 
     settings = Settings(model=options.model, consumers=options.consumers)
     try:
@@ -67,11 +63,18 @@ def run(options: argparse.Namespace) -> int:
     if cache is not None or each.fixed:
         lengths = [options.tokens] if options.tokens else _usual_lengths(cache)
         _show(_requests_section(lengths, each, room))
+    evict: Sequence[str] = ()
+    why_not: str | None = "No consumer is listed."
     missing = None if options.need is None or room is None else options.need - room
     if consumers:
-        _show_consumers(consumers, sample, options.need, missing)
-    elif missing is not None:
-        _show(_eviction_section(options.need, missing, (), "No consumer is listed."))
+        neighbours = Neighbours(consumers, lambda: sample)
+        neighbours.refresh()
+        _show(_consumers_section(neighbours.describe()))
+        if missing is not None:
+            plan = neighbours.plan(missing)
+            evict, why_not = plan.evict, plan.reason
+    if missing is not None:
+        _show(_eviction_section(options.need, missing, evict, why_not))
 
     if failure:
         # Asking only what a model's cache costs takes no GPU.
@@ -96,37 +99,8 @@ def _sample(source: Literal["nvml", "mlx"]) -> Sample:
     return answer.result()
 
 
-def _show_consumers(
-    consumers: Sequence["Consumer"], sample: Sample | None, need: int | None, missing: int | None
-) -> None:
-    from ..gpu.neighbours import Neighbours
-
-    neighbours = Neighbours(consumers, lambda: sample)
-    neighbours.refresh()
-    _show(_consumers_section(neighbours.describe()))
-    if need is not None and missing is not None:
-        plan = neighbours.plan(missing)
-        _show(_eviction_section(need, missing, plan.evict, plan.reason))
-
-
 def _show(lines: Iterable[str]) -> None:
     print(*map(printable, lines), "", sep="\n", flush=True)
-
-
-def _tokens(text: str) -> int:
-    try:
-        if tokens := units.whole_number(text):
-            return tokens
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
-
-
-def _size_option(text: str) -> int:
-    try:
-        return units.size(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MiB or 8 GB") from None
 
 
 def _device_section(source: str, sample: Sample, settings: Settings) -> Iterator[str]:

@@ -1,21 +1,28 @@
-"""The logs that a command is given: read with a progress bar, and with errors in plain words."""
+"""The logs that a command is given: read with a progress bar, and accounted for in plain words."""
 
 import argparse
 import contextlib
 import importlib.util
+import itertools
+import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from ..telemetry.entries import LogEntry
-from ..telemetry.reader import InputAccount, LogReader
+from ..telemetry.reader import InputAccount, read_entries
 from .errors import CommandError
 from .wording import counted
 
-_NO_ENTRY = (
-    "Each must end a line, as the middleware writes it. Unpack any compression but gzip first, "
-    "with xzcat or the like. Split one large JSON document: an array with jq -c '.[]', Loki's "
-    "answer with jq -r '.data.result[].values[][1]', or CloudWatch's with jq -c '.events[]'. "
-    "If another key holds the line, use jq -r '.KEY'."
+_BATCH = 250  # few enough to stay in the processor's cache
+_TO_UTF_8 = (
+    "A log must be UTF-8, plain or under gzip. Convert UTF-16, which PowerShell's > writes, with "
+    "iconv -f UTF-16 -t UTF-8, and unpack other compression with xzcat or the like."
+)
+_TO_LINES = (
+    "Each entry must end a line, as the middleware writes it. Split one large JSON document: an "
+    "array with jq -c '.[]', Loki's answer with jq -r '.data.result[].values[][1]', or "
+    "CloudWatch's with jq -c '.events[]'. If another key holds the line, use jq -r '.KEY'."
 )
 
 
@@ -25,35 +32,58 @@ def add_files_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_logs(names: Sequence[str]) -> tuple[Iterator[LogEntry], InputAccount]:
-    """The entries, and an account of the lines, which is complete once all have been taken."""
-    with _naming_the_file():
-        reader = LogReader(names)
-    return _entries(reader), reader.account
+class Logs:
+    """They can be read once, and only then is the `account` complete."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        # A file that two patterns match is still read once.
+        self._names = {os.path.realpath(name): name for name in names}.values()
+        self.account = InputAccount()
+
+    def __iter__(self) -> Iterator[LogEntry]:
+        return itertools.chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[LogEntry]]:
+        try:
+            sizes = {name: 0 if name == "-" else os.path.getsize(name) for name in self._names}
+            with _progress_bar(sum(sizes.values())) as show_progress:
+                earlier_bytes = 0
+                for name, size in sizes.items():
+                    file: Any  # typeshed does not know that standard input can peek
+                    with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
+                        entries = read_entries(name, file, self.account)
+                        while batch := list(itertools.islice(entries, _BATCH)):
+                            yield batch
+                            show_progress(earlier_bytes + (size and file.tell()))
+                    earlier_bytes += size
+        except OSError as error:
+            name = error.filename or "the log"
+            raise CommandError(f"cannot read {name}: {error.strerror or error}") from None
+        # An empty log is no error, but another program's is.
+        if self.account.lines == self.account.skipped_lines > 0:
+            lines = counted(self.account.lines, "line")
+            raise CommandError(
+                f"found no entry of the admission log in {lines}. {_TO_UTF_8} {_TO_LINES}", 1
+            )
 
 
-def require_entries(account: InputAccount) -> None:
-    """An empty log is no error, but another program's is."""
-    if account.lines and account.lines == account.skipped_lines:
-        lines = counted(account.lines, "line")
-        raise CommandError(f"found no entry of the admission log in {lines}. {_NO_ENTRY}", 1)
+def _progress_bar(total: int) -> contextlib.AbstractContextManager[Callable[[float], None]]:
+    if not sys.stderr.isatty() or importlib.util.find_spec("rich") is None:
+        return contextlib.nullcontext(lambda _done: None)
+    from .drawing import progress_bar
+
+    return progress_bar("Reading", total or None)
 
 
-@contextlib.contextmanager
-def _naming_the_file() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        name = error.filename or "the log"
-        raise CommandError(f"cannot read {name}: {error.strerror or error}") from None
+def lines_read(account: InputAccount) -> str:
+    read = f"Read {counted(account.lines, 'line')}, skipped {account.skipped_lines:,}"
+    return read + (" (other output, or damaged)." if account.skipped_lines else ".")
 
 
-def _entries(reader: LogReader) -> Iterator[LogEntry]:
-    with _naming_the_file():
-        if not sys.stderr.isatty() or importlib.util.find_spec("rich") is None:
-            yield from reader.entries()
-            return
-        from .drawing import progress_bar
-
-        with progress_bar("Reading", reader.total_bytes or None) as show_progress:
-            yield from reader.entries(show_progress)
+def doubts_about(account: InputAccount) -> Iterator[str]:
+    if count := account.lines_with_bad_fields:
+        yield f"Ignored unusable fields in {counted(count, 'line')}."
+    for name in account.damaged_files:
+        yield f"{name} is cut short or damaged; read up to there."
+    for name in account.files_without_entries:
+        yield f"{name} has no entry of the admission log. {_TO_UTF_8}"

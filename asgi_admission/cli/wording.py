@@ -1,18 +1,9 @@
 """Figures and other people's text, as they are shown to a person."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
 UNKNOWN = "-"
-
-
-class Table(NamedTuple):
-    """For a terminal or a page. Each row is a name, and then a figure under each heading."""
-
-    title: str
-    headings: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    note: str = ""
+TOKEN_KINDS = ("prompt", "cached", "completion", "reasoning")
 
 
 def printable(text: str) -> str:
@@ -38,6 +29,10 @@ def short_number(value: float | None) -> str:
 
 def counted(value: int, noun: str) -> str:
     return f"{value:,} {noun}{'' if value == 1 else 's'}"
+
+
+def known_counts(counts: Mapping[str, int | None]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
 
 
 def share(part: float | None, whole: float | None) -> str:

@@ -8,13 +8,12 @@ same rule is applied to what it wraps. An entry that a logged prompt quotes does
 import contextlib
 import functools
 import gzip
+import io
 import itertools
 import json
-import os
 import re
-import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import msgspec
@@ -24,7 +23,6 @@ from .entries import LogEntry, LoggedRequest, Notice
 MAX_LINE = 1 << 20  # far more than an entry takes
 _MAX_STARTS = 32  # tried in one line
 _MAX_LAYERS = 6
-_BLOCK = 1 << 16
 _GZIP = b"\x1f\x8b"
 
 _STAMP = r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-][\d:]{4,5})"
@@ -56,49 +54,45 @@ class InputAccount(msgspec.Struct):
     files_without_entries: list[str] = []  # an empty one is not among them
 
 
-class LogReader:
-    """The entries of some files, in the order of their lines. `-` is standard input.
+def read_entries(name: str, file: io.BufferedReader, account: InputAccount) -> Iterator[LogEntry]:
+    """In the order of their lines."""
+    return _Finder(account).entries(name, _unindented(_lines(name, file, account)))
 
-    A file that cannot be read raises an OSError, and a missing one does so at once.
-    """
 
-    def __init__(self, names: Sequence[str]) -> None:
-        # A file that two patterns match is still read once.
-        unique = {os.path.realpath(name): name for name in names}.values()
-        self._sizes = {name: 0 if name == "-" else os.path.getsize(name) for name in unique}
-        self.total_bytes = sum(self._sizes.values())
-        self.account = InputAccount()
+def _lines(name: str, file: io.BufferedReader, account: InputAccount) -> Iterator[str]:
+    """Of a line over `MAX_LINE`, only its end."""
+    unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+    text = io.TextIOWrapper(unpacked, "utf-8-sig", errors="replace")
+    try:
+        while line := text.readline(MAX_LINE):
+            if line[-1] == "\n" or len(line) < MAX_LINE:
+                yield line.rstrip("\n")
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        account.damaged_files.append(name)
+    text.detach()  # the file is its caller's to close
 
-    def entries(self, on_progress: Callable[[int], None] = lambda _: None) -> Iterator[LogEntry]:
-        """`on_progress` is told now and then how many of `total_bytes` have been read."""
-        account, earlier_bytes = self.account, 0
-        for name, size in self._sizes.items():
-            earlier_lines, earlier_skipped = account.lines, account.skipped_lines
-            finder = _Finder(account)
-            with sys.stdin.buffer if name == "-" else open(name, "rb") as file:
-                for lines in self._lines(name, file):
-                    yield from finder.entries(lines)
-                    if size:
-                        on_progress(earlier_bytes + file.tell())
-            yield from finder.leftovers()
-            earlier_bytes += size
-            if account.lines - earlier_lines == account.skipped_lines - earlier_skipped > 0:
-                account.files_without_entries.append(name)
 
-    def _lines(self, name: str, file: Any) -> Iterator[list[bytes]]:
-        """Some at a time. Of a line over `MAX_LINE`, only its end."""
-        if file.peek(2).startswith(_GZIP):
-            file = gzip.GzipFile(fileobj=file)
-        begun = b""
-        try:
-            while block := file.read1(_BLOCK):
-                # Entries are ASCII, so a zero is never part of one, whatever put it there.
-                block = begun[-MAX_LINE:] + block.replace(b"\0", b"").replace(b"\r", b"\n")
-                *lines, begun = block.split(b"\n")
-                yield lines
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            self.account.damaged_files.append(name)
-        yield [begun]
+def _unindented(lines: Iterable[str]) -> Iterator[str]:
+    """Makes one line of each indented object, as `jq` and log services write them."""
+    begun, margin = "", 0
+    for line in lines:
+        if not (text := line.strip()):
+            continue
+        if begun:
+            if len(line) - len(line.lstrip()) > margin:
+                begun += text if len(begun) < MAX_LINE else ""
+                continue
+            is_closed = text in ("}", "},")
+            yield begun + "}" * is_closed
+            begun = ""
+            if is_closed:
+                continue
+        if text == "{":
+            begun, margin = text, line.index("{")
+        elif text not in ("[", "]"):
+            yield line
+    if begun:
+        yield begun
 
 
 class _Unfinished(Exception):
@@ -111,59 +105,33 @@ class _Finder:
     def __init__(self, account: InputAccount) -> None:
         self._account = account
         self._parts: dict[str, str] = {}  # by the stream that they came on
-        self._margin = 0  # of the indented object that is being joined
 
-    def entries(self, lines: list[bytes]) -> list[LogEntry]:
-        found: list[LogEntry | None] = []  # None for a line that holds no entry
-        for line in filter(None, lines):
-            if line.startswith(b'{"time"'):  # as nearly every line of a plain log does
-                try:
-                    found.append(_decode_request(line))
-                    continue
-                except _UNREADABLE:
-                    pass
-            text = line.decode(errors="replace").lstrip("\ufeff\ufffd")
-            for whole in self._unindented(text):
-                try:
-                    found.append(self._find(whole))
-                except _Unfinished:
-                    continue
-        return self._counted(found)
+    def entries(self, name: str, lines: Iterable[str]) -> Iterator[LogEntry]:
+        account, found, skipped = self._account, 0, 0
+        for line in itertools.chain(lines, self._never_finished()):
+            try:
+                entry = self._find(line)
+            except _Unfinished:
+                continue
+            if entry is None:
+                skipped += 1
+            else:
+                found += 1
+                yield entry
+        account.lines += found + skipped
+        account.skipped_lines += skipped
+        if skipped and not found:
+            account.files_without_entries.append(name)
 
-    def leftovers(self) -> list[LogEntry]:
-        """From lines whose rest never came."""
-        found = []
-        for rest in list(self._parts.values()):
-            with contextlib.suppress(_Unfinished):
-                found.append(self._find(rest))
-        return self._counted(found)
-
-    def _counted(self, found: list[LogEntry | None]) -> list[LogEntry]:
-        entries = [entry for entry in found if entry is not None]
-        self._account.lines += len(found)
-        self._account.skipped_lines += len(found) - len(entries)
-        return entries
-
-    def _unindented(self, line: str) -> Iterator[str]:
-        """Makes one line of each indented object, as `jq` and log services write them."""
-        text = line.strip()
-        if not text:
-            return
-        indent = len(line) - len(line.lstrip())
-        if "indented" in self._parts:
-            if indent > self._margin:
-                self._hold("indented", text)
-                return
-            is_closed = text in ("}", "},")
-            yield self._parts.pop("indented") + "}" * is_closed
-            if is_closed:
-                return
-        if text == "{":
-            self._parts["indented"], self._margin = text, indent
-        elif text not in ("[", "]"):
-            yield line
+    def _never_finished(self) -> Iterator[str]:
+        yield from list(self._parts.values())
 
     def _find(self, line: str, depth: int = 0) -> LogEntry | None:
+        if line.startswith('{"time"'):  # as nearly every line of a plain log does
+            try:
+                return _decode_request(line)
+            except _UNREADABLE:
+                pass
         if depth > _MAX_LAYERS:
             return None
         if "\x1b" in line:
@@ -226,16 +194,13 @@ class _Finder:
         return entry
 
     def _joined(self, stream: str, part: str, is_last: bool) -> str:
-        self._hold(stream, part)
+        line = self._parts.pop(stream, "")
+        if len(line) < MAX_LINE:
+            line += part
         if not is_last:
+            self._parts[stream] = line
             raise _Unfinished
-        return self._parts.pop(stream)
-
-    def _hold(self, stream: str, part: str) -> None:
-        held = self._parts.pop(stream, "")
-        if len(held) < MAX_LINE:
-            held += part
-        self._parts[stream] = held
+        return line
 
 
 @functools.cache

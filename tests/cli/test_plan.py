@@ -15,7 +15,7 @@ from asgi_admission.cli.plan.excerpt import read_excerpt
 from asgi_admission.cli.plan.gaps import fill_gaps
 from asgi_admission.cli.plan.server import Server
 from asgi_admission.cli.plan.traffic import Traffic
-from asgi_admission.cli.reading import read_logs
+from asgi_admission.cli.reading import Logs
 from asgi_admission.simulation.batch import Batch, StepCosts
 from asgi_admission.simulation.replay import replay
 from asgi_admission.simulation.traffic import Request, Turn, agent
@@ -72,7 +72,7 @@ class Planner:
         return found | {"doubts": {each["code"] for each in found["doubts"]}}
 
     def excerpt(self, log):
-        return read_excerpt(read_logs([self.file(log)])[0])
+        return read_excerpt(Logs([self.file(log)]))
 
 
 @pytest.fixture

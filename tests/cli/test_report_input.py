@@ -89,10 +89,7 @@ ENCODINGS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 with no bom": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
-    "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "no last newline": lambda text: text.rstrip().encode(),
     "blank lines": lambda text: text.replace("\n", "\n \n").encode(),
     "truncated in place": lambda text: bytes(5000) + text.encode(),
@@ -115,6 +112,16 @@ def test_no_encoding_changes_the_figures(report):
         assert report.json(encode(as_log(ENTRIES))) == plain, name
     rewritten = (json.dumps(entry, sort_keys=True, ensure_ascii=False) for entry in ENTRIES)
     assert report.json("\n".join(rewritten)) == plain
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_utf_16_is_named_with_its_remedy_also_among_good_files(report, encoding, pack):
+    saved = pack(as_log(ENTRIES).replace("\n", "\r\n").encode(encoding))
+    status, out, err = report.run(saved)
+    assert (status, out, "iconv -f UTF-16" in err) == (1, "", True)
+    shown = " ".join(report.text(ENTRIES, saved).split())
+    assert ("3 requests" in shown, "iconv -f UTF-16" in shown) == (True, True)
 
 
 @pytest.mark.parametrize("log_format", ["json", "text"])
@@ -271,7 +278,7 @@ def test_an_empty_log_is_no_error_but_a_foreign_one_is(report):
 
 def test_only_json_works_without_rich(report, monkeypatch):
     for name in list(sys.modules):
-        if name.startswith("rich.") or name == "asgi_admission.cli.report.terminal":
+        if name.startswith("rich.") or name == "asgi_admission.cli.drawing":
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "rich", None)
     assert report.json(ENTRIES)["requests"] == 3

@@ -86,7 +86,7 @@ def test_a_page_that_cannot_be_written_costs_no_log(report, tmp_path):
 @pytest.mark.parametrize("package", ["jinja2", "plotly"])
 def test_a_missing_extra_is_named(report, monkeypatch, tmp_path, package):
     for name in list(sys.modules):
-        if name.startswith((package, "asgi_admission.cli.page", "asgi_admission.cli.report.html")):
+        if name.startswith((package, "asgi_admission.cli.page")):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, package, None)
     status, _, err = report.run([request()], options=["--html", str(tmp_path / "page.html")])

@@ -4,12 +4,10 @@ import json
 import socket
 import socketserver
 import threading
-from types import SimpleNamespace
 from typing import get_args
 
 import msgspec
 import pytest
-from msgspec.structs import replace
 from rich.console import Console
 
 from asgi_admission import AdmissionMiddleware
@@ -121,9 +119,9 @@ def top(capfd):
 
 def screen(server, fields, width=80, height=24):
     server.answer = http(TOTALS | DETAILS | fields)
-    poller = Poller(client.StatusClient(client.status_url(server.address, ""), TOKEN))
+    poller = Poller(client.status_url(server.address, ""), TOKEN)
     poller.look()
-    poller.client.close()
+    poller.close()
     console = Console(file=io.StringIO(), width=width, height=height)
     console.print(View(poller, fills_screen=True))
     return console.file.getvalue()
@@ -435,14 +433,15 @@ def test_a_servers_text_stays_text(server):
     assert shown.replace("\n", "").isprintable()
 
 
-def test_the_rate_is_recent_and_survives_a_restart():
+def test_the_rate_is_recent_and_survives_a_restart(server, monkeypatch):
     looks = [(0, 0), (5, 5000), (10, 6000), (15, 7000), (20, 10), (25, 510)]
-    seen = SimpleNamespace()
-    source = SimpleNamespace(fetch=lambda: replace(STATUS, completion_tokens=seen.tokens))
-    poller, rates = Poller(source, clock=lambda: seen.at), []
-    for seen.at, seen.tokens in looks:
+    poller, rates = Poller(client.status_url(server.address, ""), None), []
+    for at, tokens in looks:
+        monkeypatch.setattr(client, "monotonic", lambda at=at: at)
+        server.answer = http(TOTALS | {"completion_tokens": tokens})
         poller.look()
         rates.append(poller.rates[-1].tokens_per_second if poller.rates else None)
+    poller.close()
     assert rates == [None, 1000, 600, 200, None, 100]
 
 

@@ -1,25 +1,25 @@
 """`asgi-admission plan`: what the server behind a log can do, and what other settings would do."""
 
 import argparse
-import contextlib
-import itertools
-import json
 import os
-from pathlib import Path
-
-import msgspec
 
 from ...config import units
-from ..errors import CommandError
-from ..reading import add_files_argument, read_logs, require_entries
+from ..errors import CommandError, option
+from ..output import add_output_arguments, as_json, open_view
+from ..reading import Logs, add_files_argument
 
 _LEAST_LOAD, _MOST_LOAD = 0.01, 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files_argument(parser)
+    load = option(
+        lambda text: float(units.number(text.strip().lower().rstrip("x"))),
+        f"a number from {_LEAST_LOAD} to {_MOST_LOAD}, such as 2 or 1.5",
+        accepts=lambda times: _LEAST_LOAD <= times <= _MOST_LOAD,
+    )
     parser.add_argument(
-        "--load", type=_load, default=1.0, metavar="TIMES", help="scale the traffic (default: 1)"
+        "--load", type=load, default=1.0, metavar="TIMES", help="scale the traffic (default: 1)"
     )
     parser.add_argument(
         "--config",
@@ -28,18 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a TOML file of settings to compare; may be repeated",
     )
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print the same as one JSON object")
-    form.add_argument("--html", type=Path, metavar="FILE", help="write one page, with charts")
-
-
-def _load(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if _LEAST_LOAD <= (load := units.number(text.strip().lower().rstrip("x"))) <= _MOST_LOAD:
-            return float(load)
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is not a number from {_LEAST_LOAD} to {_MOST_LOAD}, such as 2 or 1.5"
-    )
+    add_output_arguments(parser)
 
 
 def _named(paths: list[str]) -> dict[str, str]:
@@ -52,34 +41,21 @@ def _named(paths: list[str]) -> dict[str, str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    # All are imported before the reading, in case the extra that they need is missing.
-    from .planner import make_plan  # isort: skip
+    # These need the extra.
     from ..drawing import progress_bar
     from .excerpt import read_excerpt
+    from .planner import make_plan
+    from .sections import describe
     from .server import settings_of
-    from .terminal import show_plan
-    from .trials import USUAL_RUNS
 
-    if options.html:
-        from .html import write_plan
-
-        inputs = map(os.path.realpath, (*options.files, *options.config))
-        if os.path.realpath(options.html) in inputs:
-            raise CommandError(f"--html would overwrite the input {options.html}")
+    show = open_view(options.html, (*options.files, *options.config))
     configs = {name: settings_of(config=path) for name, path in _named(options.config).items()}
-    entries, account = read_logs(options.files)
-    excerpt = read_excerpt(entries)
-    require_entries(account)
+    logs = Logs(options.files)
+    excerpt = read_excerpt(logs)
     with progress_bar("Replaying", 1) as show_progress:
-        runs = USUAL_RUNS + len(configs) + 1
-        shares = (done / max(runs, done + 1) for done in itertools.count(1))
-        plan = make_plan(
-            excerpt, account, configs, options.load, lambda: show_progress(next(shares))
-        )
-    if options.html:
-        write_plan(options.html, plan)
-    elif options.json:
-        print(json.dumps(msgspec.to_builtins(plan), indent=2))
+        plan = make_plan(excerpt, logs.account, configs, options.load, show_progress)
+    if options.json:
+        print(as_json(plan))
     else:
-        show_plan(plan)
+        show(describe(plan))
     return 0

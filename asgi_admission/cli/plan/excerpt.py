@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from ...telemetry.entries import LogEntry, LoggedRequest, Notice
 from ..report.cache import cached_tokens
+from ..report.counters import temporary_database
 
 Floats = NDArray[np.float64]
 
@@ -62,7 +62,7 @@ class Excerpt(NamedTuple):
 
 def read_excerpt(entries: Iterable[LogEntry]) -> Excerpt:
     notices: list[Notice] = []
-    with contextlib.closing(sqlite3.connect("")) as database:  # a temporary file
+    with contextlib.closing(temporary_database()) as database:
         database.execute("CREATE TABLE log (arrived, weight, conversation, cached, visit)")
         database.executemany("INSERT INTO log VALUES (?, ?, ?, ?, ?)", _rows(entries, notices))
         rows = database.execute("SELECT arrived, weight FROM log ORDER BY arrived")

@@ -28,7 +28,7 @@ def make_plan(
     account: InputAccount,
     configs: dict[str, Settings],
     load: float,
-    on_run: Callable[[], None],
+    on_progress: Callable[[float], None],
 ) -> Plan:
     plan, visits = Plan(requests=excerpt.of_requests, load=load, input=account), excerpt.visits
     if reason := doubts.reason_for_no_fit(visits):
@@ -38,7 +38,7 @@ def make_plan(
     server, work = Server(excerpt.started), TokenArrays(visits)
     found = fit(visits, server.sizes, guesses_seats=not server.knows_seats)
     setups = server.setups(configs)
-    trials = Trials(visits, setups, on_run)
+    trials = Trials(visits, setups, on_progress)
 
     plan.fit = _reproduce(visits, found, server.as_it_ran(visits), trials)
     plan.doubts = [*doubts.about_the_fit(plan.fit), *doubts.about_the_log(excerpt, server, found)]
@@ -107,7 +107,7 @@ def _reproduce(visits: Sequence[Visit], found: Fit, setup: Setup, trials: Trials
         round(found.error, 4),
         {name: float(f"{1000 * cost:.3g}") for name, cost in costs._asdict().items()},
         sizes.seats,
-        logged=trials.judge.sum_up("logged", setup, traffic, traffic.as_logged()),
+        logged=trials.sum_up("logged", setup, traffic, traffic.as_logged()),
         modelled=trials.of(setup, found.model, 1).run,
     )
 

@@ -1,15 +1,38 @@
-"""A plan in words and tables, for the terminal and the page alike."""
+"""A plan in words, tables and charts, for the terminal and the page alike."""
 
 from collections.abc import Iterator, Sequence
 
-from ..report.sections import doubts_about
-from ..wording import UNKNOWN, Table, counted, duration, number, share
+from ..document import Block, Chart, Document, Facts, Points, Table
+from ..reading import doubts_about, lines_read
+from ..wording import UNKNOWN, counted, duration, number, share
 from .planner import PEAK_SECONDS
 from .result import Figures, Part, Plan, Recommendation, Reproduction, Run
 from .trials import LEAST_WITHIN_TARGET, MOST_LOST
 
 
-def headline(plan: Plan) -> str:
+def describe(plan: Plan) -> Document:
+    blocks: list[Block] = [_reproduction(plan.fit)] if plan.fit else []
+    blocks.append(Points("What the log cannot tell", [each.text for each in plan.doubts]))
+    if plan.runs:
+        blocks += Facts(list(_capacity(plan))), _comparison(plan), Facts(list(_advice(plan)))
+        blocks += _charts(plan)
+    caveats = list(doubts_about(plan.input))
+    return Document(_headline(plan), lines_read(plan.input), caveats, blocks, _key_figures(plan))
+
+
+def _key_figures(plan: Plan) -> dict[str, str]:
+    capacity = number(plan.capacity_tokens_per_second)
+    if capacity == UNKNOWN and plan.capacity_range:
+        capacity = _between(*plan.capacity_range)
+    return {
+        "error in a usual request's time": f"{plan.fit.error:.1%}" if plan.fit else UNKNOWN,
+        "tokens a second of capacity": capacity,
+        "of that at the peak": share(plan.peak_share, 1),
+        f"replicas for {_times(plan.load)}": _replicas(plan),
+    }
+
+
+def _headline(plan: Plan) -> str:
     if plan.fit is None:
         return f"No plan from {counted(plan.requests, 'request')}"
     part = plan.fit.part
@@ -17,11 +40,7 @@ def headline(plan: Plan) -> str:
     return f"Plan from {busiest}{plan.requests:,} requests: {_when(part)}"
 
 
-def caveats(plan: Plan) -> list[str]:
-    return [*doubts_about(plan.input), *(each.text for each in plan.doubts)]
-
-
-def reproduction(fit: Reproduction) -> Table:
+def _reproduction(fit: Reproduction) -> Table:
     cached = (share(each.all.cached_share, 1) for each in (fit.logged, fit.modelled))
     note = f"Times are p90. The model has a usual request's time right to {fit.error:.1%}."
     if fit.logged.all.cached_share:
@@ -29,7 +48,7 @@ def reproduction(fit: Reproduction) -> Table:
     return _table("The log, replayed", [fit.logged, fit.modelled], note)
 
 
-def comparison(plan: Plan) -> Table:
+def _comparison(plan: Plan) -> Table:
     note = "On one replica. Times are p90, of those that were served."
     if plan.fit and plan.replayed and plan.replayed.requests < plan.fit.part.requests:
         note += f" This is the busiest {_when(plan.replayed)}."
@@ -56,10 +75,10 @@ def _cells(figures: Figures) -> Iterator[str]:
         yield duration(spread.p90 if spread else None)
 
 
-def capacity(plan: Plan) -> Iterator[tuple[str, str]]:
+def _capacity(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.capacity_range is None:
         return
-    ends, unit = between(*plan.capacity_range), "prompt and output tokens a second"
+    ends, unit = _between(*plan.capacity_range), "prompt and output tokens a second"
     if (known := plan.capacity_tokens_per_second) is None:
         yield "Capacity", f"{ends} {unit}"
     else:
@@ -71,7 +90,7 @@ def capacity(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Peak", f"{when} asked for {asked}{used}"
 
 
-def advice(plan: Plan) -> Iterator[tuple[str, str]]:
+def _advice(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.chosen:
         yield "Settings", _choice(plan.chosen)
     if plan.replicas_range is None:
@@ -83,8 +102,8 @@ def advice(plan: Plan) -> Iterator[tuple[str, str]]:
     if most is None:
         text = f"{fewest} for the work alone, but no number was found with {aim}."
     else:
-        doubt = f" ({between(fewest, most)})" if plan.replicas and fewest < most else ""
-        text = f"{replicas(plan)}{doubt} for {times(plan.load)}, with {aim}."
+        doubt = f" ({_between(fewest, most)})" if plan.replicas and fewest < most else ""
+        text = f"{_replicas(plan)}{doubt} for {_times(plan.load)}, with {aim}."
     yield "Replicas", text
 
 
@@ -98,19 +117,43 @@ def _choice(chosen: Recommendation) -> str:
     return f"Switch on with {base}. No other run was clearly better.{others}"
 
 
-def replicas(plan: Plan) -> str:
+def _charts(plan: Plan) -> Iterator[Chart]:
+    # Numbered, since two that are cut to the same text would share a bar.
+    names = [f"{place}. {run.name}" for place, run in enumerate(plan.runs, 1)]
+    totals = [run.all for run in plan.runs]
+    outcomes = {
+        "served": [each.served for each in totals],
+        "client left": [each.lost - each.refused for each in totals],
+        "refused": [each.refused for each in totals],
+    }
+    yield Chart("bars", names, "Requests", f"one replica, {_times(plan.load)}", outcomes)
+    spreads = [each.total_ms for each in totals]
+    replies = {
+        "p50": [each.p50 / 1000 if each else None for each in spreads],
+        "up to p90": [(each.p90 - each.p50) / 1000 if each else None for each in spreads],
+    }
+    yield Chart("bars", names, "Whole reply", "of those served", replies, "s")
+
+    running, note = [each.max_concurrent for each in plan.limits], "by the number that run at once"
+    work = {"tokens a second": [each.tokens_per_second for each in plan.limits]}
+    yield Chart("lines", running, "What the engine does", note, work)
+    pace = {"a token": [each.token_ms for each in plan.limits]}
+    yield Chart("lines", running, "What that costs each", note, pace, "ms")
+
+
+def _replicas(plan: Plan) -> str:
     if plan.replicas_range is None or plan.replicas_range[1] is None:
         return UNKNOWN
-    return number(plan.replicas) if plan.replicas else between(*plan.replicas_range)
+    return number(plan.replicas) if plan.replicas else _between(*plan.replicas_range)
 
 
-def between(least: float, most: float | None) -> str:
+def _between(least: float, most: float | None) -> str:
     if most is None:
         return f"at least {number(least)}"
     return number(least) if least == most else f"{number(least)} to {number(most)}"
 
 
-def times(load: float) -> str:
+def _times(load: float) -> str:
     return "the same load" if load == 1 else f"{load:g} times the load"
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from ..wording import counted, duration, share
-from .summary import LONG_OVERRUN_MS, Advice, Report
+from .summary import LONG_OVERRUN_MS, Report
+
+_Advice = Iterator[tuple[str, str]]  # a code and a text
 
 _ENOUGH_REQUESTS = 20
 _ENOUGH_CASES = 5
@@ -21,7 +23,7 @@ _FOR_WAITING = {
     "class": "If permits stood idle meanwhile, raise that class's max_concurrent, or lower what "
     "other classes have reserved.",
 }
-_FOR_REFUSALS = {
+_FOR_LOSSES = {
     "queue_full": "For bursts, raise MAX_QUEUE (or MAX_BUFFERED, if bodies are large). "
     "For steady overload, add capacity.",
     "queue_timeout": "If QUEUE_TIMEOUT is set, raise or unset it, or add capacity. If not, the "
@@ -39,7 +41,10 @@ _FOR_REFUSALS = {
     "/admission/live has it restarted.",
     "upstream_unavailable": "The server behind the proxy was not up: its own log says why.",
     "draining": "Take a server out of the load balancer before it drains.",
+    "failures": "Its own log has the errors' messages.",
+    "run_timeout": "If they were making progress, raise it, or have clients lower max_tokens.",
 }
+_FATES = {"failures": "broke off in the app", "run_timeout": "were stopped at RUN_TIMEOUT"}
 _OFFLOAD = (
     "If the host has memory to spare, let the engine offload its cache there, which needs no "
     "waiting: `--kv-offloading-size` on vLLM, `--enable-hierarchical-cache` on SGLang."
@@ -54,9 +59,9 @@ _REWRITTEN = (
 )
 
 
-def advise(report: Report) -> Iterator[Advice]:
+def advise(report: Report) -> _Advice:
     slowness = (_cache, _waiting, _engine_queue, _missed_targets)
-    losses = (_refusals, _giving_up, _waste, _overruns)
+    losses = (_losses, _giving_up, _waste, _overruns)
     for rule in (*slowness, _one_tenant, *losses, _caps, _faults):
         yield from rule(report)
 
@@ -66,14 +71,14 @@ def _is_common(cases: int, among: int, least_share: float) -> bool:
 
 
 def _waits_dominate(report: Report) -> bool:
-    waited, generated = report.queue_ms.sum or 0, report.generation_ms.sum or 0
+    waited, generated = report.queue_ms.sum, report.generation_ms.sum
     return report.generation_ms.count >= _ENOUGH_REQUESTS and waited > generated
 
 
 def _first_tokens_dominate(report: Report) -> bool:
     before, after = report.ttft_ms, report.after_first_token_ms
-    is_slow = (before.p90 or 0) >= _SLOW_FIRST_TOKEN_MS
-    return after.count >= _ENOUGH_REQUESTS and is_slow and (before.sum or 0) > (after.sum or 0)
+    is_slow = (before.percentile(90) or 0) >= _SLOW_FIRST_TOKEN_MS
+    return after.count >= _ENOUGH_REQUESTS and is_slow and before.sum > after.sum
 
 
 def _is_history_recomputed(report: Report) -> bool:
@@ -82,7 +87,7 @@ def _is_history_recomputed(report: Report) -> bool:
     return cache.recomputed_requests >= _ENOUGH_CASES and is_much
 
 
-def _cache(report: Report) -> Iterator[Advice]:
+def _cache(report: Report) -> _Advice:
     cache, held = report.cache, report.cache.held_ms
     evidence = []
     if _is_history_recomputed(report):
@@ -96,35 +101,35 @@ def _cache(report: Report) -> Iterator[Advice]:
     if not evidence:
         return
     if "cache_misses" in report.warnings:
-        yield Advice("cache", " ".join((*evidence, _REWRITTEN)))
+        yield "cache", " ".join((*evidence, _REWRITTEN))
         return
     text = " ".join((*evidence, _MORE_OFFLOAD if cache.is_offloaded else _OFFLOAD))
     if report.observe:
         text += " Without OBSERVE, conversations that do not fit would take turns."
     elif held.count:
         text += " CACHE_WAIT shortens the holds, at the cost of more recomputing."
-    yield Advice("cache", text)
+    yield "cache", text
 
 
-def _waiting(report: Report) -> Iterator[Advice]:
+def _waiting(report: Report) -> _Advice:
     if not _waits_dominate(report):
         return
-    waited, generated = report.queue_ms.sum or 0, report.generation_ms.sum or 0
+    waited, generated = report.queue_ms.sum, report.generation_ms.sum
     text = f"Requests that ran spent {share(waited, waited + generated)} of their time waiting"
     cause = next(iter(report.waited_for), "")
     # More permits are no remedy while those that have one still wait, inside the engine.
     remedy = _FOR_WAITING.get(
         "engine" if cause == "permit" and _first_tokens_dominate(report) else cause
     )
-    yield Advice("waiting", text + (f", most often for `{cause}`. {remedy}" if remedy else "."))
+    yield "waiting", text + (f", most often for `{cause}`. {remedy}" if remedy else ".")
 
 
-def _engine_queue(report: Report) -> Iterator[Advice]:
+def _engine_queue(report: Report) -> _Advice:
     # Recomputed history explains slow first tokens, and a lower limit would not save it.
     if _first_tokens_dominate(report) and not _is_history_recomputed(report):
         remedy = "turn OBSERVE off" if report.observe else "set MAX_CONCURRENT near its batch size"
-        before, after = report.ttft_ms.sum or 0, report.after_first_token_ms.sum or 0
-        yield Advice(
+        before, after = report.ttft_ms.sum, report.after_first_token_ms.sum
+        yield (
             "engine_queue",
             f"Streams spent {share(before, before + after)} of their running time before the first "
             "token. Unless their prompts are long, they waited in the engine's own queue: "
@@ -132,11 +137,11 @@ def _engine_queue(report: Report) -> Iterator[Advice]:
         )
 
 
-def _missed_targets(report: Report) -> Iterator[Advice]:
+def _missed_targets(report: Report) -> _Advice:
     for figures in report.classes:
         missed = figures.with_target - figures.within_target
         if _is_common(missed, figures.with_target, 0.05):
-            yield Advice(
+            yield (
                 "missed_targets",
                 f"In the class {figures.name}, {share(missed, figures.with_target)} of requests "
                 "missed their latency target. Add capacity, reserve permits for the class, or "
@@ -144,14 +149,18 @@ def _missed_targets(report: Report) -> Iterator[Advice]:
             )
 
 
-def _refusals(report: Report) -> Iterator[Advice]:
-    for reason, count in report.reasons["rejected"].items():
-        if reason in _FOR_REFUSALS and _is_common(count, report.requests, 0.01):
-            evidence = f"{share(count, report.requests)} of requests were refused with `{reason}`."
-            yield Advice(reason, f"{evidence} {_FOR_REFUSALS[reason]}")
+def _losses(report: Report) -> _Advice:
+    failed = report.reasons["failed"]
+    broken = sum(failed.get(reason, 0) for reason in ("exception", "truncated", "stream_error"))
+    counts = {**report.reasons["rejected"], "failures": broken}
+    counts["run_timeout"] = failed.get("run_timeout", 0)
+    for code, count in counts.items():
+        if code in _FOR_LOSSES and _is_common(count, report.requests, 0.01):
+            fate = _FATES.get(code, f"were refused with `{code}`")
+            yield code, f"{share(count, report.requests)} of requests {fate}. {_FOR_LOSSES[code]}"
 
 
-def _giving_up(report: Report) -> Iterator[Advice]:
+def _giving_up(report: Report) -> _Advice:
     count = report.abandoned.before_running
     # Clients that leave an empty queue left during their upload, which no policy helps.
     queued = any(period.peak_queue_depth for period in report.load.periods)
@@ -164,29 +173,29 @@ def _giving_up(report: Report) -> Iterator[Advice]:
             text += " OVERLOAD=auto serves those who are still likely to stay."
         elif report.policy == "fifo":
             text += " POLICY=adaptive, the default, serves those who are still likely to stay."
-        yield Advice("giving_up", text)
+        yield "giving_up", text
 
 
-def _one_tenant(report: Report) -> Iterator[Advice]:
+def _one_tenant(report: Report) -> _Advice:
     ignores_tenants = report.policy in ("adaptive", "fifo")
     if not ignores_tenants or report.tenant_count < 2 or not _waits_dominate(report):
         return
     heaviest = max(report.tenants, key=lambda tenant: tenant.generation_ms or 0)
-    used, generated = heaviest.generation_ms or 0, report.generation_ms.sum or 0
+    used, generated = heaviest.generation_ms or 0, report.generation_ms.sum
     if heaviest.tenant and used > generated * 2 / 3:
-        yield Advice(
+        yield (
             "one_tenant",
             f"The tenant {heaviest.tenant} took {share(used, generated)} of the running time. "
             "POLICY=fair would keep the others from waiting behind it.",
         )
 
 
-def _waste(report: Report) -> Iterator[Advice]:
-    abandoned, running_ms = report.abandoned, report.generation_ms.sum or 0
+def _waste(report: Report) -> _Advice:
+    abandoned, running_ms = report.abandoned, report.generation_ms.sum
     before_leaving_ms = (abandoned.generation_ms or 0) - (abandoned.overrun_ms or 0)
     is_much = abandoned.while_running >= _ENOUGH_CASES and before_leaving_ms > 0.1 * running_ms
     if report.observe and is_much:
-        yield Advice(
+        yield (
             "waste",
             f"{share(abandoned.generation_ms, running_ms)} of the running time went to "
             f"{counted(abandoned.while_running, 'request')} whose clients left before the end. "
@@ -195,8 +204,8 @@ def _waste(report: Report) -> Iterator[Advice]:
         )
 
 
-def _overruns(report: Report) -> Iterator[Advice]:
-    abandoned, running_ms = report.abandoned, report.generation_ms.sum or 0
+def _overruns(report: Report) -> _Advice:
+    abandoned, running_ms = report.abandoned, report.generation_ms.sum
     overrun_ms = abandoned.overrun_ms or 0
     is_much = overrun_ms >= max(LONG_OVERRUN_MS, 0.02 * running_ms)
     if not is_much and not _is_common(abandoned.long_overruns, abandoned.while_running, 0.1):
@@ -212,42 +221,28 @@ def _overruns(report: Report) -> Iterator[Advice]:
         text += ": ON_DISCONNECT=cancel cannot stop a thread."
     else:
         text += ", or set ON_DISCONNECT=cancel if its handlers are safe to cancel."
-    yield Advice("overruns", text)
+    yield "overruns", text
 
 
-def _caps(report: Report) -> Iterator[Advice]:
+def _caps(report: Report) -> _Advice:
     capped, reported = report.finish_reasons.get("length", 0), sum(report.finish_reasons.values())
     if reported >= _ENOUGH_REQUESTS and _is_common(capped, reported, 0.2):
-        yield Advice(
+        yield (
             "length",
             f"{share(capped, reported)} of replies with a finish reason were cut at their length "
             "cap. Unless that is meant, have clients raise max_tokens.",
         )
 
 
-def _faults(report: Report) -> Iterator[Advice]:
-    failed = report.reasons["failed"]
-    broken = sum(failed.get(reason, 0) for reason in ("exception", "truncated", "stream_error"))
-    if _is_common(broken, report.requests, 0.01):
-        yield Advice(
-            "failures",
-            f"{share(broken, report.requests)} of requests broke off in the app. "
-            "Its own log has the errors' messages.",
-        )
-    if _is_common(timed_out := failed.get("run_timeout", 0), report.requests, 0.01):
-        yield Advice(
-            "run_timeout",
-            f"{share(timed_out, report.requests)} of requests were stopped at RUN_TIMEOUT. If they "
-            "were making progress, raise it, or have clients lower max_tokens.",
-        )
+def _faults(report: Report) -> _Advice:
     if stalls := report.events.get("stalled"):
-        yield Advice(
+        yield (
             "stalled",
             f"The log has {counted(stalls, 'stall')}: a request kept its permit and showed no "
             "progress. `asgi-admission top` shows whether any is stalled now.",
         )
     if report.dropped_lines:
-        yield Advice(
+        yield (
             "dropped_lines",
             f"The server could not write {counted(report.dropped_lines, 'log line')}, so these "
             "figures are short. Check the disk or pipe behind LOG.",

@@ -1,7 +1,6 @@
 """Ways to count whose memory does not grow with the log."""
 
 import itertools
-import operator
 import sqlite3
 from bisect import bisect, bisect_left
 from collections import Counter, defaultdict
@@ -26,24 +25,16 @@ def plus(total: _Number | None, terms: list[_Number | None]) -> _Number | None:
     return round(sum(filter(None, terms), total or 0), 1)
 
 
-class Spread(Struct):
-    count: int = 0
-    p50: float | None = None
-    p90: float | None = None
-    p99: float | None = None
-    max: float | None = None
-    sum: float | None = None
-
-
-class Distribution:
-    """Counts values to three significant digits, so a percentile is within 0.5%."""
+class Spread:
+    """Counts milliseconds to three significant digits, so a percentile is within 0.5%."""
 
     _STEPS = tuple(10.0**power for power in range(-1, 10))  # each serves up to 1,000 times itself
     _BOUNDS = tuple(1000 * step for step in _STEPS[:-1])
 
-    def __init__(self) -> None:
+    def __init__(self, values: Iterable[float | None] = ()) -> None:
         self._counts: defaultdict[int, list[int]] = defaultdict(lambda: [0] * 1001)  # by step
-        self._max = self._sum = 0.0
+        self.count, self.max, self.sum = 0, 0.0, 0.0
+        self.add(values)
 
     def add(self, values: Iterable[float | None]) -> None:
         known = [ms for ms in values if ms is not None]
@@ -51,41 +42,37 @@ class Distribution:
         for ms in known:
             scale = bisect(bounds, ms)
             counts[scale][floor(ms / steps[scale] + 0.5)] += 1
-        self._sum += sum(known)
-        self._max = max(self._max, max(known, default=0))
+        self.count += len(known)
+        self.max = max(self.max, max(known, default=0))
+        self.sum += sum(known)
 
-    def merge(self, other: "Distribution") -> None:
-        for scale, counts in other._counts.items():
-            self._counts[scale] = list(map(operator.add, self._counts[scale], counts))
-        self._sum, self._max = self._sum + other._sum, max(self._max, other._max)
-
-    def spread(self) -> Spread:
-        if not self._counts:
-            return Spread()
+    def percentile(self, percent: int) -> float | None:
+        if not self.count:
+            return None
         scales = sorted(self._counts)
         ranks = list(itertools.accumulate(itertools.chain(*(self._counts[s] for s in scales))))
+        place, steps = divmod(bisect_left(ranks, self.count * percent / 100), 1001)
+        return round(min(steps * self._STEPS[scales[place]], self.max), 1)
 
-        def percentile(percent: int) -> float:
-            place, steps = divmod(bisect_left(ranks, ranks[-1] * percent / 100), 1001)
-            return min(steps * self._STEPS[scales[place]], self._max)
+    def figures(self) -> dict[str, float | None]:
+        """As `--json` has them."""
+        return {
+            "count": self.count,
+            **{f"p{percent}": self.percentile(percent) for percent in (50, 90, 99)},
+            "max": round(self.max, 1) if self.count else None,
+            "sum": round(self.sum, 1) if self.count else None,
+        }
 
-        figures = (*map(percentile, (50, 90, 99)), self._max, self._sum)
-        return Spread(ranks[-1], *(round(ms, 1) for ms in figures))
 
-
-class LabelCounts:
-    """Counts words of a small vocabulary. A log that has more gets them as `other`."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+class Labels(dict[str, int]):
+    """Counts words of a small vocabulary, the commonest first. Any more count as `other`."""
 
     def add(self, labels: Iterable[str | None]) -> None:
         for label, count in Counter(filter(None, labels)).items():
-            has_room = label in self._counts or len(self._counts) < MAX_KINDS
-            self._counts[label if has_room else "other"] += count
-
-    def counts(self) -> dict[str, int]:
-        return dict(sorted(self._counts.items(), key=lambda item: (-item[1], item[0])))
+            name = label if label in self or len(self) < MAX_KINDS else "other"
+            self[name] = self.get(name, 0) + count
+        for name in sorted(self, key=lambda name: (-self[name], name)):
+            self[name] = self.pop(name)
 
 
 def temporary_database() -> sqlite3.Connection:

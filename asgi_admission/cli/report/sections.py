@@ -1,16 +1,63 @@
 """The report in words and tables, which the terminal and the page both show."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from ...telemetry.reader import InputAccount
-from ..wording import UNKNOWN, Table, counted, duration, number, share, short_number
+from ..document import Block, Chart, Document, Facts, Points, Strips, Table
+from ..reading import doubts_about, lines_read
+from ..wording import (
+    TOKEN_KINDS,
+    UNKNOWN,
+    counted,
+    duration,
+    known_counts,
+    number,
+    round_duration,
+    share,
+    short_number,
+)
+from .counters import Spread
 from .summary import Report, Tokens
+from .timeline import Load
 
 _LISTED_LABELS = 8
 _LABEL_LENGTH = 60
+_STRIPS = {  # the fields of a period
+    "requests": "requests",
+    "in flight": "peak_in_flight",
+    "queued": "peak_queue_depth",
+    "longest wait": "max_queue_ms",
+    **{outcome: outcome for outcome in ("rejected", "disconnected", "failed")},
+}
 
 
-def headline(report: Report) -> str:
+def describe(report: Report, charts: Iterable[Chart] | None) -> Document:
+    """With `charts` it is for a page, which is read from the top. A terminal shows its end."""
+    note, caveats = lines_read(report.input), list(_caveats(report))
+    advice = Points("Advice", [each.text for each in report.advice])
+    totals, spells = (_outcomes(report), _times(report)), _slow_spells(report)
+    facts, groups = Facts(list(_facts(report))), (_classes(report), _tenants(report))
+    pace, slowest = _time_per_token(report), _slowest(report)
+    blocks: list[Block]
+    if charts is None:
+        blocks = [*totals, *_load(report.load), spells, pace, facts, *groups, slowest, advice]
+    else:
+        blocks = [advice, spells, *charts, *totals, facts, *groups, pace, slowest]
+        note += " Times are in UTC."
+    return Document(_headline(report), note, caveats, blocks, _key_figures(report))
+
+
+def _key_figures(report: Report) -> dict[str, str]:
+    return {
+        "completed": share(report.outcomes["completed"], report.requests),
+        "wait, p90": duration(report.queue_ms.percentile(90)),
+        "first token, p90": duration(report.ttft_ms.percentile(90)),
+        "output tokens": short_number(report.tokens.completion),
+        "of prompts cached": share(report.cache.cached_tokens, report.cache.prompt_tokens),
+        "of work abandoned": share(report.abandoned.generation_ms, report.generation_ms.sum),
+    }
+
+
+def _headline(report: Report) -> str:
     text = counted(report.requests, "request")
     if (first := report.first_arrival) and (last := report.last_end):
         end = f"{last:%H:%M:%S}" if last.date() == first.date() else f"{last:%Y-%m-%d %H:%M:%S}"
@@ -19,26 +66,18 @@ def headline(report: Report) -> str:
     return text
 
 
-def caveats(report: Report) -> Iterator[str]:
+def _caveats(report: Report) -> Iterator[str]:
     if report.observe:
         yield "Since its last start the server only observed: nothing was held or refused."
     if selected := report.selection.in_words():
         yield f"Only those {selected}; {report.selection.requests_left_out:,} left out."
+    if not report.requests:
+        yield "There is no request to show. A request is logged when it ends."
     yield from doubts_about(report.input)
 
 
-def lines_read(account: InputAccount) -> str:
-    read = f"Read {counted(account.lines, 'line')}, skipped {account.skipped_lines:,}"
-    return read + (" (other output, or damaged)." if account.skipped_lines else ".")
-
-
-def doubts_about(account: InputAccount) -> Iterator[str]:
-    if count := account.lines_with_bad_fields:
-        yield f"Ignored unusable fields in {counted(count, 'line')}."
-    for name in account.damaged_files:
-        yield f"{name} is cut short or damaged; read up to there."
-    for name in account.files_without_entries:
-        yield f"{name} has no entry of the admission log. Of compressed files, only gzip is read."
+def _percentiles(spread: Spread, *percents: int) -> Iterator[str]:
+    return (duration(spread.percentile(each)) for each in percents)
 
 
 def _listed(counts: Mapping[str, int]) -> str:
@@ -48,7 +87,7 @@ def _listed(counts: Mapping[str, int]) -> str:
     return ", ".join(items)
 
 
-def outcomes(report: Report) -> Table:
+def _outcomes(report: Report) -> Table:
     rows = []
     for outcome, count in report.outcomes.items() if report.requests else ():
         reasons = list(report.reasons[outcome].items())[:_LISTED_LABELS]
@@ -57,10 +96,10 @@ def outcomes(report: Report) -> Table:
     return Table("Outcomes", ("requests", "share"), rows)
 
 
-def times(report: Report) -> Table:
-    whole = (report.queue_ms.sum or 0) + (report.generation_ms.sum or 0)
+def _times(report: Report) -> Table:
+    whole = report.queue_ms.sum + report.generation_ms.sum
     rows = [
-        (label, *map(duration, (spread.p50, spread.p90, spread.p99, spread.max)), part)
+        (label, *_percentiles(spread, 50, 90, 99), duration(spread.max), part)
         for label, spread, part in (
             ("waiting", report.queue_ms, share(report.queue_ms.sum, whole)),
             ("running", report.generation_ms, share(report.generation_ms.sum, whole)),
@@ -79,7 +118,24 @@ def times(report: Report) -> Table:
     )
 
 
-def slow_spells(report: Report) -> Table:
+def _load(load: Load) -> Iterator[Strips]:
+    if not (starts := [period.start for period in load.periods if period.start]):
+        return
+    first, last, rows = starts[0], starts[-1], []
+    for label, name in _STRIPS.items():
+        values = [getattr(period, name) or 0 for period in load.periods]
+        if peak := max(values):
+            rows.append((label, duration(peak) if name.endswith("_ms") else number(peak), values))
+    clock = "%H:%M:%S" if load.period_seconds < 60 else "%H:%M"
+    if load.period_seconds >= 86400:
+        clock = "%Y-%m-%d"
+    elif first.date() != last.date():
+        clock = f"%b %d {clock}"
+    note = f"by arrival, {round_duration(load.period_seconds)} to a bar"
+    yield Strips("Load", note, rows, (first.strftime(clock), last.strftime(clock)))
+
+
+def _slow_spells(report: Report) -> Table:
     days = {time.date() for time in (report.first_arrival, report.last_end) if time}
     rows = [
         (
@@ -98,24 +154,25 @@ def slow_spells(report: Report) -> Table:
     return Table("Slow spells", ("ran", "from", "for", "longest delay", "a token"), rows, note)
 
 
-def time_per_token(report: Report) -> Table:
+def _time_per_token(report: Report) -> Table:
     rows = []
     for band in report.time_per_token:
         least, most, spread = band.min_in_flight, band.max_in_flight, band.tpot_ms
         in_flight = f"{least:,}" if least == most else f"{least:,}-{most:,}"
-        figures = map(duration, (spread.p50, spread.p90, spread.p99))
+        figures = _percentiles(spread, 50, 90, 99)
         rows.append((f"{in_flight} in flight", number(spread.count), *figures))
     note = "A TPOT_TARGET below a row's p50 cannot be kept with that many in flight."
-    return Table("Time per token", ("requests", "p50", "p90", "p99"), rows, note)
+    medians = [band.tpot_ms.percentile(50) or 0 for band in report.time_per_token]
+    return Table("Time per token", ("requests", "p50", "p90", "p99"), rows, note, medians)
 
 
-def classes(report: Report) -> Table:
+def _classes(report: Report) -> Table:
     are_in_use = any(each.name != "default" or each.with_target for each in report.classes)
     rows = [
         (
             each.name,
             *map(number, (each.requests, each.rejected)),
-            *map(duration, (each.queue_ms.p50, each.queue_ms.p99)),
+            *_percentiles(each.queue_ms, 50, 99),
             share(each.within_target, each.with_target),
             number(each.preemptions),
         )
@@ -125,7 +182,7 @@ def classes(report: Report) -> Table:
     return Table("Classes", headings, rows if are_in_use else [])
 
 
-def tenants(report: Report) -> Table:
+def _tenants(report: Report) -> Table:
     rows = [
         (
             tenant.tenant or UNKNOWN,
@@ -148,7 +205,7 @@ def tenants(report: Report) -> Table:
     return Table("Tenants", headings, rows if are_named else [], " ".join(notes))
 
 
-def slowest(report: Report) -> Table:
+def _slowest(report: Report) -> Table:
     rows = [
         (
             request.request_id or UNKNOWN,
@@ -161,8 +218,7 @@ def slowest(report: Report) -> Table:
     return Table("Slowest", ("outcome", "waiting", "running", "tokens"), rows)
 
 
-def facts(report: Report) -> Iterator[tuple[str, str]]:
-    """Each has a label. One that is indented belongs to the fact above."""
+def _facts(report: Report) -> Iterator[tuple[str, str]]:
     if tokens := _tokens(report.tokens):
         yield "Tokens", tokens
     yield from _cache(report)
@@ -183,10 +239,7 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def _tokens(tokens: Tokens) -> str:
-    counts = {
-        name: getattr(tokens, name) for name in ("prompt", "cached", "completion", "reasoning")
-    }
-    known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
+    known = known_counts({kind: getattr(tokens, kind) for kind in TOKEN_KINDS})
     doubts = {"estimated": tokens.estimated_requests, "unknown": tokens.unknown_requests}
     notes = [f"{doubt} for {counted(count, 'request')}" for doubt, count in doubts.items() if count]
     return "; ".join(filter(None, (known, *notes)))
@@ -212,7 +265,7 @@ def _cache(report: Report) -> Iterator[tuple[str, str]]:
             text += f"; about {fit:,} fit in the cache's {cache.size_tokens:,}"
         yield "  conversations", text
     if held.count:
-        text = f"{counted(held.count, 'request')}, for {duration(held.p50)} (p50)"
+        text = f"{counted(held.count, 'request')}, for {duration(held.percentile(50))} (p50)"
         text += f" and up to {duration(held.max)}"
         if cache.left_while_held:
             text += f"; {counted(cache.left_while_held, 'client')} left meanwhile"

@@ -1,22 +1,25 @@
 """`--since`, `--until`, `--tenant` and `--class`: which entries count."""
 
-import argparse
-import contextlib
 from datetime import datetime, timedelta, timezone
 
-from msgspec import Struct, field
+from msgspec import Struct
 from pydantic import TypeAdapter
 
 from ...config import units
 from ...telemetry.entries import LogEntry, LoggedRequest
 from ..errors import CommandError
 
+TIME_FORMS = (
+    "a date and time, such as '2030-01-31 14:05' (UTC) or 2030-01-31T15:05+01:00, nor a time ago, "
+    "such as 90m or 2d"
+)
+
 
 class Selection(Struct):
     since: datetime | None = None
     until: datetime | None = None
-    tenants: list[str] = field(default_factory=list)
-    classes: list[str] = field(default_factory=list)
+    tenants: list[str] = []
+    classes: list[str] = []
     requests_left_out: int = 0
 
     def __post_init__(self) -> None:
@@ -58,19 +61,19 @@ class Selection(Struct):
         return ", ".join(part for part in parts if part)
 
 
+def requests_in(entries: list[LogEntry]) -> list[LoggedRequest]:
+    return [each for each in entries if type(each) is LoggedRequest]
+
+
 def moment(text: str) -> datetime:
     """A date and time, in UTC unless it names an offset; or so long ago."""
     given = units.unquoted(text).upper().removesuffix("UTC").removesuffix("AGO").strip()
-    with contextlib.suppress(ValueError, OverflowError):
-        if given[4:5] == "-":
-            read = TypeAdapter(datetime).validate_python(given if given[10:] else given + "T00:00")
-            return read.replace(tzinfo=read.tzinfo or timezone.utc).astimezone(timezone.utc)
-        if given[-1:].isalpha():  # a bare number could be a year, a time or a duration
-            days, in_days, rest = given.partition("D")
-            is_days = in_days and rest in ("", "AY", "AYS")
-            seconds = 24 * units.duration(days + "h") if is_days else units.duration(given)
-            return datetime.now(timezone.utc) - timedelta(seconds=seconds)
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is neither a date and time, such as '2030-01-31 14:05' (UTC) or "
-        "2030-01-31T15:05+01:00, nor a time ago, such as 90m or 2d"
-    )
+    if given[4:5] == "-":
+        read = TypeAdapter(datetime).validate_python(given if given[10:] else given + "T00:00")
+        return read.replace(tzinfo=read.tzinfo or timezone.utc).astimezone(timezone.utc)
+    if not given[-1:].isalpha():
+        raise ValueError("a bare number could be a year, a time or a duration")
+    days, in_days, rest = given.partition("D")
+    is_days = in_days and rest in ("", "AY", "AYS")
+    seconds = 24 * units.duration(days + "h") if is_days else units.duration(given)
+    return datetime.now(timezone.utc) - timedelta(seconds=seconds)

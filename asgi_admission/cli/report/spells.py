@@ -46,21 +46,12 @@ class _Slot(Struct, gc=False):
     # Of those that arrived in it. A delay ends with the first token, else with the wait.
     delay_ms: float = 0.0
     max_delay_ms: float = 0.0
-    delays_end_at: float = 0.0
+    max_delay_end: float = 0.0
     # Of those that began or ceased to generate in it. A speed is in tokens a millisecond.
     began: int = 0
     speed_began: float = 0
     ceased: int = 0
     speed_ceased: float = 0
-
-    def merge(self, other: "_Slot") -> None:
-        self.delay_ms += other.delay_ms
-        self.max_delay_ms = max(self.max_delay_ms, other.max_delay_ms)
-        self.delays_end_at = max(self.delays_end_at, other.delays_end_at)
-        self.began += other.began
-        self.speed_began += other.speed_began
-        self.ceased += other.ceased
-        self.speed_ceased += other.speed_ceased
 
 
 class _Stretch(NamedTuple):
@@ -88,8 +79,8 @@ class Spells:
             slot.delay_ms += delay_ms
             if delay_ms > slot.max_delay_ms:
                 slot.max_delay_ms = delay_ms
-            if (delay_ends_at := arrived_at + delay_ms / 1000.0) > slot.delays_end_at:
-                slot.delays_end_at = delay_ends_at
+            if (delay_ends_at := arrived_at + delay_ms / 1000.0) > slot.max_delay_end:
+                slot.max_delay_end = delay_ends_at
             token_ms = request.ms_per_token
             if token_ms is None and request.whole_output >= _ENOUGH_TOKENS:
                 token_ms = (request.running_ms or 0) / request.whole_output
@@ -141,11 +132,11 @@ class Spells:
             requests, speed = requests - slot.ceased, speed - slot.speed_ceased
 
     def _slow_delays(self) -> Iterator[range]:
-        arrivals = {i: slot for i, slot in self._slots.by_index.items() if slot.delays_end_at}
+        arrivals = {i: slot for i, slot in self._slots.by_index.items() if slot.max_delay_end}
         usual_ms = _quantile((slot.max_delay_ms for slot in arrivals.values()), 0.5)
         for index, slot in arrivals.items():
             if slot.max_delay_ms >= max(_SLOW_DELAY_MS, _TIMES_THE_USUAL_DELAY * usual_ms):
-                yield range(index, ceil(slot.delays_end_at / self._slots.seconds))
+                yield range(index, ceil(slot.max_delay_end / self._slots.seconds))
 
     def _joined(self, slow: list[range]) -> list[range]:
         spells: list[range] = []

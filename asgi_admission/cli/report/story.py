@@ -1,7 +1,7 @@
 """Finds one request's entries, and tells what they say."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
@@ -9,9 +9,10 @@ import msgspec
 
 from ...telemetry.entries import LogEntry, LoggedRequest, Notice, as_logged, utc
 from ...telemetry.reader import InputAccount
+from ..document import Document, Facts
 from ..errors import CommandError
-from ..reading import require_entries
-from ..wording import counted, duration, number, share
+from ..reading import Logs, doubts_about, lines_read
+from ..wording import TOKEN_KINDS, counted, duration, known_counts, number, share
 from .selection import Selection
 
 _MAX_ENTRIES = 100  # a client can send the same id for ever
@@ -58,29 +59,14 @@ class Story(msgspec.Struct):
     input: InputAccount
 
 
-def find_story(
-    entries: Iterable[LogEntry], wanted: str, selection: Selection, account: InputAccount
-) -> Story:
-    found, requests, omitted = _find(entries, wanted.strip(), selection, account)
-    found.sort(key=lambda entry: entry.logged_at or 0)
-    steps = [step for entry in found for step in _steps(entry)]
-    steps.sort(key=lambda step: step.time.timestamp() if step.time else 0)
-    if not requests:
-        steps.append(Step(None, "The log has no end for it: it may still be running."))
-    fields = [as_logged(entry) for entry in found]
-    return Story(found[0].request_id or wanted, requests, steps, fields, omitted, account)
-
-
-def _find(
-    entries: Iterable[LogEntry], wanted: str, selection: Selection, account: InputAccount
-) -> tuple[list[LogEntry], int, int]:
-    """The id itself, else the only one that begins so. Also its requests, and entries left out."""
+def find_story(logs: Logs, wanted: str, selection: Selection) -> Story:
+    """Of the id itself, else of the only one that begins so."""
     chosen = rival = None
     found: list[LogEntry] = []
     requests = seen = 0
     # A notice comes before its request's line, which alone has the response's id.
     notices: deque[Notice] = deque(maxlen=_RECENT_NOTICES)
-    for entry in filter(selection.takes, entries):
+    for entry in filter(selection.takes, logs):
         name = next((name for name in _ids(entry) if name.startswith(wanted)), None)
         if name is None:
             if isinstance(entry, Notice) and entry.request_id:
@@ -98,16 +84,35 @@ def _find(
         if len(found) < _MAX_ENTRIES:
             found.append(entry)
     if chosen is None:
-        require_entries(account)
         which = f"{wanted!r} {selection.in_words()}".rstrip()
         raise CommandError(
-            f"no request {which} in {counted(account.lines, 'line')} "
-            f"({number(account.skipped_lines)} skipped). A request is logged when it ends.",
+            f"no request {which} in {counted(logs.account.lines, 'line')} "
+            f"({number(logs.account.skipped_lines)} skipped). A request is logged when it ends.",
             exit_status=1,
         )
     if rival is not None and chosen != wanted:
         raise CommandError(f"several ids begin with {wanted!r}, such as {chosen} and {rival}")
-    return found, requests, seen - len(found)
+
+    found.sort(key=lambda entry: entry.logged_at or 0)
+    steps = [step for entry in found for step in _steps(entry)]
+    steps.sort(key=lambda step: step.time.timestamp() if step.time else 0)
+    if not requests:
+        steps.append(Step(None, "The log has no end for it: it may still be running."))
+    fields, omitted = list(map(as_logged, found)), seen - len(found)
+    return Story(found[0].request_id or wanted, requests, steps, fields, omitted, logs.account)
+
+
+def tell(story: Story) -> Document:
+    title = f"Request {story.request_id}"
+    if day := next((step.time for step in story.steps if step.time), None):
+        title += f", {day:%Y-%m-%d} UTC"
+    caveats = list(doubts_about(story.input))
+    if story.requests > 1:
+        caveats.append(f"{story.requests:,} requests have this id. Their steps may mingle.")
+    if story.entries_omitted:
+        caveats.append(f"Not shown: {counted(story.entries_omitted, 'more line')} with this id.")
+    steps = [(f"{s.time:%H:%M:%S.%f}"[:-3] if s.time else "", s.text) for s in story.steps]
+    return Document(title, lines_read(story.input), caveats, [Facts(steps)])
 
 
 def _ids(entry: LogEntry) -> list[str]:
@@ -205,14 +210,7 @@ def _ending(request: LoggedRequest) -> str:
 def _measures(request: LoggedRequest) -> Iterator[str]:
     if request.preemptions:
         yield f"It gave way to more urgent requests {counted(request.preemptions, 'time')}."
-    counts = {
-        "prompt": request.prompt_tokens,
-        "cached": request.cached_tokens,
-        "completion": request.completion_tokens,
-        "reasoning": request.reasoning_tokens,
-    }
-    known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
-    if known:
+    if known := known_counts({kind: getattr(request, f"{kind}_tokens") for kind in TOKEN_KINDS}):
         yield f"Tokens{'' if request.tokens_exact else ' (estimated)'}: {known}."
     if request.expected_cached_tokens is not None:
         yield f"The gate expected {request.expected_cached_tokens:,} to be cached."

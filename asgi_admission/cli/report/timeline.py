@@ -1,10 +1,11 @@
 """Load over time, in periods that grow longer as the log's span does."""
 
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from msgspec import Struct
 
@@ -22,17 +23,16 @@ _ROUND_LENGTHS = (
 # Each divides every round length that its span could be shown at.
 _SLOT_LENGTHS = (1, 30, 5 * _MINUTE, _HOUR, *(_DAY * 2**n for n in range(16)))
 
-_Slot = TypeVar("_Slot", bound="_Mergeable")
-
-
-class _Mergeable(Protocol):
-    def merge(self: _Slot, other: _Slot) -> None: ...
+_Slot = TypeVar("_Slot", bound=Struct)
 
 
 class Slots(Generic[_Slot]):
-    """Equal stretches of time. Each length divides the next, so slots merge exactly."""
+    """Equal stretches of time. Each length divides the next, so slots merge exactly.
 
-    def __init__(self, new_slot: Callable[[], _Slot], lengths: Iterable[int]) -> None:
+    A field called `max_…` or `peak_…` is a maximum, and the rest are sums.
+    """
+
+    def __init__(self, new_slot: type[_Slot], lengths: Iterable[int]) -> None:
         self._new_slot, self._lengths = new_slot, iter(lengths)
         self.seconds = next(self._lengths)
         self.by_index: defaultdict[int, _Slot] = defaultdict(new_slot)
@@ -45,7 +45,11 @@ class Slots(Generic[_Slot]):
     def merged(self, seconds: int) -> defaultdict[int, _Slot]:
         merged: defaultdict[int, _Slot] = defaultdict(self._new_slot)
         for index, slot in self.by_index.items():
-            merged[index * self.seconds // seconds].merge(slot)
+            longer = merged[index * self.seconds // seconds]
+            for name in slot.__struct_fields__:
+                if (value := getattr(slot, name)) is not None:
+                    combine = max if name.startswith(("max_", "peak_")) else operator.add
+                    setattr(longer, name, combine(value, getattr(longer, name) or 0))
         return merged
 
 
@@ -59,7 +63,7 @@ def round_length(first: float, last: float, most_periods: int, multiple_of: int 
 
 
 class Period(Struct, gc=False):
-    start: datetime = utc(0)  # set when it is shown
+    start: datetime | None = None  # set when it is shown
     requests: int = 0
     failed: int = 0
     disconnected: int = 0
@@ -68,25 +72,10 @@ class Period(Struct, gc=False):
     peak_queue_depth: int | None = None
     max_queue_ms: float | None = None
 
-    def merge(self, other: "Period") -> None:
-        self.requests += other.requests
-        self.failed += other.failed
-        self.disconnected += other.disconnected
-        self.rejected += other.rejected
-        self.raise_peaks(other.peak_in_flight, other.peak_queue_depth, other.max_queue_ms)
-
-    def raise_peaks(self, in_flight: int | None, depth: int | None, wait: float | None) -> None:
-        if in_flight is not None and in_flight >= (self.peak_in_flight or 0):
-            self.peak_in_flight = in_flight
-        if depth is not None and depth >= (self.peak_queue_depth or 0):
-            self.peak_queue_depth = depth
-        if wait is not None and wait >= (self.max_queue_ms or 0):
-            self.max_queue_ms = wait
-
 
 class Load(Struct):
-    period_seconds: int
-    periods: list[Period]
+    period_seconds: int = 1
+    periods: list[Period] = []
 
 
 class Timeline:
@@ -109,23 +98,25 @@ class Timeline:
                 period.failed += request.outcome == "failed"
                 period.disconnected += request.outcome == "disconnected"
                 period.rejected += request.outcome == "rejected"
-            period.raise_peaks(request.peak_in_flight, request.queue_depth, request.queue_ms)
+            in_flight, depth, wait = request.peak_in_flight, request.queue_depth, request.queue_ms
+            if in_flight is not None and in_flight >= (period.peak_in_flight or 0):
+                period.peak_in_flight = in_flight
+            if depth is not None and depth >= (period.peak_queue_depth or 0):
+                period.peak_queue_depth = depth
+            if wait is not None and wait >= (period.max_queue_ms or 0):
+                period.max_queue_ms = wait
         self._slots.make_room()
 
-    def span(self) -> tuple[datetime, datetime] | tuple[None, None]:
-        """From the first arrival to the last end."""
-        if not self._slots.by_index:
-            return None, None
-        return utc(self._first_arrival), utc(self._last_end)
-
-    def load(self) -> Load:
+    def finish(self) -> tuple[datetime | None, datetime | None, Load]:
+        """The first arrival, the last end, and the load between them."""
         slots = self._slots
         if not slots.by_index:
-            return Load(slots.seconds, [])
+            return None, None, Load()
         first, last = min(slots.by_index) * slots.seconds, max(slots.by_index) * slots.seconds
         seconds = round_length(first, last, MAX_PERIODS, multiple_of=slots.seconds)
         periods = slots.merged(seconds)
         indexes = range(first // seconds, last // seconds + 1)
         for index in indexes:
             periods[index].start = utc(index * seconds)
-        return Load(seconds, [periods[index] for index in indexes])
+        load = Load(seconds, [periods[index] for index in indexes])
+        return utc(self._first_arrival), utc(self._last_end), load

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from ...config import units
 from ...config.settings import Settings
-from ..errors import CommandError
+from ..errors import CommandError, option
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _REDRAW_SECONDS = 1.0  # however long the interval, a resized terminal is soon right again
@@ -28,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--token", type=_token, help="shows each request (default: ADMISSION_ADMIN_TOKEN)"
     )
+    interval = option(units.duration, "a duration of 50ms or more, such as 2s", lambda s: s >= 0.05)
     parser.add_argument(
-        "--interval", type=_interval, default=1.0, help="between two looks (default: 1s)"
+        "--interval", type=interval, default=1.0, help="between two looks (default: 1s)"
     )
     parser.add_argument(
         "--once", action="store_true", help="print one view and end, as it does into a pipe"
@@ -40,15 +41,14 @@ def run(options: argparse.Namespace) -> int:
     from rich.live import Live
 
     from ..drawing import open_console
-    from .client import Poller, StatusClient, status_url
+    from .client import Poller, status_url
     from .view import View
 
     settings = Settings(admin_token=options.token)
     token = settings.admin_token and settings.admin_token.get_secret_value()
     console = open_console()
     url = status_url(options.url, settings.admin_prefix)
-    with contextlib.closing(StatusClient(url, token or None)) as client:
-        poller = Poller(client)
+    with contextlib.closing(Poller(url, token or None)) as poller:
         if not options.once and console.file.isatty() and not console.is_dumb_terminal:
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # so the terminal is restored
             view = View(poller, fills_screen=True)
@@ -57,27 +57,19 @@ def run(options: argparse.Namespace) -> int:
                 _keyboard() as read_keys,
                 Live(view, console=console, screen=True, auto_refresh=False) as live,
             ):
-                _until_q(read_keys, poller.look, live.refresh, options.interval)
+                due = wait = 0.0
+                while b"q" not in read_keys(wait).lower():
+                    if time.monotonic() >= due:
+                        due = time.monotonic() + options.interval
+                        poller.look()
+                    live.refresh()
+                    wait = min(max(due - time.monotonic(), 0), _REDRAW_SECONDS)
             return 0
         poller.look()
     if poller.problem is not None:
-        raise CommandError(f"no status from {client.address}: {poller.problem}", exit_status=1)
+        raise CommandError(f"no status from {poller.address}: {poller.problem}", exit_status=1)
     console.print(View(poller))
     return 0
-
-
-def _until_q(
-    read_keys: Callable[[float], bytes],
-    look: Callable[[], None],
-    redraw: Callable[[], None],
-    interval: float,
-) -> None:
-    due = 0.0
-    while b"q" not in read_keys(min(max(due - time.monotonic(), 0), _REDRAW_SECONDS)).lower():
-        if time.monotonic() >= due:
-            due = time.monotonic() + interval
-            look()
-        redraw()
 
 
 @contextlib.contextmanager
@@ -114,10 +106,3 @@ def _token(text: str) -> str | None:
         return units.bearer_token(token) if (token := units.unquoted(text)) else None
     except ValueError:  # argparse's own message would quote it
         raise argparse.ArgumentTypeError("it accepts printable ASCII with no spaces") from None
-
-
-def _interval(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if (seconds := units.duration(text)) >= 0.05:
-            return seconds
-    raise argparse.ArgumentTypeError(f"{text!r} is no duration of 50ms or more, such as 2s")

@@ -1,8 +1,7 @@
 """Asks a server for its status, and remembers enough to give its recent rate."""
 
-import time
 from collections import deque
-from collections.abc import Callable
+from time import monotonic
 from typing import Any, NamedTuple
 
 import httpx
@@ -14,6 +13,9 @@ from ..errors import CommandError
 
 TIMEOUT_SECONDS = 3.0
 MAX_ANSWER_BYTES = 16 << 20
+# Totals move in steps, as requests end, so a rate is taken over more than one look.
+_RATE_SECONDS = 10
+_REMEMBERED_LOOKS = 200
 
 
 class NoStatus(Exception):
@@ -41,11 +43,27 @@ def status_url(given: str, admin_prefix: str) -> httpx.URL:
     return url.copy_with(path=f"{root}{prefix}/status")
 
 
-class StatusClient:
+class Rate(NamedTuple):
+    requests_per_second: float
+    tokens_per_second: float
+
+
+class _Look(NamedTuple):
+    at: float
+    requests: int
+    tokens: int
+
+
+class Poller:
     def __init__(self, url: httpx.URL, token: str | None) -> None:
         self._url = url
         self.address = str(url.copy_with(userinfo=b"", query=None, fragment=None))
         self.has_token = token is not None
+        self.status: ServerStatus | None = None
+        self.answered_at = 0.0
+        self.problem: str | None = None
+        self.rates: deque[Rate] = deque(maxlen=_REMEMBERED_LOOKS)
+        self._looks: deque[_Look] = deque()
         self._http = httpx.Client(
             headers={"authorization": f"Bearer {token}"} if token else {},
             timeout=TIMEOUT_SECONDS,
@@ -57,7 +75,33 @@ class StatusClient:
     def close(self) -> None:
         self._http.close()
 
-    def fetch(self) -> ServerStatus:
+    def look(self) -> None:
+        try:
+            self.status, self.problem = self._fetch(), None
+        except NoStatus as error:
+            self.problem = str(error)
+            self._start_afresh()
+        else:
+            self.answered_at = monotonic()
+            self._note_rate(self.status)
+
+    def _note_rate(self, status: ServerStatus) -> None:
+        looks = self._looks
+        now = _Look(self.answered_at, sum(status.outcomes.values()), status.completion_tokens)
+        if looks and (now.requests < looks[-1].requests or now.tokens < looks[-1].tokens):
+            self._start_afresh()  # it has restarted
+        while len(looks) > 1 and now.at - looks[1].at >= _RATE_SECONDS:
+            looks.popleft()
+        if looks and (seconds := now.at - looks[0].at) > 0:
+            requests, tokens = now.requests - looks[0].requests, now.tokens - looks[0].tokens
+            self.rates.append(Rate(requests / seconds, tokens / seconds))
+        looks.append(now)
+
+    def _start_afresh(self) -> None:
+        self._looks.clear()
+        self.rates.clear()
+
+    def _fetch(self) -> ServerStatus:
         try:
             fields = msgspec.json.decode(self._download(), type=dict[str, Any])
             return msgspec.convert(fields, DetailedStatus if "requests" in fields else ServerStatus)
@@ -77,13 +121,13 @@ class StatusClient:
             raise NoStatus("the answer is not JSON") from None
 
     def _download(self) -> bytearray:
-        give_up, body = time.monotonic() + TIMEOUT_SECONDS, bytearray()
+        give_up, body = monotonic() + TIMEOUT_SECONDS, bytearray()
         with self._http.stream("GET", self._url) as response:
             if response.status_code != 200:
                 raise NoStatus(_refusal(response.status_code))
             for piece in response.iter_bytes():
                 body += piece
-                if len(body) > MAX_ANSWER_BYTES or time.monotonic() > give_up:
+                if len(body) > MAX_ANSWER_BYTES or monotonic() > give_up:
                     raise NoStatus("the answer does not end")
         return body
 
@@ -97,60 +141,3 @@ def _refusal(status: int) -> str:
     elif 300 <= status < 400:
         hint = ". Redirects are not followed: give the final URL."
     return f"it answers {status} {httpx.codes.get_reason_phrase(status)}".rstrip() + hint
-
-
-# Totals move in steps, as requests end, so a rate is taken over more than one look.
-_RATE_SECONDS = 10
-_REMEMBERED_LOOKS = 200
-
-
-class _Look(NamedTuple):
-    at: float
-    requests: int
-    tokens: int
-
-
-class Rate(NamedTuple):
-    requests_per_second: float
-    tokens_per_second: float
-
-
-class Poller:
-    def __init__(self, client: StatusClient, clock: Callable[[], float] = time.monotonic) -> None:
-        self.client = client
-        self.status: ServerStatus | None = None
-        self.problem: str | None = None
-        self.rates: deque[Rate] = deque(maxlen=_REMEMBERED_LOOKS)
-        self._clock = clock
-        self._answered_at = 0.0
-        self._looks: deque[_Look] = deque()
-
-    @property
-    def status_age_ms(self) -> float:
-        return (self._clock() - self._answered_at) * 1000
-
-    def look(self) -> None:
-        try:
-            self.status, self.problem = self.client.fetch(), None
-        except NoStatus as error:
-            self.problem = str(error)
-            self._start_afresh()
-        else:
-            self._answered_at = self._clock()
-            self._note_rate(self.status)
-
-    def _note_rate(self, status: ServerStatus) -> None:
-        looks = self._looks
-        now = _Look(self._answered_at, sum(status.outcomes.values()), status.completion_tokens)
-        if looks and (now.requests < looks[-1].requests or now.tokens < looks[-1].tokens):
-            self._start_afresh()  # it has restarted
-        while len(looks) > 1 and now.at - looks[1].at >= _RATE_SECONDS:
-            looks.popleft()
-        if looks and (seconds := now.at - looks[0].at) > 0:
-            requests, tokens = now.requests - looks[0].requests, now.tokens - looks[0].tokens
-            self.rates.append(Rate(requests / seconds, tokens / seconds))
-        looks.append(now)
-
-    def _start_afresh(self) -> None:
-        self._looks.clear()
-        self.rates.clear()
