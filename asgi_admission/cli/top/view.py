@@ -2,16 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+import rich.table
+from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType, RenderResult
 from rich.segment import Segment
-from rich.table import Table
 from rich.text import Text
 
 from ...telemetry.status import DetailedStatus, GroupStatus, LiveRow, ServerStatus
-from ..drawing import foreign
+from ..document import Table
+from ..drawing import draw_table, foreign
 from ..wording import counted, duration, number, printable, share
 from .client import Poller
 from .gauges import gauges
@@ -19,6 +19,8 @@ from .gauges import gauges
 _GAP = 2
 _PHASE_STYLES = {"receiving": "dim", "queued": "yellow", "running": "cyan", "streaming": "green"}
 _WAITING_PHASES = ("queued", "receiving")
+_LEAST_WIDTHS = {"REQUEST": 9, "TENANT": 10, "CLASS": 7, "MODEL": 16, "PATH": 20, "WORKER": 16}
+_FIGURES = ("AGE", "WAITED", "TOKENS", "SILENT", "PRIORITY")
 
 
 class View:
@@ -32,8 +34,11 @@ class View:
         if status is not None:
             # The requests keep a third of what the gauges leave.
             spare = (console.height - len(lines)) * 2 // 3 if self._fills_screen else None
-            for table in _class_and_tenant_tables(status, console.width, spare):
-                lines += [[], *console.render_lines(table, unbounded, pad=False)]
+            for table in _group_tables(status, spare):
+                lines += [
+                    [],
+                    *console.render_lines(draw_table(console, table), unbounded, pad=False),
+                ]
             room = console.height - len(lines) - 1 if self._fills_screen else None
             requests = self._requests(status, console.width, room)
             lines += [[], *console.render_lines(requests, unbounded, pad=False)]
@@ -93,58 +98,91 @@ def _description(status: ServerStatus) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _class_and_tenant_tables(
-    status: ServerStatus, width: int, height: int | None
-) -> Iterator[Group]:
+def _group_tables(status: ServerStatus, height: int | None) -> Iterator[Table]:
     classes = sorted(status.classes.items(), key=lambda item: (item[1].priority, item[0]))
     if all(n == "default" and c.within_target is None and not c.paused for n, c in classes):
         classes = []
-    class_rows = [(name, c, [number(c.priority), share(c.within_target, 1)]) for name, c in classes]
     tenants = sorted(status.tenants.items()) if isinstance(status, DetailedStatus) else []
-    tenant_rows = [(name, t, [number(t.tokens_left)]) for name, t in tenants]
-    class_room = tenant_room = None
+    class_room, tenant_room = len(classes), len(tenants)
     if height is not None:  # each takes a blank line and its headings too
-        rows = height - 2 * (bool(class_rows) + bool(tenant_rows))
-        class_room = max(2, rows - min(len(tenant_rows), rows // 2))
-        tenant_room = max(2, rows - min(len(class_rows), class_room))
-    if class_rows:
-        yield _group_table("CLASS", ("PRIORITY", "ON TARGET"), class_rows, width, class_room)
-    if tenant_rows:
-        yield _group_table("TENANT", ("TOKENS LEFT",), tenant_rows, width, tenant_room)
+        rows = height - 2 * (bool(classes) + bool(tenants))
+        class_room = max(2, rows - min(len(tenants), rows // 2))
+        tenant_room = max(2, rows - min(len(classes), class_room))
+    if classes:
+        cells = {name: (number(c.priority), share(c.within_target, 1)) for name, c in classes}
+        yield _group_table("CLASS", dict(classes), ("PRIORITY", "ON TARGET"), cells, class_room)
+    if tenants:
+        quotas = {name: [number(tenant.tokens_left)] for name, tenant in tenants}
+        yield _group_table("TENANT", dict(tenants), ["TOKENS LEFT"], quotas, tenant_room)
 
 
 def _group_table(
     kind: str,
+    groups: Mapping[str, GroupStatus],
     headings: Sequence[str],
-    rows: Sequence[tuple[str, GroupStatus, list[str]]],
-    width: int,
-    room: int | None,
-) -> Group:
+    cells: Mapping[str, Sequence[str]],
+    room: int,
+) -> Table:
     """Where not all fit, it keeps the paused and the busiest."""
-    shown = rows
-    if room is not None and len(rows) > room:
-        ranked = sorted(rows, key=lambda row: (not row[1].paused, -row[1].running - row[1].waiting))
-        kept = {name for name, *_ in ranked[: room - 1]}
-        shown = [row for row in rows if row[0] in kept]
-    table = Table(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold dim")
-    table.add_column(kind, no_wrap=True, min_width=min(16, width // 8))
-    for heading in ("RUNNING", "WAITING", *headings):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for name, load, cells in shown:
-        label = foreign(name, width=max(6, width - 50))
-        if load.paused:
-            label.append(" paused", "magenta")
-        table.add_row(label, number(load.running), number(load.waiting), *cells)
-    hidden = len(rows) - len(shown)
-    more = Text(f"and {hidden:,} more; --once lists them all", "dim", no_wrap=True)
-    return Group(table, more) if hidden else Group(table)
+    ranked = sorted(groups.items(), key=lambda g: (not g[1].paused, -g[1].running - g[1].waiting))
+    kept = dict(ranked if len(ranked) <= room else ranked[: room - 1])
+    rows = [
+        (name, "paused" * group.paused, number(group.running), number(group.waiting), *cells[name])
+        for name, group in groups.items()
+        if name in kept
+    ]
+    hidden = len(groups) - len(rows)
+    note = f"and {hidden:,} more; --once lists them all" if hidden else ""
+    return Table(kind, ("", "RUNNING", "WAITING", *headings), rows, note)
 
 
-class _Column(NamedTuple):
-    heading: str
-    cell: Callable[[LiveRow], Text]
-    justify: Literal["left", "right"] = "left"
-    least_width: int = 20  # what is longer may be cut to this
+def _request_table(status: DetailedStatus, width: int, height: int | None) -> Group:
+    shown = requests = sorted(status.requests, key=_urgency)
+    if height is not None and len(requests) + bool(status.requests_omitted) >= height:
+        shown = _choose(requests, max(0, height - 2))
+    is_of_use = {
+        "CLASS": any(request.request_class != "default" for request in requests),
+        "PRIORITY": any(request.priority for request in requests),
+        "MODEL": any(request.model for request in requests),
+        "WORKER": status.workers > 1,
+    }
+    table = rich.table.Table(
+        box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold dim"
+    )
+    rows, headings, spare = list(map(_cells, shown)), list[str](), width + _GAP
+    for heading in filter(lambda each: is_of_use.get(each, True), _cells(requests[0])):
+        whole = max([len(heading), *(row[heading].cell_len for row in rows)])
+        spare -= min(whole, _LEAST_WIDTHS.get(heading, whole)) + _GAP
+        if headings and spare < 0:
+            break
+        headings.append(heading)
+        # Of the columns that may wrap, Rich cuts the widest until all fit.
+        justify: JustifyMethod = "right" if heading in _FIGURES else "left"
+        table.add_column(heading, justify=justify, no_wrap=heading not in _LEAST_WIDTHS)
+    for row in rows:
+        table.add_row(*map(row.get, headings))
+    hidden = Counter[str](r.phase for r in requests) - Counter(r.phase for r in shown)
+    hidden += Counter({"not listed by the server": status.requests_omitted})
+    rest = ", ".join(f"{count:,} {phase}" for phase, count in hidden.items())
+    return Group(table, foreign(f"Also {rest}", "dim")) if hidden else Group(table)
+
+
+def _cells(request: LiveRow) -> dict[str, Text]:
+    """A narrow terminal loses them from the end."""
+    return {
+        "REQUEST": foreign(request.request_id),
+        "STATE": _request_state(request),
+        "AGE": Text(duration(request.age_ms)),
+        "WAITED": Text(duration(request.queue_ms)),
+        "TOKENS": Text(number(request.completion_tokens)),
+        "SILENT": Text(duration(request.silent_ms)),
+        "TENANT": foreign(request.tenant),
+        "CLASS": foreign(request.request_class),
+        "PRIORITY": Text(number(request.priority)),
+        "MODEL": foreign(request.model),
+        "PATH": foreign(request.path),
+        "WORKER": foreign(request.worker),
+    }
 
 
 def _request_state(request: LiveRow) -> Text:
@@ -154,49 +192,6 @@ def _request_state(request: LiveRow) -> Text:
         return Text("client left", "red")
     waiting_for = f": {request.waiting_for}" if request.waiting_for else ""
     return foreign(request.phase + waiting_for, _PHASE_STYLES[request.phase])
-
-
-# A narrow terminal loses them from the end.
-_COLUMNS = (
-    _Column("REQUEST", lambda request: foreign(request.request_id), least_width=9),
-    _Column("STATE", _request_state),
-    _Column("AGE", lambda request: Text(duration(request.age_ms)), "right"),
-    _Column("WAITED", lambda request: Text(duration(request.queue_ms)), "right"),
-    _Column("TOKENS", lambda request: Text(number(request.completion_tokens)), "right"),
-    _Column("SILENT", lambda request: Text(duration(request.silent_ms)), "right"),
-    _Column("TENANT", lambda request: foreign(request.tenant), least_width=10),
-)
-_CLASS = _Column("CLASS", lambda request: foreign(request.request_class), least_width=7)
-_PRIORITY = _Column("PRIORITY", lambda request: Text(number(request.priority)), "right")
-_MODEL = _Column("MODEL", lambda request: foreign(request.model), least_width=16)
-_PATH = _Column("PATH", lambda request: foreign(request.path))
-_WORKER = _Column("WORKER", lambda request: foreign(request.worker), least_width=16)
-
-
-def _request_table(status: DetailedStatus, width: int, height: int | None) -> Group:
-    requests = sorted(status.requests, key=_urgency)
-    shown = requests
-    if height is not None and len(requests) + bool(status.requests_omitted) >= height:
-        shown = _choose(requests, max(0, height - 2))
-    columns = [
-        *_COLUMNS,
-        *([_CLASS] if {r.request_class for r in requests} - {None, "default"} else []),
-        *([_PRIORITY] if any(request.priority for request in requests) else []),
-        *([_MODEL] if any(request.model for request in requests) else []),
-        _PATH,
-        *([_WORKER] if status.workers > 1 else []),
-    ]
-    cells = [[column.cell(request) for request in shown] for column in columns]
-    table = Table(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold dim")
-    widths = _widths(columns, cells, width)
-    for column, fitted in zip(columns, widths, strict=False):
-        table.add_column(column.heading, justify=column.justify, max_width=fitted, no_wrap=True)
-    for row in zip(*cells[: len(widths)], strict=True):
-        table.add_row(*row)
-    hidden = Counter[str](r.phase for r in requests) - Counter(r.phase for r in shown)
-    hidden += Counter({"not listed by the server": status.requests_omitted})
-    rest = ", ".join(f"{count:,} {phase}" for phase, count in hidden.items())
-    return Group(table, foreign(f"Also {rest}", "dim")) if hidden else Group(table)
 
 
 def _urgency(request: LiveRow) -> tuple[bool, bool, bool, float]:
@@ -211,24 +206,3 @@ def _choose(requests: list[LiveRow], rows: int) -> list[LiveRow]:
     troubled = sum(request.stalled or request.disconnected for request in running)
     running = running[: max(troubled, rows - min(len(waiters), rows // 3))]
     return (running + waiters)[:rows]
-
-
-def _widths(columns: list[_Column], cells: list[list[Text]], width: int) -> list[int]:
-    """For the columns that fit at their least. What is left over goes to those that were cut."""
-    wanted = [
-        max([len(column.heading), *(cell.cell_len for cell in column_cells)])
-        for column, column_cells in zip(columns, cells, strict=True)
-    ]
-    widths: list[int] = []
-    spare = width + _GAP
-    for column, whole in zip(columns, wanted, strict=True):
-        least = min(whole, column.least_width)
-        if widths and least + _GAP > spare:
-            break
-        widths.append(least)
-        spare -= least + _GAP
-    for index in sorted(range(len(widths)), key=lambda index: wanted[index] - widths[index]):
-        more = max(0, min(spare, wanted[index] - widths[index]))
-        widths[index] += more
-        spare -= more
-    return widths
