@@ -5,7 +5,7 @@ import asyncio
 import contextlib
 import socket
 
-from ...telemetry.log import tell_operator
+from ..errors import CommandError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +19,11 @@ def run(options: argparse.Namespace) -> int:
     from .endings import show_endings
     from .tables import show_agents, show_overload
 
-    listener = socket.socket()
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener = socket.create_server(("127.0.0.1", options.port))
+    except (OSError, OverflowError) as error:
+        raise CommandError(f"cannot listen on port {options.port}: {error}") from None
     with listener, contextlib.suppress(KeyboardInterrupt):
-        try:
-            listener.bind(("127.0.0.1", options.port))
-        except (OSError, OverflowError) as error:
-            tell_operator(f"cannot listen on port {options.port}: {error}")
-            return 2
-        listener.listen()
         if not options.serve:
             show_overload()
             show_agents()

@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import socket
-from collections.abc import AsyncIterator
 from typing import Any
 
 import httpx
@@ -14,9 +13,8 @@ import uvicorn
 from ...config.settings import Settings
 from ...middleware import AdmissionMiddleware
 from ...simulation.batch import Batch
-from ...simulation.engine import SimulatedEngine
+from ...simulation.engine import CHAT, SimulatedEngine
 
-_PATH = "/v1/chat/completions"
 _SHOWN = (
     *("status", "outcome", "reason", "phase", "finish_reason", "completion_tokens"),
     *("waited_for", "queue_ms", "overrun_ms"),
@@ -62,7 +60,7 @@ async def show_endings(listener: socket.socket, serve: bool) -> None:
         max_concurrent=1,
         max_queue=1,
         log="logging",
-        routes=_PATH,
+        routes=CHAT,
         tenants={"default": {"max_concurrent": 2}},
     )
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
@@ -76,7 +74,7 @@ async def show_endings(listener: socket.socket, serve: bool) -> None:
             lines.scripted = False
             body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True})
             print(
-                f"\n# Serving until Ctrl-C. Try:\n#   curl -N {url}{_PATH} -d '{body}'", flush=True
+                f"\n# Serving until Ctrl-C. Try:\n#   curl -N {url}{CHAT} -d '{body}'", flush=True
             )
             await serving
     finally:
@@ -85,18 +83,19 @@ async def show_endings(listener: socket.socket, serve: bool) -> None:
 
 
 async def _play(client: httpx.AsyncClient, lines: _Lines) -> None:
-    await _read_all(client)
+    await client.post(CHAT, json=_body())
     await lines.show("A stream that finishes.")
-    await _read_all(client, max_tokens=8)
+    await client.post(CHAT, json=_body(max_tokens=8))
     await lines.show("One that hits its length cap.")
 
-    async with _stream(client, max_tokens=2000, ignore_eos=True) as long_stream:
+    async with client.stream("POST", CHAT, json=_body(max_tokens=2000, ignore_eos=True)) as reply:
+        long_stream = reply.aiter_lines()
         await anext(long_stream)
         with contextlib.suppress(httpx.ReadTimeout):
-            await client.post(_PATH, json=_body(), timeout=httpx.Timeout(10, read=0.3))
+            await client.post(CHAT, json=_body(), timeout=httpx.Timeout(10, read=0.3))
         await lines.show("A long stream has the permit. A client queues, then leaves.")
 
-        rivals = [asyncio.create_task(_read_all(client)) for _ in range(2)]
+        rivals = [asyncio.create_task(client.post(CHAT, json=_body())) for _ in range(2)]
         await lines.show("Two more come. One gets the place, and the other is refused.")
         for _ in range(60):
             await anext(long_stream)
@@ -109,15 +108,3 @@ async def _play(client: httpx.AsyncClient, lines: _Lines) -> None:
 def _body(**options: object) -> dict[str, object]:
     messages = [{"role": "user", "content": "What does a permit cover?"}]
     return {"model": "simulated", "messages": messages, "stream": True, **options}
-
-
-@contextlib.asynccontextmanager
-async def _stream(
-    client: httpx.AsyncClient, **options: object
-) -> AsyncIterator[AsyncIterator[str]]:
-    async with client.stream("POST", _PATH, json=_body(**options)) as response:
-        yield response.aiter_lines()
-
-
-async def _read_all(client: httpx.AsyncClient, **options: object) -> None:
-    await client.post(_PATH, json=_body(**options))

@@ -43,7 +43,7 @@ class Spread:
             scale = bisect(bounds, ms)
             counts[scale][floor(ms / steps[scale] + 0.5)] += 1
         self.count += len(known)
-        self.max = max(self.max, max(known, default=0))
+        self.max = max(self.max, round(max(known, default=0), 1))
         self.sum += sum(known)
 
     def percentile(self, percent: int) -> float | None:
@@ -59,7 +59,7 @@ class Spread:
         return {
             "count": self.count,
             **{f"p{percent}": self.percentile(percent) for percent in (50, 90, 99)},
-            "max": round(self.max, 1) if self.count else None,
+            "max": self.max if self.count else None,
             "sum": round(self.sum, 1) if self.count else None,
         }
 
