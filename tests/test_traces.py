@@ -55,10 +55,18 @@ def test_the_baselines_agree_with_the_engine_as_an_app():
         assert tokens_a_second(stepped, 0, 35) == expected
 
 
+def test_the_sweep_finds_a_limit_that_beats_a_bare_engine():
+    requests = arrivals("conv", 25, 6, patience=5)
+    score = functools.partial(tokens_a_second, start=0, end=11)
+    best, limit, timeout = best_fixed(A100, requests, 11, score, 5)
+    assert best == score(served(A100, requests, 11, limit, timeout)) > score(served(A100, requests))
+
+
 def test_an_overload_that_collapses_a_bare_engine_is_survived_on_defaults():
     requests = arrivals("conv", 17, 170, patience=30)
     once_settled = functools.partial(tokens_a_second, start=90, end=170)
-    tuned, _, _ = best_fixed(A100, requests, 170, once_settled, 30)
+    # What `best_fixed` finds for these requests, in some 30 runs.
+    tuned = once_settled(served(A100, requests, 170, limit=72, queue_timeout=6))
     assert once_settled(served(A100, requests)) < 0.1 * tuned
     assert once_settled(ours(A100, requests, 170)) > 0.92 * tuned
 

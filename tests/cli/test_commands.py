@@ -9,6 +9,7 @@ import sys
 import httpx
 import pytest
 
+from asgi_admission.cli import main
 from tests.processes import ServerProcess, eventually
 
 COMMAND = [sys.executable, "-m", "asgi_admission"]
@@ -96,10 +97,10 @@ def test_the_demo_can_stay_up(tmp_path):
         assert httpx.post(url, content="?", trust_env=False).status_code == 400
 
 
-def test_a_port_in_use_gets_a_clear_error():
+def test_a_port_in_use_gets_a_clear_error(capfd):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        demo = run("demo", "--port", str(taken.getsockname()[1]))
-    assert (demo.returncode, "cannot listen on port" in demo.stderr) == (2, True)
+        assert main(["demo", "--port", str(taken.getsockname()[1])]) == 2
+    assert "cannot listen on port" in capfd.readouterr().err
 
 
 def test_the_launcher_passes_sglangs_arguments_through(with_sglang):
@@ -118,7 +119,16 @@ def test_the_launcher_passes_sglangs_arguments_through(with_sglang):
         ([], {"ADMISSION_POLICY": "lifo"}, "ADMISSION_POLICY"),
     ],
 )
-def test_the_launcher_refuses_to_start(with_sglang, arguments, environment, cause):
-    launched = run("sglang", *arguments, **with_sglang, **environment)
-    assert (launched.returncode, launched.stdout) == (2, "")
-    assert cause in launched.stderr
+def test_the_launcher_refuses_to_start(
+    with_sglang, monkeypatch, capfd, arguments, environment, cause
+):
+    monkeypatch.syspath_prepend(with_sglang["PYTHONPATH"])
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    try:
+        assert main(["sglang", *arguments]) == 2
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "sglang"]:
+            del sys.modules[name]
+    out, err = capfd.readouterr()
+    assert (out, cause in err) == ("", True)

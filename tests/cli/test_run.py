@@ -41,9 +41,10 @@ print(json.dumps([sys.argv[1:], sitecustomize.mine, ours, os.getpid()]))
 sys.exit(7)
 """
     arguments = ["--help", "two words", "", "--", "$HOME"]
+    hook = {"ADMISSION_CLASSIFY": "only_the_program_has_it:classify"}  # `run` must not import it
     process = subprocess.Popen(
         [*RUN, "--", sys.executable, "-c", program, *arguments],
-        env={**os.environ, "PYTHONPATH": str(tmp_path), "TMPDIR": str(tmp_path)},
+        env={**os.environ, **hook, "PYTHONPATH": str(tmp_path), "TMPDIR": str(tmp_path)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
     )
@@ -193,11 +194,3 @@ def test_a_request_is_gated_once(log, make_app, proxy_headers):
     with TestClient(config.loaded_app) as client:
         client.post("/generate")
     assert (len(log.all("started")), len(log.all())) == (1, 1)
-
-
-def test_the_classify_hook_is_left_for_the_program_to_import():
-    environment = {**os.environ, "ADMISSION_CLASSIFY": "only_the_program_has_it:classify"}
-    command = [*RUN, sys.executable, "-c", "raise SystemExit(7)"]
-    assert (
-        subprocess.run(command, env=environment, capture_output=True, check=False).returncode == 7
-    )
