@@ -44,6 +44,7 @@ class Logs:
         return itertools.chain.from_iterable(self.batches())
 
     def batches(self) -> Iterator[list[LogEntry]]:
+        """Each is good only until the next is asked for."""
         try:
             sizes = {name: 0 if name == "-" else os.path.getsize(name) for name in self._names}
             with _progress_bar(sum(sizes.values())) as show_progress:
@@ -54,6 +55,7 @@ class Logs:
                         entries = read_entries(name, file, self.account)
                         while batch := list(itertools.islice(entries, _BATCH)):
                             yield batch
+                            batch.clear()
                             show_progress(earlier_bytes + (size and file.tell()))
                     earlier_bytes += size
         except OSError as error:

@@ -55,44 +55,27 @@ class InputAccount(msgspec.Struct):
 
 
 def read_entries(name: str, file: io.BufferedReader, account: InputAccount) -> Iterator[LogEntry]:
-    """In the order of their lines."""
-    return _Finder(account).entries(name, _unindented(_lines(name, file, account)))
-
-
-def _lines(name: str, file: io.BufferedReader, account: InputAccount) -> Iterator[str]:
-    """Of a line over `MAX_LINE`, only its end."""
+    """In the order of their lines. Of a line over `MAX_LINE`, only its end is looked at."""
     unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
     text = io.TextIOWrapper(unpacked, "utf-8-sig", errors="replace")
+    finder, lines, skipped = _Finder(account), account.lines, account.skipped_lines
     try:
         while line := text.readline(MAX_LINE):
-            if line[-1] == "\n" or len(line) < MAX_LINE:
-                yield line.rstrip("\n")
+            if line.startswith('{"time"'):  # as nearly every line of a plain log does
+                try:
+                    yield _decode_request(line)
+                    account.lines += 1
+                    continue
+                except _UNREADABLE:
+                    pass
+            if len(line) < MAX_LINE or line.endswith("\n"):
+                yield from finder.entries(finder.unindented(line.rstrip("\n")))
     except (EOFError, zlib.error, gzip.BadGzipFile):
         account.damaged_files.append(name)
     text.detach()  # the file is its caller's to close
-
-
-def _unindented(lines: Iterable[str]) -> Iterator[str]:
-    """Makes one line of each indented object, as `jq` and log services write them."""
-    begun, margin = "", 0
-    for line in lines:
-        if not (text := line.strip()):
-            continue
-        if begun:
-            if len(line) - len(line.lstrip()) > margin:
-                begun += text if len(begun) < MAX_LINE else ""
-                continue
-            is_closed = text in ("}", "},")
-            yield begun + "}" * is_closed
-            begun = ""
-            if is_closed:
-                continue
-        if text == "{":
-            begun, margin = text, line.index("{")
-        elif text not in ("[", "]"):
-            yield line
-    if begun:
-        yield begun
+    yield from finder.entries(list(finder.parts.values()))  # lines whose rest never came
+    if account.lines - lines == account.skipped_lines - skipped > 0:
+        account.files_without_entries.append(name)
 
 
 class _Unfinished(Exception):
@@ -104,34 +87,39 @@ class _Finder:
 
     def __init__(self, account: InputAccount) -> None:
         self._account = account
-        self._parts: dict[str, str] = {}  # by the stream that they came on
+        self.parts: dict[str, str] = {}  # by the stream that they came on
+        self._margin = 0  # of the indented object that is being joined
 
-    def entries(self, name: str, lines: Iterable[str]) -> Iterator[LogEntry]:
-        account, found, skipped = self._account, 0, 0
-        for line in itertools.chain(lines, self._never_finished()):
+    def entries(self, lines: Iterable[str]) -> Iterator[LogEntry]:
+        for line in lines:
             try:
                 entry = self._find(line)
             except _Unfinished:
                 continue
+            self._account.lines += 1
             if entry is None:
-                skipped += 1
+                self._account.skipped_lines += 1
             else:
-                found += 1
                 yield entry
-        account.lines += found + skipped
-        account.skipped_lines += skipped
-        if skipped and not found:
-            account.files_without_entries.append(name)
 
-    def _never_finished(self) -> Iterator[str]:
-        yield from list(self._parts.values())
+    def unindented(self, line: str) -> Iterator[str]:
+        """Makes one line of each indented object, as `jq` and log services write them."""
+        if not (text := line.strip()):
+            return
+        if "indented" in self.parts:
+            if len(line) - len(line.lstrip()) > self._margin:
+                self._hold("indented", text)
+                return
+            is_closed = text in ("}", "},")
+            yield self.parts.pop("indented") + "}" * is_closed
+            if is_closed:
+                return
+        if text == "{":
+            self.parts["indented"], self._margin = text, line.index("{")
+        elif text not in ("[", "]"):
+            yield line
 
     def _find(self, line: str, depth: int = 0) -> LogEntry | None:
-        if line.startswith('{"time"'):  # as nearly every line of a plain log does
-            try:
-                return _decode_request(line)
-            except _UNREADABLE:
-                pass
         if depth > _MAX_LAYERS:
             return None
         if "\x1b" in line:
@@ -194,13 +182,14 @@ class _Finder:
         return entry
 
     def _joined(self, stream: str, part: str, is_last: bool) -> str:
-        line = self._parts.pop(stream, "")
-        if len(line) < MAX_LINE:
-            line += part
+        self._hold(stream, part)
         if not is_last:
-            self._parts[stream] = line
             raise _Unfinished
-        return line
+        return self.parts.pop(stream)
+
+    def _hold(self, stream: str, part: str) -> None:
+        held = self.parts.pop(stream, "")
+        self.parts[stream] = held + part if len(held) < MAX_LINE else held
 
 
 @functools.cache

@@ -76,17 +76,19 @@ class Cache(Struct, dict=True):
         self.held_ms.add(request.queue_ms for request in held)
         self.left_while_held += sum(r.outcome == "disconnected" and not r.ran for r in held)
         for request in requests:
-            if not request.ran or not request.prompt_tokens:
+            if not request.ran or not (prompt := request.prompt_tokens):
                 continue
             if (cached := cached_tokens(request)) is not None:
-                self.prompt_tokens += request.prompt_tokens
+                self.prompt_tokens += prompt
                 self.cached_tokens += cached
-                self.expected_requests += request.cached_tokens is None
+                if request.cached_tokens is None:
+                    self.expected_requests += 1
             if (recomputed := self._history.recomputed(request, cached)) is not None:
                 self._later_turns += 1
-                self._later_turn_tokens += request.prompt_tokens + (request.completion_tokens or 0)
-                self.recomputed_tokens += recomputed
-                self.recomputed_requests += recomputed > 0
+                self._later_turn_tokens += prompt + (request.completion_tokens or 0)
+                if recomputed:
+                    self.recomputed_tokens += recomputed
+                    self.recomputed_requests += 1
 
     def finish(self, size_tokens: int | None, is_offloaded: bool) -> None:
         self.size_tokens, self.is_offloaded = size_tokens, is_offloaded

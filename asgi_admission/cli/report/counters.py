@@ -1,6 +1,7 @@
 """Ways to count whose memory does not grow with the log."""
 
 import itertools
+import operator
 import sqlite3
 from bisect import bisect, bisect_left
 from collections import Counter, defaultdict
@@ -37,22 +38,32 @@ class Spread:
         self.add(values)
 
     def add(self, values: Iterable[float | None]) -> None:
-        known = [ms for ms in values if ms is not None]
-        counts, steps, bounds = self._counts, self._STEPS, self._BOUNDS
-        for ms in known:
-            scale = bisect(bounds, ms)
-            counts[scale][floor(ms / steps[scale] + 0.5)] += 1
+        known = sorted([ms for ms in values if ms is not None])
         self.count += len(known)
-        self.max = max(self.max, round(max(known, default=0), 1))
         self.sum += sum(known)
+        self.max = max(self.max, round(known[-1], 1) if known else 0)
+        while known:  # from the largest scale down, since one loop for each is the quickest
+            scale = bisect(self._BOUNDS, known[-1])
+            start = bisect_left(known, self._BOUNDS[scale - 1]) if scale else 0
+            counts, step = self._counts[scale], self._STEPS[scale]
+            for ms in known[start:]:
+                counts[floor(ms / step + 0.5)] += 1
+            del known[start:]
+
+    def merge(self, other: "Spread") -> None:
+        for scale, counts in other._counts.items():
+            self._counts[scale] = list(map(operator.add, self._counts[scale], counts))
+        self.count, self.sum = self.count + other.count, self.sum + other.sum
+        self.max = max(self.max, other.max)
 
     def percentile(self, percent: int) -> float | None:
-        if not self.count:
-            return None
-        scales = sorted(self._counts)
-        ranks = list(itertools.accumulate(itertools.chain(*(self._counts[s] for s in scales))))
-        place, steps = divmod(bisect_left(ranks, self.count * percent / 100), 1001)
-        return round(min(steps * self._STEPS[scales[place]], self.max), 1)
+        rank = self.count * percent / 100
+        for scale, counts in sorted(self._counts.items()):
+            if rank <= (count := sum(counts)):
+                steps = bisect_left(list(itertools.accumulate(counts)), rank)
+                return round(min(steps * self._STEPS[scale], self.max), 1)
+            rank -= count
+        return None
 
     def figures(self) -> dict[str, float | None]:
         """As `--json` has them."""

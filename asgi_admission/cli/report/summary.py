@@ -214,7 +214,6 @@ class Summary:
     def _add_runs(self, ran: list[LoggedRequest]) -> None:
         report = self._report
         report.waited_for.add([r.waited_for for r in ran])
-        report.queue_ms.add([r.queue_ms for r in ran])
         report.ttft_ms.add([r.ttft_ms for r in ran])
         report.after_first_token_ms.add([r.generating_ms for r in ran])
         report.generation_ms.add([r.running_ms for r in ran])
@@ -258,6 +257,8 @@ class Summary:
         bands = sorted(self._per_token.items())
         report.time_per_token = [TimePerToken(*band, spread) for band, spread in bands]
         report.classes = sorted(self._classes.values(), key=lambda c: (-c.requests, c.name))
+        for each in report.classes:
+            report.queue_ms.merge(each.queue_ms)
 
         report.tenant_count = self.tenants.finish(self._named_tenants)
         culprits = {spell.tenant for spell in report.slow_spells if spell.tenant}

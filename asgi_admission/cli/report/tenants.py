@@ -107,7 +107,7 @@ def write_usage(batches: Iterable[list[LoggedRequest]]) -> int:
             row.cached_tokens += request.cached_tokens or 0
             row.completion_tokens += request.completion_tokens or 0
             row.reasoning_tokens += request.reasoning_tokens or 0
-            row.estimated_requests += request.has_tokens and not request.tokens_exact
+            row.estimated_requests += not request.tokens_exact and request.has_tokens
         tally.make_room()
     count = tally.finish()
     writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -1,7 +1,6 @@
 """Load over time, in periods that grow longer as the log's span does."""
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
@@ -39,18 +38,19 @@ class Slots(Generic[_Slot]):
 
     def make_room(self) -> None:
         while len(self.by_index) > MAX_SLOTS:
-            longer = next(self._lengths)
-            self.by_index, self.seconds = self.merged(longer), longer
+            self.lengthen(next(self._lengths))
 
-    def merged(self, seconds: int) -> defaultdict[int, _Slot]:
+    def lengthen(self, seconds: int) -> None:
         merged: defaultdict[int, _Slot] = defaultdict(self._new_slot)
+        fields = self._new_slot.__struct_fields__
+        peaks = {name for name in fields if name.startswith(("max_", "peak_"))}
         for index, slot in self.by_index.items():
-            longer = merged[index * self.seconds // seconds]
-            for name in slot.__struct_fields__:
+            longer = merged.setdefault(index * self.seconds // seconds, slot)
+            for name in fields if longer is not slot else ():
                 if (value := getattr(slot, name)) is not None:
-                    combine = max if name.startswith(("max_", "peak_")) else operator.add
-                    setattr(longer, name, combine(value, getattr(longer, name) or 0))
-        return merged
+                    other = getattr(longer, name) or 0
+                    setattr(longer, name, max(value, other) if name in peaks else value + other)
+        self.by_index, self.seconds = merged, seconds
 
 
 def round_length(first: float, last: float, most_periods: int, multiple_of: int = 1) -> int:
@@ -84,7 +84,7 @@ class Timeline:
         self._first_arrival, self._last_end = math.inf, -math.inf
 
     def add(self, requests: list[LoggedRequest]) -> None:
-        periods, seconds = self._slots.by_index, self._slots.seconds
+        periods, seconds = self._slots.by_index, float(self._slots.seconds)
         for request in requests:
             if (arrived_at := request.arrived_at) is None or request.logged_at is None:
                 continue
@@ -114,7 +114,8 @@ class Timeline:
             return None, None, Load()
         first, last = min(slots.by_index) * slots.seconds, max(slots.by_index) * slots.seconds
         seconds = round_length(first, last, MAX_PERIODS, multiple_of=slots.seconds)
-        periods = slots.merged(seconds)
+        slots.lengthen(seconds)
+        periods = slots.by_index
         indexes = range(first // seconds, last // seconds + 1)
         for index in indexes:
             periods[index].start = utc(index * seconds)
