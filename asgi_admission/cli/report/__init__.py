@@ -19,7 +19,7 @@ from .counters import Spread
 from .sections import describe
 from .selection import TIME_FORMS, Selection, moment, requests_in
 from .story import find_story, tell
-from .summary import Advice, Report, Summary
+from .summary import Report, Summary
 from .tenants import TenantRow, write_usage
 
 _TENANTS_AT_ONCE = 250
@@ -89,7 +89,7 @@ def _sum_up(logs: Logs, selection: Selection, options: argparse.Namespace) -> in
         if trends:
             trends.add(selected)
     report = summary.finish()
-    report.advice = [Advice(*each) for each in advise(report)]
+    report.advice = list(advise(report))
     if show:
         show(describe(report, trends.charts(report) if trends else None))
     else:

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from ..wording import counted, duration, share
-from .summary import LONG_OVERRUN_MS, Report
-
-_Advice = Iterator[tuple[str, str]]  # a code and a text
+from .summary import LONG_OVERRUN_MS, Advice, Report
 
 _ENOUGH_REQUESTS = 20
 _ENOUGH_CASES = 5
@@ -59,7 +57,7 @@ _REWRITTEN = (
 )
 
 
-def advise(report: Report) -> _Advice:
+def advise(report: Report) -> Iterator[Advice]:
     slowness = (_cache, _waiting, _engine_queue, _missed_targets)
     losses = (_losses, _giving_up, _waste, _overruns)
     for rule in (*slowness, _one_tenant, *losses, _caps, _faults):
@@ -87,7 +85,7 @@ def _is_history_recomputed(report: Report) -> bool:
     return cache.recomputed_requests >= _ENOUGH_CASES and is_much
 
 
-def _cache(report: Report) -> _Advice:
+def _cache(report: Report) -> Iterator[Advice]:
     cache, held = report.cache, report.cache.held_ms
     evidence = []
     if _is_history_recomputed(report):
@@ -101,17 +99,17 @@ def _cache(report: Report) -> _Advice:
     if not evidence:
         return
     if "cache_misses" in report.warnings:
-        yield "cache", " ".join((*evidence, _REWRITTEN))
+        yield Advice("cache", " ".join((*evidence, _REWRITTEN)))
         return
     text = " ".join((*evidence, _MORE_OFFLOAD if cache.is_offloaded else _OFFLOAD))
     if report.observe:
         text += " Without OBSERVE, conversations that do not fit would take turns."
     elif held.count:
         text += " CACHE_WAIT shortens the holds, at the cost of more recomputing."
-    yield "cache", text
+    yield Advice("cache", text)
 
 
-def _waiting(report: Report) -> _Advice:
+def _waiting(report: Report) -> Iterator[Advice]:
     if not _waits_dominate(report):
         return
     waited, generated = report.queue_ms.sum, report.generation_ms.sum
@@ -121,15 +119,15 @@ def _waiting(report: Report) -> _Advice:
     remedy = _FOR_WAITING.get(
         "engine" if cause == "permit" and _first_tokens_dominate(report) else cause
     )
-    yield "waiting", text + (f", most often for `{cause}`. {remedy}" if remedy else ".")
+    yield Advice("waiting", text + (f", most often for `{cause}`. {remedy}" if remedy else "."))
 
 
-def _engine_queue(report: Report) -> _Advice:
+def _engine_queue(report: Report) -> Iterator[Advice]:
     # Recomputed history explains slow first tokens, and a lower limit would not save it.
     if _first_tokens_dominate(report) and not _is_history_recomputed(report):
         remedy = "turn OBSERVE off" if report.observe else "set MAX_CONCURRENT near its batch size"
         before, after = report.ttft_ms.sum, report.after_first_token_ms.sum
-        yield (
+        yield Advice(
             "engine_queue",
             f"Streams spent {share(before, before + after)} of their running time before the first "
             "token. Unless their prompts are long, they waited in the engine's own queue: "
@@ -137,11 +135,11 @@ def _engine_queue(report: Report) -> _Advice:
         )
 
 
-def _missed_targets(report: Report) -> _Advice:
+def _missed_targets(report: Report) -> Iterator[Advice]:
     for figures in report.classes:
         missed = figures.with_target - figures.within_target
         if _is_common(missed, figures.with_target, 0.05):
-            yield (
+            yield Advice(
                 "missed_targets",
                 f"In the class {figures.name}, {share(missed, figures.with_target)} of requests "
                 "missed their latency target. Add capacity, reserve permits for the class, or "
@@ -149,7 +147,7 @@ def _missed_targets(report: Report) -> _Advice:
             )
 
 
-def _losses(report: Report) -> _Advice:
+def _losses(report: Report) -> Iterator[Advice]:
     failed = report.reasons["failed"]
     broken = sum(failed.get(reason, 0) for reason in ("exception", "truncated", "stream_error"))
     counts = {**report.reasons["rejected"], "failures": broken}
@@ -157,10 +155,11 @@ def _losses(report: Report) -> _Advice:
     for code, count in counts.items():
         if code in _FOR_LOSSES and _is_common(count, report.requests, 0.01):
             fate = _FATES.get(code, f"were refused with `{code}`")
-            yield code, f"{share(count, report.requests)} of requests {fate}. {_FOR_LOSSES[code]}"
+            evidence = f"{share(count, report.requests)} of requests {fate}."
+            yield Advice(code, f"{evidence} {_FOR_LOSSES[code]}")
 
 
-def _giving_up(report: Report) -> _Advice:
+def _giving_up(report: Report) -> Iterator[Advice]:
     count = report.abandoned.before_running
     # Clients that leave an empty queue left during their upload, which no policy helps.
     queued = any(period.peak_queue_depth for period in report.load.periods)
@@ -173,29 +172,29 @@ def _giving_up(report: Report) -> _Advice:
             text += " OVERLOAD=auto serves those who are still likely to stay."
         elif report.policy == "fifo":
             text += " POLICY=adaptive, the default, serves those who are still likely to stay."
-        yield "giving_up", text
+        yield Advice("giving_up", text)
 
 
-def _one_tenant(report: Report) -> _Advice:
+def _one_tenant(report: Report) -> Iterator[Advice]:
     ignores_tenants = report.policy in ("adaptive", "fifo")
     if not ignores_tenants or report.tenant_count < 2 or not _waits_dominate(report):
         return
     heaviest = max(report.tenants, key=lambda tenant: tenant.generation_ms or 0)
     used, generated = heaviest.generation_ms or 0, report.generation_ms.sum
     if heaviest.tenant and used > generated * 2 / 3:
-        yield (
+        yield Advice(
             "one_tenant",
             f"The tenant {heaviest.tenant} took {share(used, generated)} of the running time. "
             "POLICY=fair would keep the others from waiting behind it.",
         )
 
 
-def _waste(report: Report) -> _Advice:
+def _waste(report: Report) -> Iterator[Advice]:
     abandoned, running_ms = report.abandoned, report.generation_ms.sum
     before_leaving_ms = (abandoned.generation_ms or 0) - (abandoned.overrun_ms or 0)
     is_much = abandoned.while_running >= _ENOUGH_CASES and before_leaving_ms > 0.1 * running_ms
     if report.observe and is_much:
-        yield (
+        yield Advice(
             "waste",
             f"{share(abandoned.generation_ms, running_ms)} of the running time went to "
             f"{counted(abandoned.while_running, 'request')} whose clients left before the end. "
@@ -204,7 +203,7 @@ def _waste(report: Report) -> _Advice:
         )
 
 
-def _overruns(report: Report) -> _Advice:
+def _overruns(report: Report) -> Iterator[Advice]:
     abandoned, running_ms = report.abandoned, report.generation_ms.sum
     overrun_ms = abandoned.overrun_ms or 0
     is_much = overrun_ms >= max(LONG_OVERRUN_MS, 0.02 * running_ms)
@@ -221,28 +220,28 @@ def _overruns(report: Report) -> _Advice:
         text += ": ON_DISCONNECT=cancel cannot stop a thread."
     else:
         text += ", or set ON_DISCONNECT=cancel if its handlers are safe to cancel."
-    yield "overruns", text
+    yield Advice("overruns", text)
 
 
-def _caps(report: Report) -> _Advice:
+def _caps(report: Report) -> Iterator[Advice]:
     capped, reported = report.finish_reasons.get("length", 0), sum(report.finish_reasons.values())
     if reported >= _ENOUGH_REQUESTS and _is_common(capped, reported, 0.2):
-        yield (
+        yield Advice(
             "length",
             f"{share(capped, reported)} of replies with a finish reason were cut at their length "
             "cap. Unless that is meant, have clients raise max_tokens.",
         )
 
 
-def _faults(report: Report) -> _Advice:
+def _faults(report: Report) -> Iterator[Advice]:
     if stalls := report.events.get("stalled"):
-        yield (
+        yield Advice(
             "stalled",
             f"The log has {counted(stalls, 'stall')}: a request kept its permit and showed no "
             "progress. `asgi-admission top` shows whether any is stalled now.",
         )
     if report.dropped_lines:
-        yield (
+        yield Advice(
             "dropped_lines",
             f"The server could not write {counted(report.dropped_lines, 'log line')}, so these "
             "figures are short. Check the disk or pipe behind LOG.",
