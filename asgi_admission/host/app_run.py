@@ -1,10 +1,8 @@
 """One call of the app, in a task of its own, and how it is cancelled.
 
-`task.cancel()` can return while a `def` endpoint's thread runs on; an anyio cancel scope waits for
-it. With the app in its own task, the server's cancel can be turned into the second kind. But such
-a scope cancels every later `await` too, also those of the clean-up. So an inner scope shields the
-app again as soon as one cancel has been delivered. anyio tells nobody when that is, so
-`task.cancel` is replaced for that one call; tests/host/test_frames.py fails if it goes unused.
+An anyio cancel scope would cancel every later `await` too, also those of the clean-up. A plain
+`task.cancel()` comes once, but breaks into what the app has shielded, such as the wait for a `def`
+endpoint's thread. So the task is cancelled, but only at an `await` that is not shielded.
 """
 
 import asyncio
@@ -13,10 +11,17 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import anyio
-from msgspec import Struct, field
+from msgspec import Struct
 
-from .frames import NO_RESPONSE, chain_of_base_http, generator_of, is_parked, plain_generator_in
+from .frames import (
+    NO_RESPONSE,
+    awaited_by,
+    chain_of_base_http,
+    generator_of,
+    is_parked,
+    is_shielded,
+    plain_generator_in,
+)
 from .holds import Hold, Holds
 
 CLEAN_UP_SECONDS = 30.0
@@ -24,15 +29,14 @@ CLEAN_UP_SECONDS = 30.0
 
 class AppRun(Struct, eq=False):
     _on_return: Callable[[BaseException | None], None] | None
-    _scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    _shield: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     task: Any = None
     is_overdue: bool = False  # it was told to stop, and its grace is over
     error: BaseException | None = None
     may_clean_up: bool = True  # else every `await` is cancelled, also a background task's
     _is_spared: bool = False
     _is_cancelled_by_server: bool = False
-    _endpoint_is_cut: bool = False
+    _owes_a_cancel: bool = False
+    _was_cut: bool = False
     _generator: Any = None
     _plain_generator: tuple[Any, Hold] | None = None
     _grace: asyncio.TimerHandle | None = None
@@ -41,12 +45,13 @@ class AppRun(Struct, eq=False):
     async def run(self, app: Callable[[], Awaitable[None]]) -> None:
         failure = None
         try:
-            with self._scope, self._shield:
-                await app()
-                if self._generator is not None and is_parked(self._generator):
-                    await self._generator.aclose()
-        except BaseException as error:  # raised again in the server's task
-            failure = None if self._endpoint_is_cut and str(error) == NO_RESPONSE else error
+            await app()
+            if self._generator is not None and is_parked(self._generator):
+                await self._generator.aclose()
+        except BaseException as error:  # raised again in the server's task, unless it is our doing
+            is_cancel = isinstance(error, asyncio.CancelledError)
+            if not (self._was_cut and (is_cancel or str(error) == NO_RESPONSE)):
+                failure = error
         self._context = contextvars.copy_context()
         self._returned(failure)
 
@@ -108,50 +113,42 @@ class AppRun(Struct, eq=False):
 
     def cancel(self) -> None:
         self.is_overdue = True
-        if self.task.done():
+        if self.task.done() or self._owes_a_cancel:
             return
-        if self.may_clean_up:
-            self._set_timer(CLEAN_UP_SECONDS, self.cancel)
-            *callers, endpoint = chain_of_base_http(self.task)
-            if callers and not self._scope.cancel_called and self._cancel_alone(endpoint, callers):
-                return
-            _before_the_next_cancel(self.task, lambda: setattr(self._shield, "shield", True))
-        self._shield.shield = False
-        self._scope.cancel()
+        # A BaseHTTPMiddleware that is cancelled cancels every `await` of its endpoint's clean-up.
+        is_gentle = self.may_clean_up and not self._was_cut
+        self._owes_a_cancel = True
+        self._deliver(chain_of_base_http(self.task)[-1] if is_gentle else self.task)
 
     def spare(self) -> None:
         """Its response has ended, and what it does now is background work."""
         self._is_spared = True
         if self._grace is not None:
             self._grace.cancel()
-        if self.is_overdue and self.may_clean_up and not self._is_cancelled_by_server:
-            self._shield.shield = True  # a thread may have kept our cancel from landing until now
+        if self._owes_a_cancel and self.may_clean_up and not self._is_cancelled_by_server:
+            self._owes_a_cancel = False  # a thread has kept it from landing until now
 
-    def _cancel_alone(self, endpoint: Any, callers: list[Any]) -> bool:
-        """A BaseHTTPMiddleware that is cancelled cancels every `await` of the endpoint's clean-up.
-        Returns whether the endpoint took it, which one in a thread does not."""
-        _before_the_next_cancel(endpoint, lambda: setattr(self, "_endpoint_is_cut", True))
-        for task in callers:
-            task.cancel = lambda *_, **__: False
-        self._scope.cancel()
-        self._shield.shield = True
-        for task in callers if self._endpoint_is_cut else (*callers, endpoint):
-            del task.cancel
-        return self._endpoint_is_cut
+    def _deliver(self, target: asyncio.Task[Any]) -> None:
+        target = self.task if target.done() else target
+        if target.done() or not self._owes_a_cancel:
+            return
+        awaited = awaited_by(target)
+        # A result that has come would be lost.
+        is_resuming = target is asyncio.current_task() or (awaited is not None and awaited.done())
+        if not (is_resuming or is_shielded(target)):
+            target.cancel()
+            self._was_cut, self._owes_a_cancel = True, not self.may_clean_up
+        if not self._owes_a_cancel:
+            self._set_timer(CLEAN_UP_SECONDS, self.cancel)
+        elif awaited is None:
+            target.get_loop().call_soon(self._deliver, target)
+        else:
+            awaited.add_done_callback(lambda _: self._deliver(target))
 
     def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
         if self._grace is not None:
             self._grace.cancel()
         self._grace = self.task.get_loop().call_later(seconds, callback)
-
-
-def _before_the_next_cancel(task: Any, callback: Callable[[], None]) -> None:
-    def cancel(*arguments: object, **keywords: object) -> object:
-        del task.cancel
-        callback()
-        return task.cancel(*arguments, **keywords)
-
-    task.cancel = cancel
 
 
 def _close_in_a_thread(generator: Any, hold: Hold) -> None:

@@ -1,12 +1,14 @@
-"""What Starlette has under way for a request, read from its coroutines' frames.
+"""What a task has under way, read from its coroutines' frames and from private fields.
 
-It offers no handle on a response's generator, nor on the task in which a BaseHTTPMiddleware runs
-the endpoint, and stopping an app needs both. `ON_DISCONNECT=auto` uses none of this. If a release
-hides them, nothing is found, and tests/host/test_frames.py fails.
+Starlette offers no handle on a response's generator, nor on the task in which a BaseHTTPMiddleware
+runs the endpoint, and anyio tells only a task itself whether it is shielded. Stopping an app needs
+all three. A disconnect under `ON_DISCONNECT=auto` needs none. If a release hides them, nothing is
+found, and tests/host/test_frames.py fails.
 """
 
 import asyncio
 import inspect
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -30,6 +32,20 @@ def chain_of_base_http(task: asyncio.Task[Any]) -> list[Any]:
                 if child.get_name().endswith("call_next.<locals>.coro") and child is not task:
                     return [*{task, *members} - {child}, *chain_of_base_http(child)]
     return [task]
+
+
+def is_shielded(task: asyncio.Task[Any]) -> bool:
+    """By an anyio cancel scope."""
+    states = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
+    scope = getattr(states.get(task), "cancel_scope", None)
+    while scope is not None and not scope.shield:
+        scope = getattr(scope, "_parent_scope", None)
+    return scope is not None
+
+
+def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
+    """None while it is ready to run."""
+    return getattr(task, "_fut_waiter", None)
 
 
 def generator_of(task: asyncio.Task[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import anyio
 import pytest
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import StreamingResponse
@@ -59,20 +60,50 @@ async def test_base_http_still_says_so_when_its_endpoint_sends_nothing():
         await Call(behind_base_http(lambda *_: asyncio.sleep(0)))
 
 
-async def test_anyio_cancels_through_the_tasks_own_method_so_that_we_can_stop_at_one():
-    steps = []
+async def test_a_shield_is_seen_from_outside_its_task_and_so_is_what_the_task_awaits():
+    inside, outside = asyncio.Future(), asyncio.Future()
 
     async def app():
+        with anyio.CancelScope():
+            with anyio.CancelScope(shield=True), anyio.CancelScope():
+                await inside
+            await outside
+
+    task = asyncio.create_task(app())
+    await turns(1)
+    assert (frames.is_shielded(task), frames.awaited_by(task)) == (True, inside)
+    inside.set_result(None)
+    await turns(1)
+    assert (frames.is_shielded(task), frames.awaited_by(task)) == (False, outside)
+    outside.set_result(None)
+    await task
+
+
+@pytest.mark.parametrize(("may_clean_up", "expected"), [(True, [1, 2, 3, 5]), (False, [1, 2, 3])])
+async def test_a_cancel_waits_for_the_end_of_a_shield_and_for_a_result(may_clean_up, expected):
+    steps, result, shielded = [], asyncio.Future(), asyncio.Event()
+
+    async def app():
+        steps.append(await result)
         try:
-            await asyncio.Event().wait()
+            with anyio.CancelScope(shield=True):
+                await turns(3)
+                await shielded.wait()
+                steps.append(2)
+            steps.append(3)
+            await turns(1)
+            steps.append(4)
         finally:
             await turns(5)
-            steps.append("cleaned up")
+            steps.append(5)
 
-    run = AppRun(steps.append)
+    run = AppRun(steps.append, may_clean_up=may_clean_up)
     run.task = asyncio.create_task(run.run(app))
     await turns(1)
+    result.set_result(1)
     run.cancel()
+    await turns()
+    shielded.set()
     await run.task
     run.spare()
-    assert steps[0] == "cleaned up"
+    assert steps == [*expected, None]
