@@ -156,9 +156,9 @@ class Controller:
             for ticket in decided:
                 if ticket.state is TicketState.REFUSED:  # it will never `leave`
                     self._on_preempt.pop(ticket, None)
-        for ticket in self.gate.preemption.take_orders():
-            if preempt := self._on_preempt.get(ticket):
-                preempt()
+            for ticket in self.gate.preemption.take_orders():
+                if preempt := self._on_preempt.get(ticket):
+                    preempt()
         if self.gate.has_waiters:
             self._keep_timer()
         for observer in self.observers:

@@ -8,7 +8,6 @@ from ..gate.quotas import Quotas
 from ..gate.rules import Rules
 from ..gate.sharing import Decider, Sharing
 from ..gate.ticket import Blocker, Ticket
-from .cache.chains import Chains
 from .cache.conversations import Conversations
 from .cache.holds import CacheLimit
 from .cache.room import Room
@@ -36,15 +35,13 @@ class Limits:
         self.backlog = EngineBacklog(permits)
         self.overload = Overload(permits, lines)
         self.pace = Pace(permits, lines, self.progress)
-        self._chains = Chains()
-        self.conversations = Conversations(self._chains)
+        self.conversations = Conversations(self.service.chains)
         self.room = Room(self.conversations, permits, lines)
         self.holds = CacheLimit(self.conversations, self.room, lines, gate.queue)
         in_order = (
             Caps(),
             permits,
-            # These three give a request its cost, for those below.
-            self._chains,
+            # These two give a request its cost, for those below.
             self.service,
             self.conversations,
             Search(permits, lines, self.progress),
@@ -58,9 +55,10 @@ class Limits:
             self.room,
             self.holds,
             Deadlines(self.service, permits, lines, self.overload),
-            Standstill(gate.queue, self.progress),
+            Standstill(gate.queue, permits, self.progress),
             self.quotas,
-            sharing,  # last, since asking the store takes time
+            sharing,  # the last limit, since asking the store takes time
+            gate.preemption,
         )
         gate.listeners = [each for each in in_order if each is not None]
         self.resize(rules)
@@ -81,9 +79,8 @@ class Limits:
 
     def price(self, ticket: Ticket) -> float:
         """What its quota is charged, before it has arrived at the gate."""
-        self._chains.arrived(ticket, 0)
-        ticket.cost = self.service.of(ticket).costs.estimate(ticket)
-        outlook = self.conversations.outlook(self._chains.pieces_of(ticket))
+        self.service.arrived(ticket, 0)
+        outlook = self.conversations.outlook(self.service.chains.pieces_of(ticket))
         return self.quotas.price(self.conversations.cost_of(ticket, outlook))
 
     def limit(self, now: float) -> tuple[int, str]:

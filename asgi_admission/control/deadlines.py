@@ -11,7 +11,7 @@ from ..gate.limit import Answer, Limit, Verdict
 from ..gate.limits import Permits
 from ..gate.lines import Lines
 from ..gate.ranking import Ranking
-from ..gate.ticket import GateRefusal, Ticket, TicketState
+from ..gate.ticket import GateRefusal, Ticket
 from .overload import Overload
 from .service import Service, Span
 
@@ -21,6 +21,8 @@ _SAMPLES = 8
 
 
 class Deadlines(Limit):
+    is_for_waiters = True
+
     def __init__(self, service: Service, permits: Permits, lines: Lines, overload: Overload):
         self._service, self._permits, self._lines = service, permits, lines
         self._overload = overload
@@ -28,7 +30,7 @@ class Deadlines(Limit):
         self._unjudged: dict[Ticket, None] = {}  # they came before anything could be forecast
 
     def refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
-        if ticket.state is not TicketState.WAITING or math.isinf(ticket.deadline):
+        if math.isinf(ticket.deadline):
             return None
         # One that stands aside is in no line, and may be called back at any moment.
         wait = self._shortest_wait(ticket, now) if ticket in self._lines else 0

@@ -35,6 +35,8 @@ class _LateLine:
 
 
 class Lateness(Limit):
+    is_for_waiters = True
+
     def __init__(self, lines: Lines, last_start: Callable[[Ticket], float]) -> None:
         self._lines, self._last_start = lines, last_start
         self._by_last_start: Ranking[Ticket] = Ranking()

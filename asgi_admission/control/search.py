@@ -90,7 +90,7 @@ class Search(Limit):
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
         seconds = max(now - ticket.started, 1e-6)
         if served.ending == "completed":
-            self._longest_run, self._moved_at = max(seconds, 0.99 * self._longest_run), now
+            self._longest_run = max(seconds, 0.99 * self._longest_run)
         if (
             not self._steps
             or ticket.started < (step := self._steps[-1]).began
@@ -102,7 +102,7 @@ class Search(Limit):
         if served.ending == "failed":
             if len(self._steps) > 1 and step.fails_more_than(self._steps[-2]):
                 self._go_back(now)
-        elif served.ran_to_its_end(seconds) and self._lines.open_by_turn:
+        elif self._lines.open_by_turn and served.ran_to_its_end(seconds):
             step.longest_run = max(step.longest_run, seconds)
             if (ticket.peak or 0) > step.size / 2:
                 output = ticket.crowd * (served.output_tokens or 1) / seconds
@@ -166,7 +166,8 @@ class Search(Limit):
         """Handlers that wait on each other make nothing at all until more of them run."""
         guesses = max(len(self._steps) > 1, sum(each.silence > 0 for each in self._steps))
         shortest = _SILENCES[min(guesses, len(_SILENCES) - 1)]
-        if (silence := now - self._moved_at) > max(shortest, 3 * self._longest_run):
+        silence = now - max(self._moved_at, self._permits.completed_at)
+        if silence > max(shortest, 3 * self._longest_run):
             step.silence = silence
             self._try_more(2, now)
 

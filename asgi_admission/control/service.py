@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ..gate.limit import Listener
 from ..gate.ticket import Served, Ticket
+from .chains import Chains
 from .costs import CostModel
 from .fit import LinearFit
 
@@ -159,6 +160,7 @@ class RouteHistory:
 
 class Service(Listener):
     def __init__(self) -> None:
+        self.chains = Chains()
         self._routes: OrderedDict[str, RouteHistory] = OrderedDict()
         self._blank = RouteHistory()
 
@@ -166,15 +168,20 @@ class Service(Listener):
         return self._routes.get(ticket.route, self._blank)
 
     def arrived(self, ticket: Ticket, now: float) -> None:
+        if ticket.continues:
+            ticket.context = self.chains.tokens_of(ticket.continues)
         ticket.cost = self.of(ticket).costs.estimate(ticket)
         ticket.claim.tokens = round(ticket.cost.prompt + ticket.longest_output)
 
     def ended(self, ticket: Ticket, served: Served, now: float) -> None:
+        if served.response_id and served.response_id.startswith("resp"):
+            self.chains.keep(served.response_id, ticket, served)
+        route = self._routes.get(ticket.route)
         # Only a success opens a record, so that made-up paths cannot push real ones out.
-        if served.ending == "completed" and ticket.route not in self._routes:
-            self._routes[ticket.route] = RouteHistory()
+        if route is None and served.ending == "completed":
+            route = self._routes[ticket.route] = RouteHistory()
             if len(self._routes) > _MAX_ROUTES:
                 self._routes.popitem(last=False)
-        if served.ending in ("completed", "abandoned") and ticket.route in self._routes:
+        if route is not None and served.ending in ("completed", "abandoned"):
             self._routes.move_to_end(ticket.route)
-            self._routes[ticket.route].observe(ticket, served, now)
+            route.observe(ticket, served, now)

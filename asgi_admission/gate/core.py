@@ -9,6 +9,7 @@ that it moved to RUNNING or REFUSED, for the caller to wake.
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from .leases import LeaseQueue
@@ -36,12 +37,12 @@ class Gate:
         self.leases = LeaseQueue(limits_on_leases, lambda lease: self._decided.append(lease))
         self.listeners: list[Listener] = []  # in the order in which they are told and asked
         self._told: list[Listener] = []
-        self._limits: list[Limit] = []
         self._numbers = itertools.count(1)
         self._decided: list[Ticket] = []
         self._asking: set[Ticket] = set()
         self._blocker: Blocker = "permit"
         self._preempt_for: tuple[Ticket, int] | None = None
+        self._preempt_at = math.inf
         self._starved_running: set[Ticket] = set()
         self._starved_went_last = False
 
@@ -55,23 +56,26 @@ class Gate:
         # One that has been in use stays, since it may have claims to give back.
         self._told = [each for each in self.listeners if each.is_in_use or each in self._told]
         self._limits = [each for each in self._told if isinstance(each, Limit)]
+        self._told_of_all = [each for each in self._told if not each.is_for_waiters]
+        self._limits_on_all = [each for each in self._limits if not each.is_for_waiters]
 
     # Events
 
     def arrive(self, ticket: Ticket, now: float) -> list[Ticket]:
-        ticket.number, ticket.queue_depth = next(self._numbers), self.queued
+        ticket.number, ticket.queue_depth = next(self._numbers), self.queue.length
         ticket.arrived = ticket.queued_at = now
         is_draining = self.draining and not self.rules.observes
         if ticket.lease is not None:
             self.leases.arrive(ticket, is_draining, now)
             return self.decide(now)
         self.lines.join(ticket)
-        for listener in self._told:
+        for listener in self._told_of_all:
             listener.arrived(ticket, now)
-        if code := "draining" if is_draining else self._refusal(ticket, now):
+        limits = self._limits_on_all
+        if code := "draining" if is_draining else self._refusal(limits, ticket, now):
             self._refuse(ticket, code, now)
             return self.decide(now)
-        may_have_to_wait = self.has_waiters or in_the_way(self._limits, ticket, now)
+        may_have_to_wait = self.has_waiters or in_the_way(limits, ticket, now)
         if may_have_to_wait and not self.rules.never_waits:
             self._enqueue(ticket, now)
         else:
@@ -110,7 +114,7 @@ class Gate:
         ticket.state, ticket.standing = TicketState.WAITING, Standing.PREEMPTED
         ticket.queued_at = now
         self.queue.add(ticket)
-        if code := "draining" if self.draining else self._refusal(ticket, now):
+        if code := "draining" if self.draining else self._refusal(self._limits, ticket, now):
             self._refuse(ticket, code, now)
         self._starved_went_last = True  # or they would take the permit that was freed for another
         self._pass(now)
@@ -146,17 +150,17 @@ class Gate:
 
     @property
     def queued(self) -> int:
-        return len(self.queue.requests)
+        return self.queue.length
 
     @property
     def has_waiters(self) -> bool:
-        return bool(self.queue.requests or self.leases.waiting)
+        return bool(self.queue.length or self.leases.waiting)
 
     def next_tick(self) -> float:
         """When to `decide`, if nothing else happens."""
         looks = (limit.look_at for limit in self._limits if self.has_waiters)
         timeouts = self.queue.next_timeout(), self.leases.next_timeout()
-        return min(*timeouts, self.preemption.look_at, *looks)
+        return min(*timeouts, self._preempt_at, *looks)
 
     def limit(self, now: float) -> tuple[int, str]:
         """How many may run now, and why no more."""
@@ -269,15 +273,17 @@ class Gate:
 
     def _conclude(self, now: float) -> list[Ticket]:
         """Preemption comes last, so that nothing is stopped for a newcomer that is then refused."""
-        self.preemption.make_room(self._preempt_for, now)
+        self._preempt_at = math.inf
+        if self._preempt_for is not None:
+            self._preempt_at = self.preemption.make_room(*self._preempt_for, now)
         decided, self._decided, self._preempt_for = self._decided, [], None
         return decided
 
     # Joining the queue
 
-    def _refusal(self, ticket: Ticket, now: float) -> GateRefusal | None:
+    def _refusal(self, limits: list[Limit], ticket: Ticket, now: float) -> GateRefusal | None:
         if not self.rules.observes:
-            for limit in self._limits:
+            for limit in limits:
                 if code := limit.refusal(ticket, now):
                     return code
         return None
@@ -313,7 +319,7 @@ class Gate:
             lacks_memory = self.waiting_for(ticket) == "memory" and not self.queue.size_for(own)
             code = "insufficient_memory" if lacks_memory else "queue_full"
         else:
-            code = self._refusal(ticket, now)
+            code = self._refusal(self._limits, ticket, now)
         if code:
             self._refuse(ticket, code, now)
             return False
@@ -336,22 +342,20 @@ class Gate:
         self._starved_went_last = ticket.is_starved
         if ticket.is_starved:
             self._starved_running.add(ticket)
-        self.lines.policy_of(ticket).starting(ticket, self.rules.cached_weight)
-        self._end_wait(ticket, now)
+        self.lines.count_start(ticket)
+        told = self._told_of_all
+        if ticket.state is not TicketState.NEW:
+            self._end_wait(ticket, now)
+            told = self._told
         ticket.state, ticket.started = TicketState.RUNNING, now
-        self.lines.count_running(ticket.line, ticket.claim.permits)
-        for listener in self._told:
+        for listener in told:
             listener.started(ticket, now)
         self._decided.append(ticket)
-        if self.rules.classes and not self.rules.never_waits:
-            self.preemption.started(ticket, self.rules.slack, now)
 
     def _finish(self, ticket: Ticket, served: Served, now: float) -> None:
-        self.lines.policy_of(ticket).ending(ticket, served, self.rules.cached_weight)
-        self.lines.count_running(ticket.line, -ticket.claim.permits)
+        self.lines.count_end(ticket, served)
         self._starved_running.discard(ticket)
-        self.preemption.spare(ticket)
-        for listener in self._told:
+        for listener in self._told_of_all:
             listener.ended(ticket, served, now)
 
     def _refuse(self, ticket: Ticket, code: GateRefusal, now: float) -> None:

@@ -30,6 +30,7 @@ class Listener:
     """
 
     is_in_use = True  # else it hears nothing, until the rules change
+    is_for_waiters = False  # then it hears of no arrival or end, nor of a start without a wait
 
     def resize(self, rules: Rules) -> None:
         """What already runs goes on, even if it no longer fits."""

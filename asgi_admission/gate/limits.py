@@ -18,6 +18,7 @@ from .ticket import RequestClass, Served, Tenant, Ticket
 class Permits(Limit):
     def __init__(self) -> None:
         self.size = self.taken = 0
+        self.completed_at = -math.inf
         self._slack: int | None = None
         self._holders: dict[Ticket, tuple[int, float]] = {}  # to its grant's number, and `_area`
         self._grants = itertools.count()
@@ -61,6 +62,8 @@ class Permits(Limit):
         ticket.peak, seconds, out = self.peak_since(ticket), now - ticket.started, self.taken
         self._count(-ticket.claim.permits, now)
         _, area_then = self._holders.pop(ticket)
+        if served.ending == "completed":
+            self.completed_at = now
         ticket.crowd = max(1, (self._area - area_then) / seconds) if seconds > 1e-6 else out
 
     def peak_since(self, holder: Ticket) -> int | None:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from .policies import POLICIES, Policy
 from .ranking import Ranking
 from .rules import DEFAULT, Rules
-from .ticket import Line, RequestClass, Standing, Tenant, Ticket
+from .ticket import Line, RequestClass, Served, Standing, Tenant, Ticket
 
 MAX_IDLE_TENANTS = 4096
 
@@ -51,7 +51,7 @@ class Lines:
                         line.settled = line.provisional = line.running = 0
                 for ticket in list(kept.waiters.by_arrival):
                     self.put(ticket)
-            self._count(kept, 0)
+            self._see_if_full(kept)
         for tenant in self.tenants.values():
             self._update(tenant)
 
@@ -112,16 +112,26 @@ class Lines:
                 group.held = False
                 self._held.discard(group)
             if group.full:  # it may have been only this one that was too large
-                self._count(group, 0)
+                self._see_if_full(group)
 
-    def count_running(self, line: Line, permits: int) -> None:
-        if permits > 0:
-            line.request_class.last_turn = next(self._turns)
-        self._count(line.tenant, permits)
-        self._count(line.request_class, permits)
+    def count_start(self, ticket: Ticket) -> None:
+        """While it is still in its line, if it has waited."""
+        own = ticket.line.request_class
+        own.last_turn = next(self._turns)
+        self.policies[own].starting(ticket, self.rules.cached_weight)
+        self._count_running(ticket.line, ticket.claim.permits)
 
-    def _count(self, group: Tenant | RequestClass, permits: int) -> None:
-        group.running += permits
+    def count_end(self, ticket: Ticket, served: Served) -> None:
+        self.policies[ticket.line.request_class].ending(ticket, served, self.rules.cached_weight)
+        self._count_running(ticket.line, -ticket.claim.permits)
+
+    def _count_running(self, line: Line, permits: int) -> None:
+        for group in (line.tenant, line.request_class):
+            group.running += permits
+            if group.waiting or group.rules.max_concurrent is not None:
+                self._see_if_full(group)
+
+    def _see_if_full(self, group: Tenant | RequestClass) -> None:
         cap = group.rules.max_concurrent
         group.full = cap is not None and group.running >= cap
         if group.waiting:
@@ -152,7 +162,7 @@ class Lines:
     def _update(self, tenant: Tenant) -> None:
         if tenant.rules_from is not self.rules:
             tenant.rules, tenant.rules_from = self.rules.of_tenant(tenant.name), self.rules
-            self._count(tenant, 0)
+            self._see_if_full(tenant)
 
     def _refile(self, line: Line) -> None:
         own, waiting = line.request_class, line.waiters.by_arrival

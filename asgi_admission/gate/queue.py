@@ -13,6 +13,7 @@ from .ticket import Blocker, RequestClass, Ticket
 class Queue:
     def __init__(self, lines: Lines) -> None:
         self.requests: Ranking[Ticket] = Ranking()  # by arrival
+        self.length = 0
         self.aside: dict[Ticket, Blocker] = {}
         self._lines = lines
         self._by_timeout: Ranking[Ticket] = Ranking()
@@ -20,6 +21,7 @@ class Queue:
         self._paused: Ranking[Ticket] = Ranking()  # by the queue that they are in
 
     def add(self, ticket: Ticket) -> None:
+        self.length += 1
         ticket.line.tenant.waiting += 1
         ticket.line.request_class.waiting += 1
         self.requests.put(ticket, (ticket.number,))
@@ -27,6 +29,7 @@ class Queue:
         self._lines.put(ticket)
 
     def remove(self, ticket: Ticket) -> None:
+        self.length -= 1
         ticket.line.tenant.waiting -= 1
         ticket.line.request_class.waiting -= 1
         self.requests.discard(ticket)

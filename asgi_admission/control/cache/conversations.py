@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...gate.limit import Listener
 from ...gate.rules import Rules
 from ...gate.ticket import PIECE_TOKENS, Cost, Served, Ticket
-from .chains import Chains
+from ..chains import Chains
 from .mirror import Match, Mirror, Use
 from .size import CacheSize
 

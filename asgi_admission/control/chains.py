@@ -4,22 +4,19 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from ...gate.limit import Listener
-from ...gate.ticket import PIECE_TOKENS, Served, Ticket
+from ..gate.ticket import PIECE_TOKENS, Served, Ticket
 
 _MOST_PIECES = 1 << 20
 _PIECES_FOR_AN_ID = 32  # what one takes of that, by itself
-_LONGEST_ID = 256
 
 
-class Chains(Listener):
+class Chains:
     def __init__(self) -> None:
         self._stored: OrderedDict[str, tuple[float, Sequence[int]]] = OrderedDict()
         self._pieces = 0
 
-    def arrived(self, ticket: Ticket, now: float) -> None:
-        if ticket.continues:
-            ticket.context = self._stored.get(ticket.continues, (None,))[0]
+    def tokens_of(self, response_id: str) -> float | None:
+        return self._stored.get(response_id, (None,))[0]
 
     def pieces_of(self, ticket: Ticket) -> Sequence[int]:
         """Of its whole prompt. Replies are not hashed, so made-up pieces stand for them."""
@@ -32,14 +29,12 @@ class Chains(Listener):
         pieces.extend(abs(hash((before, piece))) for piece in ticket.pieces)
         return pieces
 
-    def ended(self, ticket: Ticket, served: Served, now: float) -> None:
-        name = served.response_id
-        if name and name.startswith("resp") and len(name) < _LONGEST_ID:
-            self._drop(name)
-            self._stored[name] = ticket.used(served).tokens, ticket.pieces
-            self._pieces += _PIECES_FOR_AN_ID + len(ticket.pieces)
-            while self._pieces > _MOST_PIECES:
-                self._drop(next(iter(self._stored)))
+    def keep(self, name: str, ticket: Ticket, served: Served) -> None:
+        self._drop(name)
+        self._stored[name] = ticket.used(served).tokens, ticket.pieces
+        self._pieces += _PIECES_FOR_AN_ID + len(ticket.pieces)
+        while self._pieces > _MOST_PIECES:
+            self._drop(next(iter(self._stored)))
 
     def _drop(self, name: str) -> None:
         if stored := self._stored.pop(name, None):
