@@ -15,6 +15,10 @@ Clock = Callable[[], float]
 COUNTS_CANCELS = sys.version_info >= (3, 11)  # else ours cannot be told from another at once
 
 
+def ignore(*_: object) -> None:
+    """Takes the place of a callback whose owner would otherwise wait for the garbage collector."""
+
+
 def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()
@@ -75,23 +79,6 @@ def weakly(method: Callable[..., T], otherwise: T) -> Callable[..., T]:
 def clock_of(loop: asyncio.AbstractEventLoop) -> Clock:
     """uvloop's own is the same clock, but in whole milliseconds and stopped within a callback."""
     return loop.time if isinstance(loop, asyncio.BaseEventLoop) else time.monotonic
-
-
-class Turns:
-    """Counts the loop's turns while anybody asks, with one callback for all who do."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._counting_on: object = None
-
-    def current(self, loop: asyncio.AbstractEventLoop) -> int:
-        if self._counting_on is not loop:
-            self._counting_on = loop
-            loop.call_soon(self._turned)
-        return self._count
-
-    def _turned(self) -> None:
-        self._count, self._counting_on = self._count + 1, None
 
 
 def cancels_of(task: Any) -> int:

@@ -6,7 +6,6 @@ from .compression import ZLIB_ENCODINGS, Inflater
 from .events import ReplyFacts
 from .framing import MAX_DOCUMENT, JsonLines, ServerSentEvents, WholeBody
 
-BATCH_BYTES = 32 << 10
 _PIECE_BYTES = 32 << 10
 _MAX_INFLATED = 64 << 20
 _SEARCHED_BYTES = 16 << 20  # of one chunk of a huge body, for counts that are far from its ends
@@ -17,7 +16,6 @@ _NDJSON = ("ndjson", "jsonl", "json-lines", "stream+json")
 class ReplyReader:
     def __init__(self, content_type: str, content_encoding: str, choices: int = 1) -> None:
         self.facts = ReplyFacts(choices)
-        self.pending = bytearray()
         self._framing, self.is_stream, is_compressed = _format_of(content_type, content_encoding)
         self._inflater = Inflater(_MAX_INFLATED) if is_compressed else None
         self._framer: WholeBody | None = None  # made when there is something to frame
@@ -27,22 +25,9 @@ class ReplyReader:
     def has_first_token(self) -> bool:
         return self.is_stream and self.facts.has_output
 
-    def tokens_so_far(self) -> int | None:
-        """It parses nothing, so any thread may ask. An unread event counts as one token."""
-        if not self.has_first_token:
-            return None
-        unread = self.pending.count(b"\n" if self._framing is JsonLines else b"data:")
-        return self.facts.output_so_far() + unread
-
-    def feed(self, chunk: bytes) -> None:
-        # Once the first token is timed, events are read in batches, which is cheaper.
-        if self.facts.has_output and len(chunk) < BATCH_BYTES:
-            self.pending += chunk
-            if len(self.pending) >= BATCH_BYTES:
-                self.catch_up()
-        else:
-            self.catch_up()
-            self._read(chunk)
+    def events_in(self, unread: bytearray) -> int:
+        """Roughly, with no parsing."""
+        return unread.count(b"\n" if self._framing is JsonLines else b"data:")
 
     def close(self, last_chunk: bytes = b"") -> None:
         is_whole = self._framing is WholeBody and not (self._framer or self._inflater)
@@ -50,20 +35,12 @@ class ReplyReader:
             self.facts.read((last_chunk,))
         elif self._framing is not None:
             self.feed(last_chunk)
-            self.catch_up()
-            if self._framer is not None:
-                self.facts.read(self._framer.close())
+            self.facts.read(self._framer.close() if self._framer else ())
         self.facts.ended &= self.is_stream
         self._framing = None
 
-    def catch_up(self) -> None:
-        """Bring `facts` up to the last whole event."""
-        if self.pending:
-            pending = bytes(self.pending)
-            self.pending.clear()
-            self._read(pending)
-
-    def _read(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes | bytearray) -> None:
+        """Brings `facts` up to the last whole event."""
         if self._framing is None:
             return
         framer = self._framer = self._framer or self._framing()

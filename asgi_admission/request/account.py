@@ -44,14 +44,12 @@ class Account(Struct, eq=False):
     stream: bool | None = None
     in_background: bool = False
     status: int | None = None
-    bytes_sent: int = 0
     error_type: str | None = None
     peak_in_flight: int | None = None
     ended_at: float | None = None  # when the last chunk had gone out
     left_at: float | None = None
     told_at: float = math.inf  # to stop
     stopped_at: float | None = None
-    silent_since: float | None = None
     request: LiveRequest | None = None  # once it runs
     job: LinkedJob | None = None
     stalled: bool = False
@@ -154,7 +152,7 @@ class Account(Struct, eq=False):
 
     def closing_events(self, status: int, body: bytes) -> bytes:
         response_id = self.response.facts().response_id or f"resp_{self.request_id}"
-        return closing_events(self.path, status, body, response_id, self.response.last_chunk)
+        return closing_events(self.path, status, body, response_id, bytes(self.response.last_read))
 
     # While it runs
 
@@ -171,14 +169,14 @@ class Account(Struct, eq=False):
         self.error_type = type(error).__name__
 
     def note_stop(self) -> None:
-        progress, now = self.services.live.progress, self.services.now()
+        progress, now, response = self.services.live.progress, self.services.now(), self.response
         if self.told_at < math.inf:  # being cut short is no progress
             progress.note(self.progressed_at)
-            if self.life.phase == "streaming" and self.silent_since is not None:
-                progress.note_silence(self.silent_since, now)
+            if self.life.phase == "streaming" and response.silent_since is not None:
+                progress.note_silence(response.silent_since, now)
         else:
             progress.note(now)
-        self.stopped_at, self.silent_since = now, None
+        self.stopped_at, response.silent_since = now, None
 
     @property
     def was_abandoned(self) -> bool:
@@ -187,15 +185,15 @@ class Account(Struct, eq=False):
 
     @property
     def progressed_at(self) -> float:
-        return (self.response.last_chunk_at and self.silent_since) or -math.inf
+        return (self.response.last_chunk_at and self.response.silent_since) or -math.inf
 
     def is_stalled(self, now: float) -> bool:
-        since, limit = self.silent_since, self.services.settings.stall_warning
+        since, limit = self.response.silent_since, self.services.settings.stall_warning
         return self.is_http and since is not None and now - since >= limit
 
     def check_for_stall(self, now: float) -> float:
         """Returns when to check again."""
-        if self.silent_since is None or self.stalled or not self.is_http:
+        if (since := self.response.silent_since) is None or self.stalled or not self.is_http:
             return math.inf
         if self.is_stalled(now):
             self.stalled = True
@@ -203,12 +201,12 @@ class Account(Struct, eq=False):
             stall = {
                 **{name: getattr(self, name) for name in _STALL_FIELDS},
                 "phase": self.life.phase,
-                "bytes_sent": self.bytes_sent,
-                "silent_ms": milliseconds(self.silent_since, now),
+                "bytes_sent": self.response.bytes_sent,
+                "silent_ms": milliseconds(since, now),
                 "disconnected": self.was_abandoned,
             }
             self.services.log.emit("stalled", stall)
-        return self.silent_since + self.services.settings.stall_warning
+        return since + self.services.settings.stall_warning
 
     def row(self, now: float, on_its_loop: bool) -> LiveRow:
         ticket, controller, request = self.ticket, self.services.controller, self.request
@@ -229,7 +227,7 @@ class Account(Struct, eq=False):
             age_ms=milliseconds(self.arrived, now),
             queue_ms=None if ticket.state is TicketState.NEW else milliseconds(0, waited),
             completion_tokens=self.response.tokens_so_far() if reported is None else reported,
-            silent_ms=milliseconds(self.silent_since, now),
+            silent_ms=milliseconds(self.response.silent_since, now),
             waiting_for=waiting_for,
             disconnected=self.was_abandoned,
             stalled=self.is_stalled(now),

@@ -45,18 +45,6 @@ class Route(Struct, frozen=True):
 
 
 class Handler:
-    # Set only when there is one, so that a waiter stays small.
-    _classifying: anyio.CancelScope | None = None
-    _answers: Answers | None = None
-    _answering: asyncio.Task[None] | None = None
-    _stopped: asyncio.Future[None] | None = None
-    _dismissed_for = ""
-    # Of one call of the app. Only preemption makes a second.
-    _run: AppRun | None = None
-    _request: LiveRequest
-    _stopping: Stopping | None = None
-    _runs_until = math.inf
-
     def __init__(
         self, services: Services, route: Route, scope: Scope, receive: Receive, send: Send
     ) -> None:
@@ -78,6 +66,16 @@ class Handler:
         )
         self._beat = services.live.beat_of(loop)
         self._sender = self._new_sender(send)
+        self._classifying: anyio.CancelScope | None = None
+        self._answers: Answers | None = None
+        self._answering: asyncio.Task[None] | None = None
+        self._stopped: asyncio.Future[None] | None = None
+        self._dismissed_for = ""
+        # Of one call of the app. Only preemption makes a second.
+        self._run: AppRun | None = None
+        self._request: LiveRequest
+        self._stopping: Stopping | None = None
+        self._runs_until = math.inf
 
     async def serve(self) -> None:
         life = self._life
@@ -135,7 +133,7 @@ class Handler:
             self._stopping and self._stopping.engine_stop,
             self._answering,
         )
-        return [task for task in tasks if task and not task.done()]
+        return [task for task in filter(None, tasks) if not task.done()]
 
     @property
     def answers(self) -> Answers:
@@ -158,7 +156,8 @@ class Handler:
         return Sender(
             send,
             self.loop,
-            self._services,
+            self._services.now,
+            self._services.live,
             self._beat,
             self._life,
             self.account,
@@ -174,18 +173,18 @@ class Handler:
         if not self._is_observed:
             checks_key = services.engine.checks_keys and account.is_http
             if checks_key and (answer := await services.engine.own_refusal(scope)):
-                self._act(life.refused(None))
+                life.refused(None)
                 return await self.answers.send(answer)
             if services.controller.gate.draining:
-                return self._act(life.refused("draining"))
+                return life.refused("draining")
         length = account.caller.body_length(scope.get("http_version", "1.1"))
         try:
             body = await self._receiver.read_body(length)
         except BodyRefused as refused:
-            return self._act(life.refused(refused.code))
+            return life.refused(refused.code)
         if body is None:
             return self._connection_closed()
-        self._act(life.body_read())
+        life.body_read()
         encoding, hashes = account.caller.body_encoding(), services.controller.wants_pieces
         has_no_steps = services.memory is None and services.charge is None
         if has_no_steps and services.assessor.is_instant(body, encoding):
@@ -194,9 +193,9 @@ class Handler:
         else:
             await self._classify(body, encoding, hashes)
         if services.budget.is_short and self._would_crowd_out_the_urgent():
-            self._act(life.refused("queue_full"))
+            life.refused("queue_full")
             services.controller.refund(account.ticket)
-        return self._act(life.classified())
+        return life.classified()
 
     async def _classify(self, body: bytes, encoding: str, hashes: bool) -> None:
         services, account, scope = self._services, self.account, self._scope
@@ -217,7 +216,7 @@ class Handler:
                 if services.charge is not None:
                     await services.charge(account.ticket)
         if self._classifying.cancelled_caught:
-            self._act(self._life.refused("queue_timeout"))
+            self._life.refused("queue_timeout")
         self._classifying = None
         if self._life.state is not State.CLASSIFYING:
             services.controller.refund(account.ticket)
@@ -226,7 +225,7 @@ class Handler:
         """For a thread to call the hook in."""
         services = self._services
         if services.assessor.waiting >= services.controller.gate.queue.shared_room:
-            self._act(self._life.refused("queue_full"))
+            self._life.refused("queue_full")
         elif (timeout := services.settings.queue_timeout) is not None:
             waiting.deadline = anyio.current_time() + timeout
 
@@ -253,9 +252,9 @@ class Handler:
             await decision
         if ticket.refusal is None:
             self._receiver.keeps_body = ticket.can_be_preempted
-            self._act(self._life.granted())
+            self._life.granted()
         else:
-            self._act(self._life.refused(ticket.refusal))
+            self._life.refused(ticket.refusal)
             if services.memory is not None:
                 services.memory.note_refusal(ticket, account.request_id)
 
@@ -305,7 +304,7 @@ class Handler:
         account.request = self._request = LiveRequest(
             account.request_id, Holds(self._hold_released), services.log, self.loop, services.pool
         )
-        account.silent_since = now = services.now()
+        account.response.silent_since = now = services.now()
         if services.settings.run_timeout:
             self._runs_until = now + services.settings.run_timeout
         put_in_state(scope, self._request)
@@ -491,12 +490,15 @@ class Handler:
                     account.peak_in_flight = peak
                 case Action.START_LINGER:
                     self.loop.call_soon(self._linger)  # by when most apps have returned
-                case Action.STOP_LINGERING:
-                    self._stop_lingering()
                 case Action.WRITE_LINE:
                     write_line(account)
                 case Action.FORGET:
                     services.live.requests.pop(self, None)
+                case Action.LET_GO:
+                    self._sender.let_go()
+                    self._receiver.let_go()
+                case Action.STOP_LINGERING:
+                    self._stop_lingering()
                 case Action.HANG_UP:
                     self._sender.mute()
                     self._receiver.hang_up()

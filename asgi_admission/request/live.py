@@ -81,10 +81,28 @@ class Beat:
         return now > self.due + _SHORTEST_PAUSE
 
 
+class Turns:
+    """Counts the loop's turns while anybody asks, with one callback for all who do."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._counting_on: object = None
+
+    def current(self, loop: asyncio.AbstractEventLoop) -> int:
+        if self._counting_on is not loop:
+            self._counting_on = loop
+            loop.call_soon(self._turned)
+        return self._count
+
+    def _turned(self) -> None:
+        self._count, self._counting_on = self._count + 1, None
+
+
 class Live:
     def __init__(self, clock: Clock, shortest_timeout: float) -> None:
         self.requests: dict[Watched, None] = {}
         self.progress = PastProgress(clock())
+        self.turns = Turns()
         self.shortest_timeout = shortest_timeout
         self.blocked = 0.0  # seconds in all. They are no client's fault, so its timeouts skip them
         self._now = clock

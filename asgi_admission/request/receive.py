@@ -5,15 +5,15 @@ It keeps the body, within the room that all bodies share, and latches the discon
 
 import asyncio
 import io
-import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct, field
 from starlette.types import Message, Receive
 
-from ..host.concurrency import COUNTS_CANCELS, Clock, Interrupts, call_on, cancels_of
+from ..host.concurrency import COUNTS_CANCELS, Clock, Interrupts, call_on, cancels_of, ignore
 
 _PIECE_BYTES = 1 << 20
 _WHOLE_BYTES = 4 << 20  # an agent's prompt passes with no copy
@@ -35,7 +35,7 @@ class BodyBudget:
     def __init__(self, max_body: int, max_buffered: int, body_timeout: float) -> None:
         self.max_body = min(max_body, max_buffered)  # a larger one could never be held
         self.taken = 0
-        self._by_tenant: dict[str, dict[Receiver, int]] = {}
+        self._held: dict[Receiver, int] = {}
         self._size, self._body_timeout = max_buffered, body_timeout
         self._lock = threading.RLock()
 
@@ -51,29 +51,26 @@ class BodyBudget:
                 self.give_back(loser)
                 loser.give_way("body_timeout" if self._trickles(loser) else "queue_full")
             self.taken += size
-            held = self._by_tenant.setdefault(asker.tenant, {})
-            held[asker] = held.get(asker, 0) + size
+            self._held[asker] = self._held.get(asker, 0) + size
             return True
 
     def give_back(self, holder: "Receiver") -> None:
         with self._lock:
-            if held := self._by_tenant.get(holder.tenant):
-                self.taken -= held.pop(holder, 0)
-                if not held:
-                    del self._by_tenant[holder.tenant]
+            self.taken -= self._held.pop(holder, 0)
 
-    def _who_gives_way(self, asker: "Receiver", size: int) -> "Receiver":
+    def _who_gives_way(self, asker: "Receiver", more: int) -> "Receiver":
         """An upload that trickles; else the largest body of the tenant that holds the most.
         Of equals, the newest."""
-        uploads = [each for held in self._by_tenant.values() for each in held if each.is_reading]
-        if trickling := [each for each in uploads if each is not asker and self._trickles(each)]:
-            return trickling[0]
-        others = self._by_tenant.copy()
-        own = others.pop(asker.tenant, {}).copy()
-        own[asker] = max(own.pop(asker, 0) + size, asker.stated_length)
-        tenants = sorted([own, *others.values()], key=lambda held: -sum(held.values()))
-        bodies = (sorted(held, key=held.__getitem__)[::-1] for held in tenants)
-        return next(each for each in itertools.chain.from_iterable(bodies) if each.can_give_way)
+        held = self._held.copy()
+        own = max(held.pop(asker, 0) + more, asker.stated_length)
+        if trickling := next(filter(self._trickles, held), None):
+            return trickling
+        held[asker] = own
+        of_tenant: Counter[str] = Counter()
+        for each, size in held.items():
+            of_tenant[each.tenant] += size
+        newest_first = (each for each in reversed(held) if each.can_give_way)
+        return max(newest_first, key=lambda each: (of_tenant[each.tenant], held[each]))
 
     def _trickles(self, upload: "Receiver") -> bool:
         is_slow = upload.is_reading and upload.now() - upload.began > self._body_timeout
@@ -118,51 +115,48 @@ class Receiver(Struct, eq=False):
         """None if the client left."""
         # A stream of unknown length may be waiting for the app. Any other is read in this very
         # turn of the loop, since uvicorn drops the body of a client that has sent it and left.
-        may_pause, stated_length = stated_length is None, stated_length or 0
-        if stated_length > self._budget.max_body and not self.is_observed:
+        may_pause, self.stated_length = stated_length is None, stated_length or 0
+        if self.stated_length > self._budget.max_body and not self.is_observed:
             raise BodyRefused("body_too_large")
-        self.stated_length, self.is_reading = stated_length, True
+        self.is_reading = True
         self.began = self.heard_at = self.now()
         self._earlier_cancels = cancels_of(self._server_task)
+        body = io.BytesIO()  # it hands over its bytes with no copy, which would pause the loop
         try:
-            chunk = await self._take_chunk(0, may_pause)
-            if chunk is not None:
-                self.body = bytes(chunk) if self.body_ended else await self._collect(chunk)
+            while not (self.is_observed and may_pause and await self._has_paused()):
+                if (chunk := await self._next_chunk()) is None:
+                    return None
+                has_room = not chunk or self._make_room(len(chunk), body.tell() + len(chunk))
+                if self.body_ended and not body.tell():
+                    self.body = bytes(chunk)
+                    return self.body
+                body.write(chunk)
+                if self.body_ended or not has_room:
+                    break
+                self.heard_at, may_pause = self.now(), True
+            self.body, self._is_partial = body.getvalue(), not self.body_ended
             return self.body
         except asyncio.CancelledError:
             if self._interrupts.take_back(self._server_task):
                 raise BodyRefused(self._refusal) from None
             raise
         finally:
+            body.close()
             self.is_reading = False
             if self._interrupts:
                 self._interrupts.take_back(self._server_task)
 
-    async def _collect(self, first: bytes) -> bytes | None:
-        # It hands over its bytes with no copy, which would pause the loop.
-        with io.BytesIO() as body:
-            body.write(first)
-            while not (self.body_ended or self._is_partial):
-                self.heard_at = self.now()
-                if (chunk := await self._take_chunk(body.tell())) is None:
-                    return None
-                body.write(chunk)
-            return body.getvalue()
+    async def _has_paused(self) -> bool:
+        self._pending = asyncio.ensure_future(self._receive())
+        return not (await asyncio.wait([self._pending], timeout=_OBSERVED_SILENCE))[0]
 
-    async def _take_chunk(self, so_far: int, may_pause: bool = True) -> bytes | None:
-        if self.is_observed and may_pause:
-            self._pending = asyncio.ensure_future(self._receive())
-            if not (await asyncio.wait([self._pending], timeout=_OBSERVED_SILENCE))[0]:
-                self._is_partial = True
-                return b""
-        if not (chunk := await self._next_chunk()):
-            return chunk
-        is_too_large = max(so_far + len(chunk), self.stated_length) > self._budget.max_body
-        if is_too_large or not self._budget.take(self, len(chunk)):
-            if not self.is_observed:
-                raise BodyRefused("body_too_large" if is_too_large else "queue_full")
-            self._is_partial = not self.body_ended
-        return chunk
+    def _make_room(self, more: int, in_all: int) -> bool:
+        is_too_large = max(in_all, self.stated_length) > self._budget.max_body
+        if not is_too_large and self._budget.take(self, more):
+            return True
+        if self.is_observed:
+            return False
+        raise BodyRefused("body_too_large" if is_too_large else "queue_full")
 
     @property
     def can_give_way(self) -> bool:
@@ -241,6 +235,10 @@ class Receiver(Struct, eq=False):
         self._has_hung_up = True
         if self._listeners is not None:
             self._listeners.set()
+
+    def let_go(self) -> None:
+        self.hang_up()
+        self.on_close = self.on_crowded_out = ignore
 
     # The disconnect
 

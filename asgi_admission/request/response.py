@@ -12,6 +12,8 @@ from ..telemetry.log import Log
 from .headers import whole_number
 
 _BODY_MESSAGES = ("http.response.body", "http.response.zerocopysend")
+_BATCH_BYTES = 32 << 10
+_CHUNKS_BEFORE_FLOW = 6  # past these, a stream whose tokens we cannot read flows too
 _NO_FACTS = ReplyFacts(1)
 
 
@@ -21,9 +23,9 @@ def is_last(message: Message) -> bool:
     return bool(message["type"] == "http.response.pathsend")
 
 
-class Response(Struct, eq=False):
+class Response(Struct, eq=False, gc=False):
     _log: Log
-    _on_first_token: Callable[[], Progress | None]
+    _on_first_token: Callable[[], Progress]
     status: int = 0
     is_stream: bool = False
     is_plain_event_stream: bool = False
@@ -31,12 +33,16 @@ class Response(Struct, eq=False):
     started_at: float | None = None
     first_token_at: float | None = None
     last_chunk_at: float = 0
-    last_chunk: bytes = b""  # of a stream
-    body_bytes: int = 0
-    chunks: int = 0  # after the first token
-    _progress: Progress | None = None
-    _chunks_before_flow: int = 6  # past these, a stream whose tokens we cannot read flows too
+    silent_since: float | None = None  # None unless the app is at work
+    bytes_sent: int = 0
+    is_flowing: bool = False
+    chunks: int = 0  # since it began to flow
+    last_read: bytes | bytearray = b""
+    _progress: Progress = Progress()  # one that nobody reads, until it flows
     _reader: ReplyReader | None = None
+    _read_bytes: int = 0
+    _unread: bytearray = bytearray()
+    _batch_bytes: int = 0
     _is_closed: bool = False
 
     @property
@@ -44,60 +50,9 @@ class Response(Struct, eq=False):
         """Rather than the request's fault. A 408 is the app's own timeout."""
         return self.status >= 500 or self.status == 408
 
-    def note_start(
-        self, status: int, headers: dict[bytes, bytes], choices: int, now: float
-    ) -> None:
-        self.status, self.started_at, header = status, now, headers.get
-        self.length = whole_number(header(b"content-length"))
-        kind, encoding = header(b"content-type", b""), header(b"content-encoding", b"")
-        self._reader = ReplyReader(kind.decode("latin-1"), encoding.decode("latin-1"), choices)
-        self.is_stream = self._reader.is_stream
-        self.is_plain_event_stream = b"event-stream" in kind and not encoding
-
-    def note_chunk(self, body: bytes, now: float) -> None:
-        self.body_bytes += len(body)
-        if (reader := self._reader) is not None:
-            try:
-                reader.feed(body)
-            except Exception as error:
-                self._parser_failed(error)
-            if self.first_token_at is None and reader.has_first_token:
-                self.first_token_at = now
-        self.last_chunk_at, self.last_chunk = now, body
-        if self._progress is not None:
-            self.chunks += 1
-            self._progress.chunks += 1
-        elif self._chunks_before_flow:
-            self._chunks_before_flow = (
-                0 if self.first_token_at is not None else self._chunks_before_flow - 1
-            )
-            if not self._chunks_before_flow:
-                self._progress = self._on_first_token()
-
-    def note_last(self, message: Message, now: float) -> int:
-        """Returns the body bytes that it carries."""
-        before, body = self.body_bytes, message.get("body", b"")
-        if message["type"] != "http.response.body":  # a file, which the server sends
-            self.body_bytes = max(before, self.length or 0)
-        elif self.is_stream:
-            self.note_chunk(body, now)
-        else:
-            self.body_bytes += len(body)
-            self.close(body)
-        return self.body_bytes - before
-
-    def facts(self) -> ReplyFacts:
-        if self._reader is not None and not self._is_closed:
-            try:
-                self._reader.catch_up()
-            except Exception as error:
-                self._parser_failed(error)
-        return self._reader.facts if self._reader else _NO_FACTS
-
-    def tokens_so_far(self) -> int | None:
-        """Any thread may ask."""
-        reader = self._reader
-        return reader.tokens_so_far() if reader else None
+    @property
+    def body_bytes(self) -> int:
+        return self._read_bytes + len(self._unread)
 
     @property
     def is_whole(self) -> bool:
@@ -107,14 +62,79 @@ class Response(Struct, eq=False):
         """Whether the client has all that it waits for, last chunk or not."""
         return self.is_whole or (self.is_stream and self.facts().ended)
 
+    def facts(self) -> ReplyFacts:
+        if self._unread:
+            self._read()
+        return self._reader.facts if self._reader else _NO_FACTS
+
+    def tokens_so_far(self) -> int | None:
+        """It parses nothing, so any thread may ask. An unread event counts as one token."""
+        if (reader := self._reader) is None or not reader.has_first_token:
+            return None
+        return reader.facts.output_so_far() + reader.events_in(self._unread)
+
+    def note_start(
+        self, status: int, headers: dict[bytes, bytes], choices: int, now: float
+    ) -> None:
+        self.status, self.started_at, header = status, now, headers.get
+        self.length = whole_number(header(b"content-length"))
+        kind, encoding = header(b"content-type", b""), header(b"content-encoding", b"")
+        self._reader = ReplyReader(kind.decode("latin-1"), encoding.decode("latin-1"), choices)
+        self.is_stream = self._reader.is_stream
+        self.is_plain_event_stream = self.is_stream and b"event-stream" in kind and not encoding
+
+    def note_chunk(self, body: bytes, now: float) -> None:
+        self.last_chunk_at = now
+        self.chunks += 1
+        self._progress.chunks += 1
+        if len(self._unread) + len(body) < self._batch_bytes:
+            self._unread += body
+        else:
+            self._read(body)
+            if self.first_token_at is None:
+                self._look_for_first_token(now)
+
+    def note_last(self, message: Message, now: float) -> int:
+        """Returns the body bytes that it carries."""
+        size = len(body := message.get("body", b""))
+        if message["type"] != "http.response.body":  # a file, which the server sends
+            size = max(0, (self.length or 0) - self.body_bytes)
+        elif self.is_stream:
+            self.note_chunk(body, now)
+            return size
+        self._read_bytes += size
+        self.close(body)
+        return size
+
     def close(self, last_chunk: bytes = b"") -> None:
-        self.last_chunk = b""
-        if self._reader is not None and not self._is_closed:
-            self._is_closed = True
-            try:
+        if self._is_closed:
+            return
+        if self._unread:
+            self._read()
+        self._is_closed, self.last_read = True, b""
+        try:
+            if self._reader is not None:
                 self._reader.close(last_chunk)
-            except Exception as error:
-                self._parser_failed(error)
+        except Exception as error:
+            self._parser_failed(error)
+
+    def _look_for_first_token(self, now: float) -> None:
+        """Once that is timed, events are read in batches, which is cheaper."""
+        if self._reader is not None and self._reader.has_first_token:
+            self.first_token_at, self._batch_bytes = now, _BATCH_BYTES
+        if not self.is_flowing and (self._batch_bytes or self.chunks >= _CHUNKS_BEFORE_FLOW):
+            self.is_flowing, self.chunks, self._progress = True, 0, self._on_first_token()
+
+    def _read(self, chunk: bytes = b"") -> None:
+        unread, self._unread = self._unread, bytearray()
+        self._read_bytes += len(unread) + len(chunk)
+        self.last_read = chunk or unread or self.last_read
+        try:
+            if self._reader is not None:
+                self._reader.feed(unread)
+                self._reader.feed(chunk)
+        except Exception as error:
+            self._parser_failed(error)
 
     def _parser_failed(self, error: Exception) -> None:
         self._reader = None

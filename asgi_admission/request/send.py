@@ -16,15 +16,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Send
 
 from ..host.app_run import AppRun
-from ..host.concurrency import Interrupts, cancels_of
+from ..host.concurrency import Clock, Interrupts, cancels_of, ignore
 from ..host.frames import generator_being_sent
 from .account import Account
 from .closing import annotate_span
 from .context import current
 from .headers import read_headers
-from .live import Beat
+from .live import Beat, Live
 from .response import Response, is_last
-from .services import Services
 from .state import Actions, Lifecycle, State
 
 _DROPS_BEFORE_A_CANCEL = 3  # a clean-up may send a last word or two
@@ -48,7 +47,8 @@ def is_client_gone(error: BaseException | None) -> bool:
 class Sender(Struct, eq=False):
     server_send: Send
     _loop: asyncio.AbstractEventLoop
-    _services: Services
+    _now: Clock
+    _live: Live
     _beat: Beat
     _life: Lifecycle
     _account: Account
@@ -67,21 +67,21 @@ class Sender(Struct, eq=False):
     _overdue_drops: int = 0
 
     async def send(self, message: Message) -> None:
-        now, account = self._services.now(), self._account
+        now, response = self._now(), self._response
         if (body := message.get("body")) is not None and message.get("more_body"):
-            self._response.note_chunk(body, now)
-        elif is_last(message):
-            return await self._send_last(message, now)
+            response.note_chunk(body, now)
         elif message["type"] == "http.response.start":
             return await self._send_start(message, now)
+        elif is_last(message):
+            return await self._send_last(message, now)
         if self.is_muted:
             await self._drop(message, now)
         else:
-            account.silent_since = account.silent_since and now
+            response.silent_since = response.silent_since and now
             if not await self.forward(message, now):
                 await self._lose_client(message)
             elif body:
-                account.bytes_sent += len(body)
+                response.bytes_sent += len(body)
         if now > self._look_up_at:
             await self._let_others_run()
         return None
@@ -89,7 +89,7 @@ class Sender(Struct, eq=False):
     async def forward(self, message: Message, now: float) -> bool:
         """Whether the server took it."""
         task = asyncio.current_task(self._loop)
-        self.sending_since[task] = now - self._services.live.blocked
+        self.sending_since[task] = now - self._live.blocked
         try:
             await self.server_send(message)
         except BaseException as error:
@@ -103,6 +103,10 @@ class Sender(Struct, eq=False):
             self._interrupts.take_back(task)
         return True
 
+    def let_go(self) -> None:
+        self.mute()
+        self.act = self.on_start = ignore
+
     def mute(self) -> None:
         self.is_muted = True
         if self._life.on_disconnect != "observe":
@@ -112,7 +116,7 @@ class Sender(Struct, eq=False):
     async def _send_start(self, message: Message, now: float) -> None:
         account, life, response = self._account, self._life, self._response
         # If it has blocked the loop, clients may have left unheard.
-        if now - (account.silent_since or now) > _LONG_SILENCE and self._beat.is_late(now):
+        if now - (response.silent_since or now) > _LONG_SILENCE and self._beat.is_late(now):
             await _hear_disconnects()
         message = {**message, "headers": list(message.get("headers", ()))}
         given = read_headers(message["headers"])
@@ -124,29 +128,29 @@ class Sender(Struct, eq=False):
         self.has_begun = True
         self.on_start(message)
         if life.state is State.RUNNING:
-            account.silent_since = now
+            response.silent_since = now
             if response.length is None:
-                self.act(life.stream_began())
+                life.stream_began()
         if await self.forward(message, now):
             account.status = message["status"]
         else:
             await self._lose_client(message)
 
     async def _send_last(self, message: Message, now: float) -> None:
-        account, life = self._account, self._life
-        had_all = self._response.has_ended()
-        size = self._response.note_last(message, now)
-        if self._response is not account.response:
+        account, life, response = self._account, self._life, self._response
+        had_all = response.has_ended()
+        size = response.note_last(message, now)
+        if response is not account.response:
             return  # of a call that was preempted
         self.act(life.last_chunk())
         if account.span is not None:
             annotate_span(account)
         if was_sent := not self.is_muted and await self._forward_last(message, now):
-            account.bytes_sent += size
+            response.bytes_sent += size
         elif not self.is_muted:
             self.act(life.client_lost(had_all))
         if life.state is State.FINISHING:
-            account.ended_at = self._services.now()
+            account.ended_at = self._now()
         self.act(life.last_chunk_sent())
         if not was_sent:
             await self._do_as_the_server(message)
@@ -172,7 +176,7 @@ class Sender(Struct, eq=False):
 
     async def _drop(self, message: Message, now: float) -> None:
         account, life, response = self._account, self._life, self._response
-        grace = self._services.settings.disconnect_grace
+        grace = account.services.settings.disconnect_grace
         grace_is_over = now - (account.left_at or now) > grace
         self.act(life.output_dropped(response.has_ended(), grace_is_over))
         await self._do_as_the_server(message)
@@ -218,11 +222,11 @@ class Sender(Struct, eq=False):
     async def _let_others_run(self) -> None:
         """If the loop has not turned since the last look. `send()` seldom yields, and in a loop
         of blocking steps nothing else could turn the flag."""
-        turns = self._services.turns
+        turns = self._live.turns
         if self._turn == turns.current(self._loop):
             await _hear_disconnects()
         # From now, or the time that others have just taken would count as this stream's.
-        self._look_up_at = self._services.now() + _HOGGING_SECONDS
+        self._look_up_at = self._now() + _HOGGING_SECONDS
         self._turn = turns.current(self._loop)
 
 

@@ -1,7 +1,7 @@
 """What all the requests of one middleware share."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from starlette.types import ASGIApp
 
@@ -11,7 +11,7 @@ from ..controller import Controller
 from ..engines.link import EngineLink
 from ..gate.ticket import Ticket
 from ..gpu.reclaim import Reclaimer
-from ..host.concurrency import Clock, Turns
+from ..host.concurrency import Clock
 from ..telemetry.log import Log
 from ..telemetry.totals import Totals
 from .classify import Assessor
@@ -40,4 +40,3 @@ class Services:
     cors: Cors
     # With a store: charges a ticket to its tenant's quota there.
     charge: Charge | None
-    turns: Turns = field(default_factory=Turns)

@@ -66,6 +66,7 @@ class Work(enum.Enum):
 class Action(enum.Enum):
     NOTE_DEPARTURE = enum.auto()
     HANG_UP = enum.auto()  # on the app: its sends are dropped, and it receives the disconnect
+    LET_GO = enum.auto()  # the same for good: nothing that it sends or receives is an event
     STOP_CLASSIFYING = enum.auto()
     STOP_ENGINE = enum.auto()
     TELL_APP = enum.auto()  # turn the flag, and call its callbacks
@@ -86,7 +87,11 @@ Actions = tuple[Action, ...]
 _BEFORE_THE_APP = (State.RECEIVING, State.CLASSIFYING, State.QUEUED)
 _PRODUCING = (State.RUNNING, State.STREAMING)
 _YIELDING = (State.PREEMPTING, State.PREEMPTED)
-_AFTER_THE_RESPONSE = (State.LINGERING, State.HOLDING, State.OVERRUNNING, State.DONE)
+_ANSWERING = (*_PRODUCING, State.REFUSING)
+_AT_WORK = (*_PRODUCING, State.PREEMPTING)
+_LOGGED = (State.DONE, State.HOLDING)
+_PAST_LINGERING = (*_LOGGED, State.OVERRUNNING)
+_AFTER_THE_RESPONSE = (*_PAST_LINGERING, State.LINGERING)
 _STOP_THE_APP = (
     *(Action.STOP_ENGINE, Action.TELL_APP),
     *(Action.CANCEL_AFTER_GRACE, Action.HANG_UP),
@@ -108,7 +113,7 @@ class Lifecycle:
 
     @property
     def has_response_to_give(self) -> bool:
-        return self.state is not State.FINISHING and self.state not in _AFTER_THE_RESPONSE
+        return self.state not in _AFTER_THE_RESPONSE and self.state is not State.FINISHING
 
     @property
     def _stops_engine(self) -> bool:
@@ -123,28 +128,24 @@ class Lifecycle:
 
     # On the way to the app
 
-    def body_read(self) -> Actions:
+    def body_read(self) -> None:
         if self.state is State.RECEIVING:
             self.state = State.CLASSIFYING
-        return ()
 
-    def classified(self) -> Actions:
+    def classified(self) -> None:
         if self.state is State.CLASSIFYING:
             self.state, self.phase = State.QUEUED, "queued"
-        return ()
 
-    def granted(self) -> Actions:
+    def granted(self) -> None:
         if self.state is State.QUEUED:
             self.state, self.phase, self.work = State.RUNNING, "running", Work.WITH_PERMIT
-        return ()
 
-    def refused(self, code: str | None) -> Actions:
+    def refused(self, code: str | None) -> None:
         """With no code, the refusal is the engine's own, and is logged as its response."""
         if self.state in _BEFORE_THE_APP:
             self.state = State.REFUSING
             if code is not None:
                 self._end_as("rejected", code)
-        return ()
 
     def crowded_out(self) -> Actions:
         """Its body has to make room for another."""
@@ -152,14 +153,13 @@ class Lifecycle:
 
     # The response
 
-    def stream_began(self) -> Actions:
+    def stream_began(self) -> None:
         if self.state is State.RUNNING:
             self.state, self.phase = State.STREAMING, "streaming"
-        return ()
 
     def last_chunk(self) -> Actions:
         """Before it is sent, since servers report a finished response as a disconnect too."""
-        if self.state in (*_PRODUCING, State.REFUSING):
+        if self.state in _ANSWERING:
             self.state = State.FINISHING
         elif self.state is not State.STOPPING:
             return ()
@@ -236,7 +236,7 @@ class Lifecycle:
 
     def returned(self, raised: bool = False) -> Actions:
         """The app has, or our own answer in its place."""
-        if self.state in (State.HOLDING, State.DONE):
+        if self.state in _LOGGED:
             return ()
         if self.state in _YIELDING:  # what it raised is our doing
             self.state = State.PREEMPTED
@@ -245,6 +245,8 @@ class Lifecycle:
             self._end_as("failed", "exception")
         elif self.state in _PRODUCING and self.client is Client.PRESENT:
             self._end_as("failed", "truncated")
+        if self.state is State.LINGERING and self.work is Work.NONE:
+            return self._await_work()
         if self.state in _BEFORE_THE_APP:
             return self._end_without_running()
         if self.state is not State.STOPPING and self.state not in _AFTER_THE_RESPONSE:
@@ -255,7 +257,7 @@ class Lifecycle:
         return self._await_work() if self.state in (State.LINGERING, State.STOPPING) else ()
 
     def work_stopped(self) -> Actions:
-        if self.work is Work.NONE or self.state in (*_PRODUCING, State.PREEMPTING):
+        if self.work is Work.NONE or self.state in _AT_WORK:
             return ()
         if self.state is State.PREEMPTED:  # the gate takes its permit as it queues again
             self.state, self.phase, self.work = State.QUEUED, "queued", Work.NONE
@@ -269,9 +271,10 @@ class Lifecycle:
 
     def server_returned(self) -> Actions:
         """From now on, the server takes nothing that a task left behind may send."""
-        if self.state in (State.HOLDING, State.OVERRUNNING, State.DONE):
-            self.client = Client.GONE
-        return (Action.HANG_UP,)
+        if self.state not in _PAST_LINGERING:
+            return (Action.HANG_UP,)
+        self.client = Client.GONE
+        return (Action.LET_GO,)
 
     def shutting_down(self) -> Actions:
         """No server waits for a thread that is left over, so its line cannot either."""

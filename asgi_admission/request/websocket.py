@@ -171,7 +171,6 @@ class TurnCounter:
         self._reader.feed(event.replace(b"\n", b" ") + b"\n")
         if b'"usage"' not in event:
             return False
-        self._reader.catch_up()
         usage = self._reader.facts.reported()
         is_last = self._reader.facts.ended or usage.finish_reason or b'"response.done"' in event
         return bool(is_last) and self.end_turn()
@@ -179,7 +178,6 @@ class TurnCounter:
     def end_turn(self) -> bool:
         """Whether any turn has had tokens. What this one has not reported is estimated, so
         leaving before its end is not free."""
-        self._reader.catch_up()
         facts = self._reader.facts
         turn, before = facts.reported(), self.usage or Usage()
         if facts.has_output and None in (turn.prompt_tokens, turn.completion_tokens):

@@ -45,16 +45,14 @@ def check(data):
     if packing == _COMPRESSED:
         in_pieces = facts_of(_cut(gzip.compress(body, 1), rng), content_type, "gzip")
     else:
-        in_pieces = facts_of(_cut(body, rng), content_type, looks_after_each=rng.random() < 0.5)
+        in_pieces = facts_of(_cut(body, rng), content_type)
     assert in_pieces == whole, f"{in_pieces} in pieces, {whole} whole"
 
 
-def facts_of(chunks, content_type, encoding="", looks_after_each=False):
+def facts_of(chunks, content_type, encoding=""):
     reader = ReplyReader(content_type, encoding)
     for chunk in chunks:
         reader.feed(chunk)
-        if looks_after_each:
-            reader.catch_up()
     reader.close()
     facts, usage = reader.facts, reader.facts.reported()
     counts = (usage.prompt_tokens, usage.completion_tokens, usage.reasoning_tokens)

@@ -156,7 +156,6 @@ def test_it_may_be_cut_at_any_byte(name):
         reader = ReplyReader(content_type, encoding)
         for piece in pieces:
             reader.feed(piece)
-            reader.catch_up()
         reader.close()
         read = reader.facts
         return read.reported(), read.estimated_output(), read.ended, read.failed, read.error_type
@@ -177,7 +176,6 @@ def test_cut_short_at_any_byte_it_claims_no_more_than_it_has_seen(name):
     reader = ReplyReader(dict(recording["headers"])["content-type"], "")
     for byte in "".join(recording["chunks"]).encode():
         reader.feed(bytes([byte]))
-        reader.catch_up()
         reported = reader.facts.reported()
         if name in EXACT:
             assert reported.prompt_tokens in (None, EXACT[name][0])

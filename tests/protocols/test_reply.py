@@ -335,9 +335,8 @@ ODD_EVENTS = [
 
 @given(st.lists(DELTAS.map(lambda fields: delta(**fields)) | st.sampled_from(ODD_EVENTS)))
 def test_events_say_the_same_in_a_batch_as_one_by_one(events):
-    batched, one_by_one = read(SSE, token(), *events), ReplyReader(SSE, "")
+    batched, one_by_one = read(SSE, b"".join((token(), *events))), ReplyReader(SSE, "")
     for each in (token(), *events):
         one_by_one.feed(each)
-        one_by_one.catch_up()
     for fact in (ReplyFacts.reported, ReplyFacts.estimated_output, attrgetter("ended", "failed")):
         assert fact(batched) == fact(one_by_one.facts)

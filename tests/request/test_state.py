@@ -47,7 +47,7 @@ class World:
     def apply(self, name, *arguments):
         life, ending = self.life, (self.life.outcome, self.life.reason)
         had_left = life.client is not Client.PRESENT
-        actions = getattr(life, name)(*arguments)
+        actions = getattr(life, name)(*arguments) or ()
         self.done |= {"stopped"} if name == "work_stopped" else set()
         self.done |= {"queued"} if life.state is State.QUEUED else set()
         if (
