@@ -25,7 +25,7 @@ class ReplyReader:
     def has_first_token(self) -> bool:
         return self.is_stream and self.facts.has_output
 
-    def events_in(self, unread: bytearray) -> int:
+    def events_in(self, unread: bytes) -> int:
         """Roughly, with no parsing."""
         return unread.count(b"\n" if self._framing is JsonLines else b"data:")
 
@@ -39,7 +39,7 @@ class ReplyReader:
         self.facts.ended &= self.is_stream
         self._framing = None
 
-    def feed(self, chunk: bytes | bytearray) -> None:
+    def feed(self, chunk: bytes) -> None:
         """Brings `facts` up to the last whole event."""
         if self._framing is None:
             return

@@ -152,7 +152,7 @@ class Account(Struct, eq=False):
 
     def closing_events(self, status: int, body: bytes) -> bytes:
         response_id = self.response.facts().response_id or f"resp_{self.request_id}"
-        return closing_events(self.path, status, body, response_id, bytes(self.response.last_read))
+        return closing_events(self.path, status, body, response_id, self.response.last_read)
 
     # While it runs
 

@@ -34,25 +34,21 @@ class Response(Struct, eq=False, gc=False):
     first_token_at: float | None = None
     last_chunk_at: float = 0
     silent_since: float | None = None  # None unless the app is at work
+    body_bytes: int = 0
     bytes_sent: int = 0
     is_flowing: bool = False
     chunks: int = 0  # since it began to flow
-    last_read: bytes | bytearray = b""
+    last_read: bytes = b""
     _progress: Progress = Progress()  # one that nobody reads, until it flows
     _reader: ReplyReader | None = None
-    _read_bytes: int = 0
-    _unread: bytearray = bytearray()
-    _batch_bytes: int = 0
+    _unread: list[bytes] = []
+    _read_at: int = 0  # of `body_bytes`
     _is_closed: bool = False
 
     @property
     def is_apps_failure(self) -> bool:
         """Rather than the request's fault. A 408 is the app's own timeout."""
         return self.status >= 500 or self.status == 408
-
-    @property
-    def body_bytes(self) -> int:
-        return self._read_bytes + len(self._unread)
 
     @property
     def is_whole(self) -> bool:
@@ -71,7 +67,7 @@ class Response(Struct, eq=False, gc=False):
         """It parses nothing, so any thread may ask. An unread event counts as one token."""
         if (reader := self._reader) is None or not reader.has_first_token:
             return None
-        return reader.facts.output_so_far() + reader.events_in(self._unread)
+        return reader.facts.output_so_far() + reader.events_in(b"".join(self._unread))
 
     def note_start(
         self, status: int, headers: dict[bytes, bytes], choices: int, now: float
@@ -87,24 +83,24 @@ class Response(Struct, eq=False, gc=False):
         self.last_chunk_at = now
         self.chunks += 1
         self._progress.chunks += 1
-        if len(self._unread) + len(body) < self._batch_bytes:
-            self._unread += body
-        else:
-            self._read(body)
+        self.body_bytes += len(body)
+        self._unread.append(bytes(body))
+        if self.body_bytes >= self._read_at or not body:
+            self._read()
             if self.first_token_at is None:
                 self._look_for_first_token(now)
 
     def note_last(self, message: Message, now: float) -> int:
         """Returns the body bytes that it carries."""
-        size = len(body := message.get("body", b""))
+        before, body = self.body_bytes, message.get("body", b"")
         if message["type"] != "http.response.body":  # a file, which the server sends
-            size = max(0, (self.length or 0) - self.body_bytes)
+            self.body_bytes = max(before, self.length or 0)
         elif self.is_stream:
             self.note_chunk(body, now)
-            return size
-        self._read_bytes += size
-        self.close(body)
-        return size
+        else:
+            self.body_bytes += len(body)
+            self.close(body)
+        return self.body_bytes - before
 
     def close(self, last_chunk: bytes = b"") -> None:
         if self._is_closed:
@@ -119,20 +115,21 @@ class Response(Struct, eq=False, gc=False):
             self._parser_failed(error)
 
     def _look_for_first_token(self, now: float) -> None:
-        """Once that is timed, events are read in batches, which is cheaper."""
         if self._reader is not None and self._reader.has_first_token:
-            self.first_token_at, self._batch_bytes = now, _BATCH_BYTES
-        if not self.is_flowing and (self._batch_bytes or self.chunks >= _CHUNKS_BEFORE_FLOW):
+            self.first_token_at = now
+        has_flow = self.first_token_at is not None or self.chunks >= _CHUNKS_BEFORE_FLOW
+        if has_flow and not self.is_flowing:
             self.is_flowing, self.chunks, self._progress = True, 0, self._on_first_token()
 
-    def _read(self, chunk: bytes = b"") -> None:
-        unread, self._unread = self._unread, bytearray()
-        self._read_bytes += len(unread) + len(chunk)
-        self.last_read = chunk or unread or self.last_read
+    def _read(self) -> None:
+        """Once the first token is timed, events are read in batches, which is cheaper."""
+        unread, self._unread = b"".join(self._unread), []
+        self.last_read = unread or self.last_read
+        if self.first_token_at is not None:
+            self._read_at = self.body_bytes + _BATCH_BYTES
         try:
             if self._reader is not None:
                 self._reader.feed(unread)
-                self._reader.feed(chunk)
         except Exception as error:
             self._parser_failed(error)
 
