@@ -107,7 +107,7 @@ def _as_text(json: bytes) -> Amount:
 def has_more_objects(json: bytes, most: int) -> bool:
     """Braces in its strings count too, but only if they look like an object's."""
     braces = 0
-    for block in blocks(json) if len(json) > most else ():
+    for block in blocks(json):
         braces += len(block) - len(block.replace(b"{", b""))  # three times as fast as `count`
         if braces > most:
             return any(islice(_OBJECT.finditer(json), most, None))

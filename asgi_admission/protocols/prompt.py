@@ -197,7 +197,8 @@ def _read_json(
 
 def _read_fields(json: bytes, path: str, hashes: bool, left_out: Amount | None) -> Prompt:
     most_objects = _FREE_OBJECTS + len(json) // _BYTES_AN_OBJECT
-    if not (path.endswith(_GENERATE_NOTHING) or large_json.has_more_objects(json, most_objects)):
+    is_crowded = len(json) > most_objects and large_json.has_more_objects(json, most_objects)
+    if not (is_crowded or path.endswith(_GENERATE_NOTHING)):
         try:
             return _Body(json, left_out).read(_decode_conversation(json), path, hashes)
         except msgspec.ValidationError:

@@ -145,7 +145,8 @@ class Rendering(Struct, gc=False):
             self._add_json(msgspec.json.encode(value))
         if self.pieces and name == "input" and type(value) is str:
             self.pieces.feed(b"user")  # as the next turn will send it
-        self._flush()
+        if self._texts:
+            self._flush()
         return self._amount
 
     def _flush(self) -> None:

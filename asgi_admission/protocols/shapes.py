@@ -54,10 +54,7 @@ class Counts(Details, gc=False):
 
 
 def _best(counts: tuple[int | None, ...]) -> int | None:
-    for count in counts:
-        if count:
-            return count
-    return 0 if 0 in counts else None
+    return next(filter(None, counts), 0 if 0 in counts else None)
 
 
 class Timings(Struct, gc=False):

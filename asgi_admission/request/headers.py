@@ -1,5 +1,6 @@
 """What a request's headers say: its ids, who is asking, how urgently and for how long."""
 
+import functools
 import math
 import os
 import random
@@ -16,6 +17,7 @@ _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{
 _INTEGER = re.compile(rb"\s*[+-]?\d{1,15}\s*")
 _SCHEMES_OF_PASSWORDS = (b"basic", b"digest")
 _SCHEMES = (b"bearer", *_SCHEMES_OF_PASSWORDS)
+_CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
 _FRAMINGS = (b"content-length", b"transfer-encoding")
 _TIMEOUTS = (
     b"x-stainless-read-timeout",  # of Python's SDKs
@@ -58,8 +60,7 @@ class Caller:
         client = scope.get("client")
         self.address = str(client[0])[:MAX_TEXT] if client else None
         # As declared, in seconds: on silence, and on the whole request.
-        declares_none = self._headers.keys().isdisjoint(_TIMEOUTS)
-        self.timeouts = (math.inf, math.inf) if declares_none else self._read_timeouts()
+        self.timeouts = _timeouts(*map(self.header, _TIMEOUTS))
 
     def request_id(self) -> str:
         given = self._headers.get(b"x-request-id")
@@ -94,14 +95,7 @@ class Caller:
                 return named.decode(errors="replace")[:MAX_TEXT], False
             if _has_key(named):
                 return key_digest(named), "passw" in header or _is_login(named)
-        for name in (b"authorization", b"x-api-key", b"api-key"):
-            if name in self._headers and _has_key(key := self._headers[name].strip()):
-                return key_digest(key), _is_login(key)
-        return self.address, True
-
-    def _read_timeouts(self) -> tuple[float, float]:
-        python, node, whole, envoy = map(self._headers.get, _TIMEOUTS)
-        return _seconds(python or node), min(_seconds(whole), _seconds(envoy) / 1000)
+        return _holder_of(*map(self.header, _CREDENTIALS)) or (self.address, True)
 
     def patience(self, stream: bool) -> tuple[float, float]:
         """Seconds that the client really waits for the first bytes, and for the last."""
@@ -125,6 +119,12 @@ class Caller:
         return (self._headers.get(wanted) or next(spellings, b"")).strip()
 
 
+@functools.lru_cache(256)
+def _holder_of(*credentials: bytes | None) -> tuple[str, bool] | None:
+    keys = filter(_has_key, (each.strip() for each in credentials if each))
+    return next(((key_digest(key), _is_login(key)) for key in keys), None)
+
+
 def _has_key(credential: bytes) -> bool:
     """A client with no key may still send the scheme."""
     return bool(credential) and credential.lower() not in _SCHEMES
@@ -132,6 +132,12 @@ def _has_key(credential: bytes) -> bool:
 
 def _is_login(credential: bytes) -> bool:
     return credential.split()[0].lower() in _SCHEMES_OF_PASSWORDS
+
+
+@functools.lru_cache(256)
+def _timeouts(*declared: bytes | None) -> tuple[float, float]:
+    python, node, whole, envoy = declared
+    return _seconds(python or node), min(_seconds(whole), _seconds(envoy) / 1000)
 
 
 def _seconds(value: bytes | None) -> float:

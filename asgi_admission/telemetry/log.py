@@ -5,6 +5,7 @@ Both formats are pure ASCII, so no client's text can break a line, forge one or 
 
 import atexit
 import contextlib
+import functools
 import json
 import os
 import re
@@ -13,7 +14,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
-from datetime import datetime, timezone
 
 import msgspec
 
@@ -27,6 +27,12 @@ _escaped = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 def as_json(time: str, event: str, fields: Fields) -> str:
+    if isinstance(fields, Record):  # msgspec takes a tenth of the time, but escapes too little
+        try:
+            if (line := msgspec.json.encode(fields).decode()).isascii() and "\x7f" not in line:
+                return f'{{"time":"{time}","event":"{event}",{line[1:]}'
+        except UnicodeEncodeError:  # half of a surrogate pair
+            pass
     return _escaped({"time": time, "event": event, **_as_mapping(fields)})
 
 
@@ -170,8 +176,12 @@ class Log:
 
 
 def _stamp(at: float) -> str:
-    moment = datetime.fromtimestamp(at, timezone.utc)
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return f"{_second(int(at))}.{int(at % 1 * 1000):03}Z"
+
+
+@functools.lru_cache(1)
+def _second(at: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(at))
 
 
 def tell_operator(message: str) -> None:
