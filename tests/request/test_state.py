@@ -238,11 +238,11 @@ OVERRUNS = [*STREAMS, LEAVES, RETURNS]
         ([*HOLDS, LOST], "HOLDING PRESENT"),
         ([*HOLDS, RETURNS], "HOLDING PRESENT"),
         ([*HOLDS, TOO_LONG], "HOLDING PRESENT END_HOLDS"),
-        ([*HOLDS, ("server_returned",)], "HOLDING GONE HANG_UP"),
+        ([*HOLDS, ("server_returned",)], "HOLDING GONE LET_GO"),
         ([*HOLDS, STOPS], "DONE PRESENT LEAVE_GATE FORGET"),
         ([*HOLDS, STOPS, OPERATOR], "DONE PRESENT"),
         ([*HOLDS, STOPS, RETURNS], "DONE PRESENT"),
-        ([*HOLDS, STOPS, ("server_returned",)], "DONE GONE HANG_UP"),
+        ([*HOLDS, STOPS, ("server_returned",)], "DONE GONE LET_GO"),
         ([*OVERRUNS, STOPS], f"DONE GONE LEAVE_GATE {LINE}"),
         ([*OVERRUNS, RETURNS], "OVERRUNNING GONE END_RESPONSE STOP_LINGERING"),
         ([*OVERRUNS, ("shutting_down",)], "HOLDING GONE WRITE_LINE"),
@@ -262,13 +262,13 @@ OVERRUNS = [*STREAMS, LEAVES, RETURNS]
         ([*RUNS, OPERATOR], f"STOPPING PRESENT {STOP} ANSWER_FOR_THE_APP END_HOLDS"),
         ([*STREAMS, LEAVES_SATISFIED, TOO_LONG], f"STOPPING SATISFIED {STOP} END_HOLDS"),
         ([*STREAMS, LEAVES, TOO_LONG], "STOPPING GONE STOP_ENGINE CANCEL_AFTER_GRACE END_HOLDS"),
-        ([*RUNS, OPERATOR, RETURNS, ("server_returned",)], "OVERRUNNING GONE HANG_UP"),
+        ([*RUNS, OPERATOR, RETURNS, ("server_returned",)], "OVERRUNNING GONE LET_GO"),
     ],
 )
 def test_what_an_event_does(events, expected):
     *earlier, (name, *arguments) = events
     life = played(earlier).life
-    actions = getattr(life, name)(*arguments)
+    actions = getattr(life, name)(*arguments) or ()
     assert " ".join(each.name for each in (life.state, life.client, *actions)) == expected
 
 
