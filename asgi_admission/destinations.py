@@ -8,8 +8,8 @@ from .admin.engine_metrics import with_our_metrics
 from .admin.routes import Admin
 from .config.routes import Routes, route_path
 from .host.workers import litserve_index
-from .request.handler import Route
-from .request.services import Services
+from .protocols.refusal import id_headers
+from .request.services import Route, Services
 from .telemetry.record import MAX_TEXT
 
 _REMEMBERED_PATHS = 1024
@@ -50,5 +50,9 @@ class Destinations(dict[tuple[str, str, str], Route | ASGIApp]):
             on_disconnect = "cancel"
         elif on_disconnect == "auto" and is_litserve:
             on_disconnect = "wait"
-        reads_to_the_end = is_litserve and on_disconnect == "wait"
-        return Route(inner_path[:MAX_TEXT], on_disconnect, reads_to_the_end=reads_to_the_end)
+        return Route(
+            inner_path[:MAX_TEXT],
+            on_disconnect,
+            reads_to_the_end=is_litserve and on_disconnect == "wait",
+            id_headers=id_headers(path),
+        )

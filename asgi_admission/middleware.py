@@ -24,8 +24,9 @@ from .host.holds import Hold
 from .host.layers import inner_layer, layers_of
 from .request.classify import Classify
 from .request.context import current, holding, put_in_state
-from .request.handler import Handler, Route
+from .request.handler import Handler
 from .request.response import is_last
+from .request.services import Route
 from .request.websocket import Socket
 from .runtime import Runtime
 from .startup.checks import Configuration, Hooks
@@ -105,7 +106,8 @@ class AdmissionMiddleware:
         services = runtime.services
         # Through a call to its own app, or a second middleware, it may have its permit already.
         request, hold = holding(current.get(), services.pool) or (current.get(), None)
-        if hold or services.engine.engine.is_own_request(scope):
+        engine = services.engine
+        if hold or (not engine.is_generic and engine.engine.is_own_request(scope)):
             put_in_state(scope, request)
             with hold or contextlib.nullcontext():
                 return await self.app(scope, receive, _releasing_at_the_end(hold, send))

@@ -66,7 +66,7 @@ class Overload(Limit):
         return None if self.size is None else (self.size, "overload")
 
     def arrived(self, ticket: Ticket, now: float) -> None:
-        if not self._lines.open_by_turn and self._permits.taken < (self.size or self._permits.size):
+        if not self._lines.has_next and self._permits.taken < (self.size or self._permits.size):
             self._empty_at = now
         self._flow.append(True)
         self._arrivals.append(now)
@@ -150,7 +150,7 @@ class Overload(Limit):
             self._find_size(now)
 
     def _is_losing(self) -> bool:
-        alarm = _ALARM_WITH_WAITERS if self._lines.open_by_turn else _ALARM
+        alarm = _ALARM_WITH_WAITERS if self._lines.has_next else _ALARM
         lost = min(sum(self._endings), len(self._patiences))
         if lost < max(_FEWEST_LOSSES, alarm * len(self._endings)):
             return False
@@ -185,7 +185,7 @@ class Overload(Limit):
         self._sized_at, patiences = now, sorted(self._patiences)
         self._patience = patience = statistics.median(patiences)
         self._longest_patience = patiences[(len(patiences) - 1) * 49 // 50]  # but for a stray
-        limit = self._crowding.limit(patience, bool(self._lines.open_by_turn), now)
+        limit = self._crowding.limit(patience, self._lines.has_next, now)
         self.size = max(1, round(limit)) if limit < self._permits.size else None
         usual_run = self._crowding.usual_run(self.size or self._permits.size)
         self._fresh_for = max(_FRESH * patience, patience - usual_run)

@@ -74,7 +74,7 @@ class Search(Limit):
 
     @property
     def _is_in_the_way(self) -> bool:
-        if not (self.is_in_use and self._lines.open_by_turn):
+        if not (self.is_in_use and self._lines.has_next):
             return False
         reserved = sum(each.unused_reservation for each in self._lines.classes.values())
         wanted = self._lines.next_of(self._lines.open_by_turn[0]).claim.permits
@@ -102,7 +102,7 @@ class Search(Limit):
         if served.ending == "failed":
             if len(self._steps) > 1 and step.fails_more_than(self._steps[-2]):
                 self._go_back(now)
-        elif self._lines.open_by_turn and served.ran_to_its_end(seconds):
+        elif self._lines.has_next and served.ran_to_its_end(seconds):
             step.longest_run = max(step.longest_run, seconds)
             if (ticket.peak or 0) > step.size / 2:
                 output = ticket.crowd * (served.output_tokens or 1) / seconds
@@ -117,7 +117,7 @@ class Search(Limit):
         self.look_at = math.inf
         if not self._is_in_the_way:
             self._window = None
-            if self.is_in_use and self._lines.open_by_turn:
+            if self.is_in_use and self._lines.has_next:
                 self.look_at = now + 10 * _LOOK_EVERY
             return ()
         self.look_at = now + _LOOK_EVERY

@@ -190,7 +190,7 @@ class Gate:
             self._refuse(late, "insufficient_memory" if for_memory else "queue_timeout", now)
         while True:
             has_called_back = self._review(now)
-            while self.lines.open_by_turn and self._move_one(now):
+            while self.lines.has_next and self._move_one(now):
                 pass
             if not has_called_back:
                 break

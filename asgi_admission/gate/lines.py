@@ -23,6 +23,7 @@ class Lines:
         self.open_by_turn: Ranking[RequestClass] = Ranking()
         self.open_by_oldest: Ranking[RequestClass] = Ranking()
         self.open_with_reservation: dict[RequestClass, None] = {}
+        self.has_next = False  # whether any waiter's class and tenant are open
         self.newest_go_first = False
         # Remembered for a while, so that a pause does not clear what a tenant was served.
         self._idle: OrderedDict[str, Tenant] = OrderedDict()
@@ -197,6 +198,7 @@ class Lines:
         else:
             self.open_by_turn.discard(each)
             self.open_by_oldest.discard(each)
+        self.has_next = bool(self.open_by_turn)
         if each.rules.reserved > each.running and each in self.open_by_turn:
             self.open_with_reservation[each] = None
         else:

@@ -8,11 +8,13 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from operator import methodcaller
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 Clock = Callable[[], float]
 COUNTS_CANCELS = sys.version_info >= (3, 11)  # else ours cannot be told from another at once
+cancels_of: Callable[[Any], int] = methodcaller("cancelling") if COUNTS_CANCELS else lambda _: 0
 
 
 def ignore(*_: object) -> None:
@@ -79,10 +81,6 @@ def weakly(method: Callable[..., T], otherwise: T) -> Callable[..., T]:
 def clock_of(loop: asyncio.AbstractEventLoop) -> Clock:
     """uvloop's own is the same clock, but in whole milliseconds and stopped within a callback."""
     return loop.time if isinstance(loop, asyncio.BaseEventLoop) else time.monotonic
-
-
-def cancels_of(task: Any) -> int:
-    return task.cancelling() if COUNTS_CANCELS else 0
 
 
 class Interrupts(dict[Any, int]):

@@ -110,8 +110,13 @@ class Prompt(Struct, frozen=True, gc=False):
 
 
 def bytes_to_read(body: bytes, content_encoding: str) -> int:
-    """At most. Up to `MAX_DECODED`, reading is too quick to be worth a thread."""
+    """At most."""
     return len(body) * _MAX_INFLATION if content_encoding else len(body)
+
+
+def is_quick_to_read(body: bytes, content_encoding: str) -> bool:
+    """Too quick to be worth a thread."""
+    return bytes_to_read(body, content_encoding) <= MAX_DECODED
 
 
 def read_prompt(body: bytes, path: str, content_encoding: str = "", hashes: bool = False) -> Prompt:

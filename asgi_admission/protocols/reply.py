@@ -1,16 +1,80 @@
-"""Reads a response's body as it passes."""
+"""Cuts a response's body into documents as it passes, in bounded memory and linear time."""
 
 import functools
+from codecs import BOM_UTF8
 
 from .compression import ZLIB_ENCODINGS, Inflater
 from .events import ReplyFacts
-from .framing import MAX_DOCUMENT, JsonLines, ServerSentEvents, WholeBody
+from .shapes import condense
 
+MAX_DOCUMENT = 2 << 20
 _PIECE_BYTES = 32 << 10
 _MAX_INFLATED = 64 << 20
 _SEARCHED_BYTES = 16 << 20  # of one chunk of a huge body, for counts that are far from its ends
 _PATIENCE = 64  # documents
 _NDJSON = ("ndjson", "jsonl", "json-lines", "stream+json")
+_ERROR = b'{"type":"error"}'  # what an event of that name says, whatever its data
+_NEWLINE = ord("\n")
+
+
+class WholeBody:
+    def __init__(self) -> None:
+        self._open = bytearray()  # the document that has not ended yet
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        self._open += chunk
+        if len(self._open) > MAX_DOCUMENT:
+            self._open = condense(self._open)
+        return []
+
+    def close(self) -> list[bytes]:
+        return self._documents(bytes(self._open)) if self._open else []
+
+    def _documents(self, ended: bytes) -> list[bytes]:
+        return [ended]
+
+
+class JsonLines(WholeBody):
+    """NDJSON. Only CR and LF end a line: U+2028 is text."""
+
+    _separator = b"\n"
+    _is_after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if chunk and (self._is_after_cr or b"\r" in chunk):
+            chunk = chunk.removeprefix(b"\n") if self._is_after_cr else chunk
+            self._is_after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if self._open.endswith(b"\n"):  # half of a separator
+            chunk = b"\n" + chunk
+            self._open.pop()
+        ended, separator, rest = chunk.rpartition(self._separator)
+        if not separator:
+            return super().feed(chunk)
+        if self._open:
+            ended = bytes(self._open) + ended
+        self._open = bytearray(rest)
+        return self._documents(ended)
+
+    def _documents(self, ended: bytes) -> list[bytes]:
+        return ended.split(self._separator)
+
+
+class ServerSentEvents(JsonLines):
+    _separator = b"\n\n"
+
+    def _documents(self, ended: bytes) -> list[bytes]:
+        before, *documents = (b"\n\n" + ended).split(b"\n\ndata:")
+        if not before and _NEWLINE not in b"".join(documents):  # each is one line, as is usual
+            return documents
+        documents = []
+        for event in ended.split(self._separator):
+            lines = event.removeprefix(BOM_UTF8).split(b"\n")
+            if data := [line[5:] for line in lines if line.startswith(b"data:")]:
+                documents.append(b"\n".join(data))
+                if b"event: error" in lines or b"event:error" in lines:
+                    documents.append(_ERROR)
+        return documents
 
 
 class ReplyReader:

@@ -1,13 +1,13 @@
 """One type for the events of every API's replies, and how bytes become such events."""
 
 import contextlib
+import itertools
 import re
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
-from .framing import condense
 from .prompt import UNREADABLE
 from .tokens import finish_reason
 
@@ -141,16 +141,39 @@ decode = msgspec.json.Decoder(Event).decode
 _decode_batch = msgspec.json.Decoder(list[Event]).decode
 # Inside a JSON string these quotes would be escaped, so generated text cannot match.
 _COUNT = re.compile(r'"(\w{1,32}_(?:tokens|count|n|evaluated|predicted))"\s*:\s*(\d{1,15})\s*[,}]')
+_FIGURE = re.compile(
+    rb'_(?:tokens|count|reason|evaluated|predicted)" ?: ?(?:\d{1,15}|(?:\{"type": ?)?"\w{1,40}")'
+)
 _REASON = re.compile(
     r'"(?:(?:finish_|stop_|done_)?reason|stop_type)"\s*:\s*(?:\{"type": ?)?"(\w{1,40})"'
 )
 _LAST_EVENT = re.compile(r'"type"\s*:\s*"(response\.(?:completed|incomplete|failed))"')
 _ID = re.compile(r'"id"\s*:\s*"([^"\\]+)"')
+_EDGE, _LONGEST_FIGURE, _MAX_FIGURES = 32 << 10, 128, 8192
 _OPENAI_NAMES = {
     **dict.fromkeys(("prompt_eval_count", "tokens_evaluated"), "prompt_tokens"),
     **dict.fromkeys(("eval_count", "tokens_predicted"), "completion_tokens"),
     **dict.fromkeys(("prompt_eval_cached_count", "cache_n"), "cached_tokens"),
 }
+
+
+def condense(data: bytes | bytearray) -> bytearray:
+    """Both ends of a JSON document, and the counts and finish reasons from between them.
+
+    A null byte marks each cut, so that no decoder takes the result for whole.
+    """
+    if len(data) <= 3 * _EDGE:
+        return bytearray(data)
+    # No figure holds a comma, so none is cut there.
+    start = max(_EDGE, data.find(b",", _EDGE, _EDGE + _LONGEST_FIGURE))
+    end = len(data) - _EDGE
+    end = max(end, data.find(b",", end, end + _LONGEST_FIGURE))
+    figures = [
+        data[data.rfind(b'"', found.start() - 40, found.start()) : found.end()]
+        for found in itertools.islice(_FIGURE.finditer(data, start, end), _MAX_FIGURES)
+        if b'"' in data[found.start() - 40 : found.start()]
+    ]
+    return bytearray(b",\0").join([data[:start], *figures, data[end:]])
 
 
 def salvage(document: bytes) -> list[Event]:

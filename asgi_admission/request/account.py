@@ -11,7 +11,7 @@ from ..engines.job import LinkedJob
 from ..gate.rules import DEFAULT
 from ..gate.ticket import Ticket, TicketState
 from ..protocols.prompt import Prompt
-from ..protocols.refusal import Headers, closing_events, id_headers, with_quota
+from ..protocols.refusal import Headers, closing_events, with_quota
 from ..protocols.tokens import Usage
 from ..telemetry import spans
 from ..telemetry.record import MAX_TEXT, milliseconds
@@ -20,7 +20,7 @@ from .classify import Demand
 from .context import LiveRequest
 from .headers import Caller, sane_id
 from .response import Response
-from .services import Services
+from .services import Route, Services
 from .state import Lifecycle
 
 _STALL_FIELDS = ("request_id", "method", "path", "model", "tenant")
@@ -36,6 +36,7 @@ class Account(Struct, eq=False):
     ticket: Ticket
     response: Response
     span: Any
+    route: Route
     is_http: bool
     request_id: str
     method: str
@@ -61,13 +62,11 @@ class Account(Struct, eq=False):
     may_stream: bool = True
 
     @classmethod
-    def open(
-        cls, services: Services, life: Lifecycle, scope: Scope, route: str, is_http: bool
-    ) -> "Account":
+    def open(cls, services: Services, life: Lifecycle, scope: Scope, route: Route) -> "Account":
         caller, settings = Caller(scope), services.settings
         name, is_private = caller.tenant(settings.tenant_header)
         tenant = services.classifier.tenant_of(name, is_private) if name else ""
-        ticket = Ticket(route, tenant, caller.priority(settings.priority_header))
+        ticket = Ticket(route.name, tenant, caller.priority(settings.priority_header))
         return cls(
             services,
             life,
@@ -76,7 +75,8 @@ class Account(Struct, eq=False):
             ticket,
             _new_response(services, ticket),
             spans.recording_span(services.log),
-            is_http,
+            route,
+            route.app is None,
             caller.request_id(),
             scope["method"][:MAX_TEXT],
             scope["path"][:MAX_TEXT],
@@ -88,8 +88,9 @@ class Account(Struct, eq=False):
         ticket, services, caller = self.ticket, self.services, self.caller
         self.model = prompt.model and prompt.model[:MAX_TEXT]
         self.stream, self.in_background = prompt.stream, prompt.in_background
-        if services.engine.orders_by_priority and services.settings.priority_header is None:
-            ticket.priority = services.engine.priority_of(prompt.priority, caller.header)
+        engine, settings = services.engine, services.settings
+        if not engine.is_generic and engine.orders_by_priority and not settings.priority_header:
+            ticket.priority = engine.priority_of(prompt.priority, caller.header)
         named_class = None if demand is None else self._follow(demand)
         ticket.request_class = named_class or services.classifier.class_of(
             scope, caller.header, prompt.model, ticket.tenant, prompt.service_tier
@@ -99,7 +100,7 @@ class Account(Struct, eq=False):
         ticket.size, ticket.streams = prompt.size, bool(prompt.stream)
         ticket.pieces, ticket.continues = prompt.pieces, prompt.previous_response_id
         self.may_stream = prompt.stream is not False or not prompt.size.prompts
-        if services.settings.deadlines:
+        if settings.deadlines:
             first, last = caller.patience(self.may_stream)
             ticket.answer_by, ticket.finish_by = self.arrived + first, self.arrived + last
 
@@ -140,7 +141,7 @@ class Account(Struct, eq=False):
         self, headers: Headers, given: dict[bytes, bytes] | None = None
     ) -> Headers:
         """`given` is the app's headers, by name."""
-        for name in id_headers(self.path):
+        for name in self.route.id_headers:
             if given is None or name not in given:
                 headers.append((name, self.request_id.encode()))
             elif name == b"x-request-id" and not self.kept_alive:

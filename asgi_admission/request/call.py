@@ -12,8 +12,8 @@ from starlette.types import Message, Receive, Scope, Send
 from ..host.concurrency import running_future
 from .classify import Demand
 from .context import LiveRequest, current
-from .handler import Handler, Route
-from .services import Services
+from .handler import Handler
+from .services import Route, Services
 
 
 class Refused(Exception):

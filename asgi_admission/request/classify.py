@@ -16,8 +16,7 @@ import anyio
 from starlette.types import Scope
 
 from ..host.concurrency import in_background
-from ..protocols.large_json import MAX_DECODED
-from ..protocols.prompt import Prompt, bytes_to_read, read_prompt
+from ..protocols.prompt import Prompt, bytes_to_read, is_quick_to_read, read_prompt
 from ..telemetry.log import Log
 
 _HOOK_THREADS = 16
@@ -43,7 +42,7 @@ Classify = Callable[[Scope, bytes], Demand | Awaitable[Demand | None] | None]
 
 class Assessor:
     def __init__(self, classify: Classify | None, log: Log) -> None:
-        self._classify = classify
+        self.hook = classify
         self._log = log
         # Threads of our own: the app's may be full of the very work that we are limiting.
         self._readers: dict[int, ThreadPoolExecutor] = defaultdict(
@@ -62,27 +61,21 @@ class Assessor:
     def would_wait(self) -> bool:
         return len(self._asked) >= _HOOK_THREADS
 
-    def is_instant(self, body: bytes, encoding: str = "") -> bool:
-        """Whether it takes no thread and no hook."""
-        return self._classify is None and bytes_to_read(body, encoding) <= MAX_DECODED
-
     async def prompt(self, body: bytes, path: str, encoding: str, hashes: bool = False) -> Prompt:
-        if (work := bytes_to_read(body, encoding)) <= MAX_DECODED:
+        if is_quick_to_read(body, encoding):
             return read_prompt(body, path, encoding, hashes)
         # A thread for each power of four, so that no body waits behind a far larger one.
-        reader = self._readers[int(math.log(work, 4))]
+        reader = self._readers[int(math.log(bytes_to_read(body, encoding), 4))]
         return await asyncio.wrap_future(reader.submit(read_prompt, body, path, encoding, hashes))
 
     async def demand(self, scope: Scope, body: bytes) -> Demand:
-        if self._classify is None:
+        if self.hook is None:
             return Demand()
         try:
-            if inspect.iscoroutinefunction(self._classify):
-                answer: object = self._classify(scope, body)
+            if inspect.iscoroutinefunction(self.hook):
+                answer: object = self.hook(scope, body)
             else:
-                call = functools.partial(
-                    contextvars.copy_context().run, self._classify, scope, body
-                )
+                call = functools.partial(contextvars.copy_context().run, self.hook, scope, body)
                 asked = self._hook_timers.submit(self._call_in_time, call)
                 answer = await asyncio.wrap_future(_until_done(self._asked, asked))
             if inspect.isawaitable(answer):

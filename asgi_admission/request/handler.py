@@ -10,13 +10,12 @@ import math
 from typing import Any
 
 import anyio
-from msgspec import Struct
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ..host.app_run import AppRun
 from ..host.concurrency import call_on, resolve, running_loop
 from ..host.holds import Holds
-from ..protocols.prompt import read_prompt
+from ..protocols.prompt import is_quick_to_read, read_prompt
 from ..protocols.refusal import status_of
 from ..telemetry.status import LiveRow
 from .account import Account
@@ -26,22 +25,12 @@ from .closing import served, write_line
 from .context import LiveRequest, current, put_in_state
 from .receive import BodyRefused, Receiver
 from .send import Sender, is_client_gone
-from .services import Services
-from .state import Action, Actions, Client, Lifecycle, OnDisconnect, State
+from .services import Route, Services
+from .state import Actions, Lifecycle
 from .stopping import Stopping
 
 _LINGER = 0.1
 _SPECS_WITHOUT_RAISING_SEND = ("2.0", "2.1", "2.2", "2.3")
-
-
-class Route(Struct, frozen=True):
-    name: str
-    on_disconnect: OnDisconnect
-    # For work that is no HTTP request: what stands in for the app, and what the work needs.
-    app: ASGIApp | None = None
-    demand: Demand | None = None
-    # Its work goes on in another process, so a stream must too, to show when that ends.
-    reads_to_the_end: bool = False
 
 
 class Handler:
@@ -52,7 +41,7 @@ class Handler:
         self._services, self._route, self._scope = services, route, scope
         self._server_receive, is_observed = receive, services.settings.observe
         self._life = Lifecycle("observe" if is_observed else route.on_disconnect)
-        self.account = Account.open(services, self._life, scope, route.name, route.app is None)
+        self.account = Account.open(services, self._life, scope, route)
         self._receiver = Receiver(
             receive,
             services.budget,
@@ -82,13 +71,13 @@ class Handler:
         self._services.live.add(self, self._beat)
         try:
             await self._take_in()
-            if life.state is State.QUEUED:
+            if life.state == "QUEUED":
                 await self._queue()
-            while life.state is State.RUNNING:
+            while life.state == "RUNNING":
                 await self._run_app()
-                if life.state in (State.PREEMPTED, State.QUEUED):
+                if life.state in ("PREEMPTED", "QUEUED"):
                     await self._queue_again()
-            if life.state is State.REFUSING:
+            if life.state == "REFUSING":
                 if self._run is not None:  # it was cancelled just after a preemption
                     self._start_over()
                 await self.answers.refuse(life.reason or "")
@@ -115,7 +104,7 @@ class Handler:
 
     async def _explain_silence(self) -> None:
         """After a keep-alive's 200, the server cannot send its 500 for an app that failed."""
-        is_waiting = self._life.client is Client.PRESENT and self._answering is None
+        is_waiting = self._life.client == "PRESENT" and self._answering is None
         if is_waiting and self._answers is not None and self._answers.has_only_kept_alive:
             await self._answers.break_in("exception")
 
@@ -130,7 +119,7 @@ class Handler:
             self._receiver.stop_watching(),
             self._stop_keeping_alive(),
             self._run.task if self._run else None,
-            self._stopping and self._stopping.engine_stop,
+            self._stopping.engine_stop if self._stopping else None,
             self._answering,
         )
         return [task for task in filter(None, tasks) if not task.done()]
@@ -147,10 +136,6 @@ class Handler:
     def refusal(self) -> tuple[str, float | None]:
         """Why it was refused or stopped, and the hint in seconds."""
         return self._life.reason or "cancelled", self.answers.retry_after
-
-    @property
-    def _is_observed(self) -> bool:
-        return self._receiver.is_observed
 
     def _new_sender(self, send: Send) -> Sender:
         return Sender(
@@ -170,7 +155,7 @@ class Handler:
 
     async def _take_in(self) -> None:
         services, account, life, scope = self._services, self.account, self._life, self._scope
-        if not self._is_observed:
+        if not self._receiver.is_observed:
             checks_key = services.engine.checks_keys and account.is_http
             if checks_key and (answer := await services.engine.own_refusal(scope)):
                 life.refused(None)
@@ -186,8 +171,8 @@ class Handler:
             return self._connection_closed()
         life.body_read()
         encoding, hashes = account.caller.body_encoding(), services.controller.wants_pieces
-        has_no_steps = services.memory is None and services.charge is None
-        if has_no_steps and services.assessor.is_instant(body, encoding):
+        has_steps = services.memory or services.charge or services.assessor.hook
+        if not has_steps and is_quick_to_read(body, encoding):
             prompt = read_prompt(body, scope["path"], encoding, hashes)
             account.describe(scope, prompt, self._route.demand)
         else:
@@ -200,25 +185,25 @@ class Handler:
     async def _classify(self, body: bytes, encoding: str, hashes: bool) -> None:
         services, account, scope = self._services, self.account, self._scope
         assessor, demand = services.assessor, self._route.demand
-        if not self._is_observed:  # else it goes to the app even if its client leaves
+        if not self._receiver.is_observed:  # else it goes to the app even if its client leaves
             self._receiver.watch()
         with anyio.CancelScope() as self._classifying:
             prompt = await assessor.prompt(body, scope["path"], encoding, hashes)
             if assessor.would_wait and demand is None:
-                if self._is_observed:
+                if self._receiver.is_observed:
                     demand = Demand()
                 else:
                     self._wait_as_in_the_queue(self._classifying)
-            if self._life.state is State.CLASSIFYING:
+            if self._life.state == "CLASSIFYING":
                 account.describe(scope, prompt, demand or await assessor.demand(scope, body))
-                if services.memory is not None and not self._is_observed:
+                if services.memory is not None and not self._receiver.is_observed:
                     await services.memory.fresh_reading()
                 if services.charge is not None:
                     await services.charge(account.ticket)
         if self._classifying.cancelled_caught:
             self._life.refused("queue_timeout")
         self._classifying = None
-        if self._life.state is not State.CLASSIFYING:
+        if self._life.state != "CLASSIFYING":
             services.controller.refund(account.ticket)
 
     def _wait_as_in_the_queue(self, waiting: anyio.CancelScope) -> None:
@@ -233,7 +218,7 @@ class Handler:
         """A body has to be held before its class is known, so the last room is kept for them."""
         classes = self._services.controller.gate.lines.classes
         own = classes.get(self.account.ticket.request_class)
-        if own is None or not own.waiting or self._life.state is not State.CLASSIFYING:
+        if own is None or not own.waiting or self._life.state != "CLASSIFYING":
             return False
         return any(each.rules.priority < own.rules.priority for each in list(classes.values()))
 
@@ -244,8 +229,8 @@ class Handler:
         ticket, settings = account.ticket, services.settings
         # A file can make its class preemptible while it waits.
         may_yield = (settings.classes or settings.config) and account.is_http
-        on_preempt = self._preempt_soon if may_yield and not self._is_observed else None
-        if settings.keepalive and account.may_be_kept_alive and not self._is_observed:
+        on_preempt = self._preempt_soon if may_yield and not self._receiver.is_observed else None
+        if settings.keepalive and account.may_be_kept_alive and not self._receiver.is_observed:
             self.answers.keep_alive(self._scope, settings.keepalive)
         if decision := services.controller.enter(ticket, on_preempt):
             self._receiver.watch()
@@ -265,10 +250,10 @@ class Handler:
         return self._answers.keepalive.task
 
     async def _queue_again(self) -> None:
-        if self._life.state is State.PREEMPTED:
+        if self._life.state == "PREEMPTED":
             self._stopped = self.loop.create_future()
             await self._stopped
-        if self._life.state is State.QUEUED:
+        if self._life.state == "QUEUED":
             self._start_over()
             await self._queue()
 
@@ -293,7 +278,7 @@ class Handler:
         if not run.task.done():
             await asyncio.wait([run.task])
             run.note_end()
-        if self._life.state in (State.PREEMPTED, State.QUEUED, State.REFUSING):
+        if self._life.state in ("PREEMPTED", "QUEUED", "REFUSING"):
             return
         run.pass_on_context()
         if run.error is not None and self._answering is None:
@@ -362,7 +347,7 @@ class Handler:
             self.loop.call_soon_threadsafe(self._preempt)
 
     def _preempt(self) -> None:
-        if self._life.state is State.QUEUED and self.account.ticket.is_running:
+        if self._life.state == "QUEUED" and self.account.ticket.is_running:
             self._preempt_soon()
         elif not self._sender.has_begun:
             self._act(self._life.preempted())
@@ -374,7 +359,7 @@ class Handler:
             self.account.note_error(error)
         # By then, the server's report of the finished response has nearly always ended it.
         self.loop.call_soon(self._receiver.stop_listening)
-        if self._answers is not None and self._life.state is not State.PREEMPTING:
+        if self._answers is not None and self._life.state != "PREEMPTING":
             self._stop_keeping_alive()
         self._act(self._life.returned(raised=error is not None))
 
@@ -387,7 +372,7 @@ class Handler:
             self._act(self._life.work_stopped())
 
     def _linger(self) -> None:
-        if self._life.state is not State.DONE:
+        if self._life.state != "DONE":
             self.loop.call_later(_LINGER, self._stop_lingering)
 
     def _stop_lingering(self) -> None:
@@ -405,10 +390,10 @@ class Handler:
 
     def dismiss(self, reason: str) -> bool:
         """Whether it is being stopped."""
-        if not self._is_observed:
+        if not self._receiver.is_observed:
             self._dismissed_for = reason  # its line may have been written with another
             self._act(self._life.dismissed(reason))
-        return not self._is_observed
+        return not self._receiver.is_observed
 
     # For `Live`
 
@@ -418,7 +403,7 @@ class Handler:
 
     def check_timeouts(self, now: float) -> float:
         stall_due = self.account.check_for_stall(now)
-        if self._is_observed:
+        if self._receiver.is_observed:
             return stall_due
         settings, receiver = self._services.settings, self._receiver
         blocked, reading_due, sending_due = self._services.live.blocked, math.inf, math.inf
@@ -443,7 +428,7 @@ class Handler:
     def cancel_if(self, request_id: str | None, tenant: str | None) -> bool:
         account = self.account
         tenants = (None, account.ticket.tenant.lower(), (account.tenant or "").lower())
-        if self._is_observed or request_id not in (None, account.request_id):
+        if self._receiver.is_observed or request_id not in (None, account.request_id):
             return False
         if tenant in tenants:
             call_on(self.loop, lambda: self.dismiss("cancelled"))
@@ -457,7 +442,7 @@ class Handler:
         account, limit = self.account, self._services.settings.stall_warning
         if account.told_at < math.inf:
             return account.stopped_at is None and now - account.told_at >= limit
-        is_flowing = self._life.state is State.STREAMING and not self._sender.sending_since
+        is_flowing = self._life.state == "STREAMING" and not self._sender.sending_since
         return account.is_stalled(now) and (is_flowing or account.job is not None)
 
     def row(self, now: float) -> LiveRow:
@@ -483,43 +468,43 @@ class Handler:
         services, account = self._services, self.account
         for action in actions:
             match action:
-                case Action.END_RESPONSE:
+                case "END_RESPONSE":
                     self._end_response()
-                case Action.LEAVE_GATE:
+                case "LEAVE_GATE":
                     peak = services.controller.leave(account.ticket, served(account))
                     account.peak_in_flight = peak
-                case Action.START_LINGER:
+                case "START_LINGER":
                     self.loop.call_soon(self._linger)  # by when most apps have returned
-                case Action.WRITE_LINE:
+                case "WRITE_LINE":
                     write_line(account)
-                case Action.FORGET:
+                case "FORGET":
                     services.live.requests.pop(self, None)
-                case Action.LET_GO:
+                case "LET_GO":
                     self._sender.let_go()
                     self._receiver.let_go()
-                case Action.STOP_LINGERING:
+                case "STOP_LINGERING":
                     self._stop_lingering()
-                case Action.HANG_UP:
+                case "HANG_UP":
                     self._sender.mute()
                     self._receiver.hang_up()
-                case Action.NOTE_DEPARTURE:
+                case "NOTE_DEPARTURE":
                     account.left_at = services.now()
                     self._stop_keeping_alive()
-                case Action.STOP_CLASSIFYING if self._classifying is not None:
+                case "STOP_CLASSIFYING" if self._classifying is not None:
                     self._classifying.cancel()
-                case Action.ANSWER_FOR_THE_APP:
+                case "ANSWER_FOR_THE_APP":
                     self._answer_for_the_app(self._life.reason or "")
-                case Action.WAKE if self._stopped is not None:
+                case "WAKE" if self._stopped is not None:
                     resolve(self._stopped)
-                case Action.STOP_ENGINE if stopping := self._means_to_stop():
+                case "STOP_ENGINE" if stopping := self._means_to_stop():
                     stopping.stop_engine()
-                case Action.TELL_APP if stopping := self._means_to_stop():
+                case "TELL_APP" if stopping := self._means_to_stop():
                     stopping.tell_app()
-                case Action.CANCEL_AFTER_GRACE if stopping := self._means_to_stop():
+                case "CANCEL_AFTER_GRACE" if stopping := self._means_to_stop():
                     stopping.cancel_after_grace()
-                case Action.END_HOLDS if stopping := self._means_to_stop():
+                case "END_HOLDS" if stopping := self._means_to_stop():
                     stopping.end_holds(self._dismissed_for)
-                case Action.CANCEL_NOW if self._run is not None:
+                case "CANCEL_NOW" if self._run is not None:
                     self._run.cancel_for_the_server()
 
     def _means_to_stop(self) -> Stopping | None:

@@ -55,8 +55,9 @@ class BodyBudget:
             return True
 
     def give_back(self, holder: "Receiver") -> None:
-        with self._lock:
-            self.taken -= self._held.pop(holder, 0)
+        if holder in self._held:
+            with self._lock:
+                self.taken -= self._held.pop(holder, 0)
 
     def _who_gives_way(self, asker: "Receiver", more: int) -> "Receiver":
         """An upload that trickles; else the largest body of the tenant that holds the most.

@@ -24,7 +24,7 @@ from .context import current
 from .headers import read_headers
 from .live import Beat, Live
 from .response import Response, is_last
-from .state import Actions, Lifecycle, State
+from .state import Actions, Lifecycle
 
 _DROPS_BEFORE_A_CANCEL = 3  # a clean-up may send a last word or two
 _LONG_SILENCE = 0.02
@@ -127,7 +127,7 @@ class Sender(Struct, eq=False):
         message["headers"] = account.with_own_headers(message["headers"], given)
         self.has_begun = True
         self.on_start(message)
-        if life.state is State.RUNNING:
+        if life.state == "RUNNING":
             response.silent_since = now
             if response.length is None:
                 life.stream_began()
@@ -149,7 +149,7 @@ class Sender(Struct, eq=False):
             response.bytes_sent += size
         elif not self.is_muted:
             self.act(life.client_lost(had_all))
-        if life.state is State.FINISHING:
+        if life.state == "FINISHING":
             account.ended_at = self._now()
         self.act(life.last_chunk_sent())
         if not was_sent:

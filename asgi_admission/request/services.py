@@ -1,8 +1,9 @@
-"""What all the requests of one middleware share."""
+"""What all the requests of one middleware share, and those of one route."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from msgspec import Struct
 from starlette.types import ASGIApp
 
 from ..config.classes import Classifier
@@ -14,12 +15,24 @@ from ..gpu.reclaim import Reclaimer
 from ..host.concurrency import Clock
 from ..telemetry.log import Log
 from ..telemetry.totals import Totals
-from .classify import Assessor
+from .classify import Assessor, Demand
 from .cors import Cors
 from .live import Live
 from .receive import BodyBudget
+from .state import OnDisconnect
 
 Charge = Callable[[Ticket], Awaitable[None]]
+
+
+class Route(Struct, frozen=True):
+    name: str
+    on_disconnect: OnDisconnect
+    # For work that is no HTTP request: what stands in for the app, and what the work needs.
+    app: ASGIApp | None = None
+    demand: Demand | None = None
+    # Its work goes on in another process, so a stream must too, to show when that ends.
+    reads_to_the_end: bool = False
+    id_headers: tuple[bytes, ...] = (b"x-request-id",)
 
 
 @dataclass(slots=True)

@@ -11,9 +11,9 @@ from ..protocols.reply import ReplyReader
 from ..protocols.tokens import Usage
 from .closing import served
 from .context import LiveRequest, current
-from .handler import Handler, Route
+from .handler import Handler
 from .send import ClientGone
-from .services import Services
+from .services import Route, Services
 
 _TRY_AGAIN_LATER = 1013
 _BYTES_OF_ANY_MESSAGE = 300

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from asgi_admission.control.costs import CostModel
+from asgi_admission.control.service import CostModel
 from asgi_admission.gate.ticket import Served, Size, Ticket
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from asgi_admission.control.costs import CostModel
+from asgi_admission.control.service import CostModel
 from asgi_admission.gate.ticket import Ticket
 from asgi_admission.protocols.large_json import Outline
 from asgi_admission.protocols.prompt import read_prompt

@@ -9,8 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asgi_admission.protocols.events import ReplyFacts
-from asgi_admission.protocols.framing import MAX_DOCUMENT, JsonLines, ServerSentEvents, WholeBody
-from asgi_admission.protocols.reply import ReplyReader
+from asgi_admission.protocols.reply import (
+    MAX_DOCUMENT,
+    JsonLines,
+    ReplyReader,
+    ServerSentEvents,
+    WholeBody,
+)
 from asgi_admission.protocols.shapes import Delta, Event
 from asgi_admission.protocols.tokens import Usage
 from tests.harness import event, token

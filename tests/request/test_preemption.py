@@ -11,7 +11,6 @@ from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, PlainTextResponse
 
 from asgi_admission import AdmissionMiddleware, current_request
-from asgi_admission.request.state import State
 from tests.harness import QUESTION, Call, HeldApp, chunk, start, turns, until
 from tests.test_classes import BATCH, IS_BATCH, ask, serving, status, virtual
 
@@ -226,7 +225,7 @@ async def test_a_cancel_between_a_preemption_and_queueing_again_is_answered(log)
     await until(lambda: holds)
     (handler,) = (await app.started({})).services.live.requests
     chat = Call(app, "chat")
-    await until(lambda: handler._life.state is State.PREEMPTED)
+    await until(lambda: handler._life.state == "PREEMPTED")
     await turns()
     holds[0].release()
     assert handler.cancel_if("job", None)

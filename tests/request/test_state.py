@@ -2,10 +2,11 @@
 
 import copy
 import itertools
+from typing import get_args
 
 import pytest
 
-from asgi_admission.request.state import Action, Client, Lifecycle, State, Work
+from asgi_admission.request.state import Action, Lifecycle, State
 
 BOTH = (False, True)
 EVENTS = [
@@ -19,11 +20,11 @@ EVENTS = [
     *(("output_dropped", *given) for given in itertools.product(BOTH, BOTH)),
 ]
 ONCE = (
-    Action.LEAVE_GATE,
-    Action.WRITE_LINE,
-    Action.FORGET,
-    Action.TELL_APP,
-    Action.ANSWER_FOR_THE_APP,
+    "LEAVE_GATE",
+    "WRITE_LINE",
+    "FORGET",
+    "TELL_APP",
+    "ANSWER_FOR_THE_APP",
 )
 
 
@@ -40,54 +41,50 @@ class World:
     def after(self, name, *arguments):
         world = copy.copy(self)
         world.life, world.path = copy.copy(self.life), (*self.path, (name, *arguments))
-        if name not in ("work_stopped", "linger_over") or Action.END_RESPONSE in self.done:
+        if name not in ("work_stopped", "linger_over") or "END_RESPONSE" in self.done:
             world.apply(name, *arguments)
         return world
 
     def apply(self, name, *arguments):
         life, ending = self.life, (self.life.outcome, self.life.reason)
-        had_left = life.client is not Client.PRESENT
+        had_left = life.client != "PRESENT"
         actions = getattr(life, name)(*arguments) or ()
         self.done |= {"stopped"} if name == "work_stopped" else set()
-        self.done |= {"queued"} if life.state is State.QUEUED else set()
-        if (
-            name == "refused"
-            and life.state is State.REFUSING
-            and Action.LEAVE_GATE not in self.done
-        ):
+        self.done |= {"queued"} if life.state == "QUEUED" else set()
+        if name == "refused" and life.state == "REFUSING" and "LEAVE_GATE" not in self.done:
             self.done -= {"queued"}  # the gate has let go of it
-        self.done |= {"ran"} if life.state is State.RUNNING else set()
-        if ending[0] is not None or Action.WRITE_LINE in self.done:
+        self.done |= {"ran"} if life.state == "RUNNING" else set()
+        if ending[0] is not None or "WRITE_LINE" in self.done:
             assert (life.outcome, life.reason) == ending, self.path
-        assert not (had_left and life.client is Client.PRESENT), self.path
+        assert not (had_left and life.client == "PRESENT"), self.path
         for action in actions:
             self.do(action)
-        if Action.WAKE in actions and life.state is State.QUEUED:  # it starts over
+        if "WAKE" in actions and life.state == "QUEUED":  # it starts over
             assert "stopped" in self.done, self.path
-            assert life.client is Client.PRESENT, self.path
+            assert life.client == "PRESENT", self.path
             self.done = frozenset({"queued"})
 
     def do(self, action):
         life, done = self.life, self.done
         assert action not in ONCE or action not in done, self.path
         is_working = "ran" in done and "stopped" not in done
-        if action is Action.LEAVE_GATE and is_working:
+        if action == "LEAVE_GATE" and is_working:
             assert (life.on_disconnect, life.outcome) == ("release", "disconnected"), self.path
-        if action is Action.WRITE_LINE and is_working and Action.TELL_APP in done:
+        if action == "WRITE_LINE" and is_working and "TELL_APP" in done:
             assert self.path[-1] == ("shutting_down",), self.path
-        if action is Action.FORGET:
-            assert Action.WRITE_LINE in done, self.path
+        if action == "FORGET":
+            assert "WRITE_LINE" in done, self.path
             assert not is_working, self.path
-        if action is Action.CANCEL_AFTER_GRACE and self.path[-1][0] not in (
+        if action == "CANCEL_AFTER_GRACE" and self.path[-1][0] not in (
             "preempted",
             "dismissed",
         ):
             assert life.on_disconnect == "cancel", self.path
-        if action is Action.TELL_APP:
+        if action == "TELL_APP":
             assert is_working, self.path
-            assert Action.END_RESPONSE not in done, self.path
+            assert "END_RESPONSE" not in done, self.path
         self.done |= {action}
-        if action is Action.STOP_LINGERING:
+        if action == "STOP_LINGERING":
             self.apply("linger_over")
 
 
@@ -103,14 +100,14 @@ def reachable(mode):
 @pytest.mark.parametrize("mode", ["auto", "cancel", "wait", "release", "observe"])
 def test_from_any_state_it_ends_with_one_line_and_its_permit_back(mode):
     worlds = reachable(mode)
-    assert {world.life.state for world in worlds} == set(State)
+    assert {world.life.state for world in worlds} == set(get_args(State))
     for world in worlds:
         ended = world.after("returned").after("work_stopped")
-        if ended.life.state is State.QUEUED:  # it was preempted
+        if ended.life.state == "QUEUED":  # it was preempted
             ended = ended.after("granted").after("returned").after("work_stopped")
-        assert (ended.life.state, ended.life.work) == (State.DONE, Work.NONE), ended.path
-        assert {Action.WRITE_LINE, Action.FORGET} <= ended.done, ended.path
-        assert (Action.LEAVE_GATE in ended.done) == ("queued" in ended.done), ended.path
+        assert (ended.life.state, ended.life.work) == ("DONE", "NONE"), ended.path
+        assert {"WRITE_LINE", "FORGET"} <= ended.done, ended.path
+        assert ("LEAVE_GATE" in ended.done) == ("queued" in ended.done), ended.path
 
 
 RUNS = [("body_read",), ("classified",), ("granted",)]
@@ -174,18 +171,18 @@ def test_what_the_line_says(events, ending):
     ],
 )
 def test_how_each_mode_stops_the_work(mode, events, expected):
-    done = played([*STREAMS, *events], mode).done - {"queued", "ran", Action.NOTE_DEPARTURE}
+    done = played([*STREAMS, *events], mode).done - {"queued", "ran", "NOTE_DEPARTURE"}
     assert done == {Action[name] for name in [*expected.split(), "HANG_UP"]}
 
 
 def test_an_abandoned_apps_last_chunk_frees_the_permit_though_it_has_not_returned():
     world = played([*STREAMS, LEAVES, *SENDS_LAST, ("work_stopped",)])
-    assert {Action.LEAVE_GATE, Action.START_LINGER} <= world.done
-    assert Action.WRITE_LINE in world.after("linger_over").done
+    assert {"LEAVE_GATE", "START_LINGER"} <= world.done
+    assert "WRITE_LINE" in world.after("linger_over").done
 
 
 def test_a_task_that_is_left_behind_sends_nothing_once_the_server_has_returned():
-    assert played([*STREAMS, ("returned",), ("server_returned",)]).life.client is Client.GONE
+    assert played([*STREAMS, ("returned",), ("server_returned",)]).life.client == "GONE"
 
 
 QUEUES, RETURNS, STOPS, LINGERED = RUNS[:2], ("returned",), ("work_stopped",), ("linger_over",)
@@ -269,7 +266,7 @@ def test_what_an_event_does(events, expected):
     *earlier, (name, *arguments) = events
     life = played(earlier).life
     actions = getattr(life, name)(*arguments) or ()
-    assert " ".join(each.name for each in (life.state, life.client, *actions)) == expected
+    assert " ".join((life.state, life.client, *actions)) == expected
 
 
 def test_there_is_no_response_to_give_once_its_last_chunk_is_on_its_way():
