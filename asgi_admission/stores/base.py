@@ -1,7 +1,7 @@
 """What a store does for one process.
 
-Every call blocks, is made from a thread, and raises if a wait passes the timeout. `settle` is
-never called twice at once, but `beat`, `census` and `charge` may run beside it.
+Every call blocks, is made from a thread, and raises if a wait passes the timeout. Neither
+`settle` nor `beat` is called twice at once, but any other two calls may overlap.
 
 So that no process starves, those that were told to wait hold *places*: one in their pool's line,
 one for each tenant that got `tenant`, and one for each class that got `class`. A place keeps its
@@ -30,16 +30,23 @@ class's. `tenant` gives up a class's place that this tenant took, or two process
 the place that the other needs.
 """
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
+
+from ..host.concurrency import in_background
 
 FORMAT = 1
 PLACE_SECONDS = 1.0
+_LISTEN_AGAIN_SECONDS = 0.25
 
 Decision = Literal["granted", "tenant", "class", "permit", "tokens", "memory"]
+Line = tuple[Literal["pool", "tenant", "class"], str]  # where a place is; with a name, or ""
+POOL_LINE: Line = ("pool", "")
 
 
 class Forgotten(Exception):
@@ -103,9 +110,7 @@ class Change:
     refunds: Sequence[tuple[str, int, int]] = ()
     release: Sequence[SharedClaim] = ()  # harmless for one that is not held
     register: Sequence[SharedClaim] = ()  # already running: held whatever the limits say
-    keep_pool_place: bool = False
-    keep_tenant_places: frozenset[str] = frozenset()
-    keep_class_places: frozenset[str] = frozenset()
+    keep: frozenset[Line] = frozenset()  # its places in other lines are given up
     # It replaces the last one. A grant adds its memory to `promised` and `untaken`, and takes it
     # from `available`.
     memory: MemoryShare | None = None
@@ -131,16 +136,23 @@ class Census:
     reports: Sequence[bytes]  # the latest of each other live process that has made one
 
 
-class Store(Protocol):
+class Store(ABC):
     name: str
-    shares_memory: bool
+    shares_memory = False
 
+    def __init__(self, membership: Membership) -> None:
+        self.membership = membership
+        self._closed = threading.Event()
+
+    @abstractmethod
     def join(self, held: Sequence[SharedClaim]) -> None:
         """Makes this process known, with exactly these permits and no places."""
 
+    @abstractmethod
     def settle(self, change: Change) -> Receipt:
         """One round trip. If it frees a permit, memory or a place, waiting processes are woken."""
 
+    @abstractmethod
     def beat(
         self, held: Sequence[SharedClaim], note: bytes, report: bytes | None
     ) -> Sequence[bytes]:
@@ -148,6 +160,7 @@ class Store(Protocol):
         a released one. Returns the notes of the pool's other live processes, one for each
         (empty if it has left none). With no `report`, the last one stands."""
 
+    @abstractmethod
     def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
         """One round trip: whether the tenant's quota has paid, and its level after that.
 
@@ -155,20 +168,44 @@ class Store(Protocol):
         It pays if it holds `tokens` or is full, so its level can be negative. It outlives every
         process, and expires once it is full. No `join` is needed."""
 
+    @abstractmethod
     def agree_on_secret(self, proposal: bytes) -> bytes:
         """The first that was proposed to the store, in any pool. No `join` is needed."""
 
+    @abstractmethod
     def census(self) -> Census: ...
 
     def listen(self, wake: Callable[[], None]) -> None:
-        """Until `close`, calls `wake` from a thread of the store's when asking again may be
-        worthwhile. It never raises, and never blocks."""
+        """Until `close`, calls `wake` from a thread when asking again may be worthwhile."""
 
-    def eviction_turn(self) -> AbstractContextManager[bool]:
+        def relay() -> None:
+            while not self._closed.is_set():
+                # Reporting a store that is down is left to the calls that fail on it.
+                with contextlib.suppress(Exception):
+                    for _ in self._wakeups():
+                        wake()
+                self._closed.wait(_LISTEN_AGAIN_SECONDS)
+
+        in_background("wake", relay)
+
+    @contextlib.contextmanager
+    def eviction_turn(self) -> Iterator[bool]:
         """Whether this process may evict now. It does not wait."""
+        yield True
 
     def close(self) -> None:
         """Leaves, and frees what it holds. It never raises."""
+        self._closed.set()
+        with contextlib.suppress(Exception):
+            self._leave()
+
+    @abstractmethod
+    def _wakeups(self) -> Iterator[None]:
+        """Once as soon as it listens, for what it has missed, and then for each wake-up."""
+
+    @abstractmethod
+    def _leave(self) -> None:
+        """It also ends `_wakeups`."""
 
 
 def digest(name: str) -> str:

@@ -7,24 +7,26 @@ which are replaced whole and need no mutex.
 
 import contextlib
 import fcntl
+import io
 import os
 import re
 import struct
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from .base import FORMAT, Census, Change, Forgotten, Membership, Receipt, SharedClaim, digest
-from .records import ProcessRecord, Settlement, decode, encode
+from .base import Census, Change, Forgotten, Membership, Receipt, SharedClaim, Store, digest
+from .records import Ledger, ProcessRecord, decode, encode
 
 MUTEX = "admission.mutex"
 EVICTION_TURN = "admission.eviction"
 QUOTAS = "admission.quotas"
 SECRET = "admission.secret"
-_WAKEUP = "bell"  # as format 1 names it
-_KINDS = ("record", _WAKEUP, "note", "report", "draft")
+# A process's bell is a named pipe, by which the others wake it.
+_KINDS = ("record", "bell", "note", "report", "draft")
 _FILE_OF_PROCESS = re.compile(rf"admission-(.+)\.({'|'.join(_KINDS)})")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002
 
@@ -34,53 +36,39 @@ _open: set["Descriptor"] = set()
 _fork_guard = threading.RLock()
 
 
-class Descriptor:
+class Descriptor(io.FileIO):
     """An open file that a forked child closes, so that it cannot keep a dead parent's locks."""
 
     def __init__(self, path: Path, flags: int) -> None:
+        self.path, flags = path, flags | os.O_NOFOLLOW
         with _fork_guard:
-            self.number = os.open(path, flags | os.O_NOFOLLOW, 0o666)
+            super().__init__(path, "r+", opener=lambda *_: os.open(path, flags, 0o666))
             _open.add(self)
-
-    def __enter__(self) -> "Descriptor":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    @property
-    def is_open(self) -> bool:
-        return self in _open
 
     def try_lock(self, kind: int = fcntl.LOCK_EX) -> bool:
         """The lock lasts until `close`, or the death of the process."""
         try:
-            fcntl.flock(self.number, kind | fcntl.LOCK_NB)
+            fcntl.flock(self, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
 
-    def is_at(self, path: Path) -> bool:
+    def is_at_its_path(self) -> bool:
         try:
-            return self.is_open and os.path.samestat(os.fstat(self.number), path.stat())
+            return not self.closed and os.path.samestat(os.fstat(self.fileno()), self.path.stat())
         except FileNotFoundError:
             return False
-
-    def read_all(self) -> bytes:
-        return os.pread(self.number, os.fstat(self.number).st_size, 0)
 
     def overwrite(self, content: bytes) -> None:
         written = 0
         while written < len(content):
-            written += os.pwrite(self.number, content[written:], written)
-        os.ftruncate(self.number, written)
+            written += os.pwrite(self.fileno(), content[written:], written)
+        self.truncate(written)
 
     def close(self) -> None:
         with _fork_guard:
-            if self.is_open:
-                _open.remove(self)
-                number, self.number = self.number, -1
-                os.close(number)
+            _open.discard(self)
+            super().close()
 
 
 def _close_in_child() -> None:
@@ -96,50 +84,30 @@ os.register_at_fork(
 )
 
 
-def _send_wakeup(path: Path) -> None:
-    """A pipe that is gone has nobody to wake, and a full one will wake its reader anyway."""
-    # Opened for reading too, or the owner's death could raise SIGPIPE here.
-    with contextlib.suppress(OSError), Descriptor(path, os.O_RDWR | os.O_NONBLOCK) as pipe:
-        os.write(pipe.number, b"!")
+def _open_bell(path: Path) -> Descriptor:
+    """For reading too, or the owner's death could raise SIGPIPE here. A write to a full one is
+    lost, and its reader wakes anyway."""
+    return Descriptor(path, os.O_RDWR | os.O_NONBLOCK)
 
 
-class Wakeup:
-    """A named pipe by which other processes wake this one, so that nobody has to poll."""
+def _ring(bells: Iterable[Path]) -> None:
+    for path in bells:
+        with contextlib.suppress(OSError), _open_bell(path) as bell:
+            bell.write(b"!")
 
-    def __init__(self, path: Path) -> None:
-        path.unlink(missing_ok=True)
-        os.mkfifo(path)
-        self._reader = Descriptor(path, os.O_RDWR)
-        try:
-            self._writer = Descriptor(path, os.O_WRONLY | os.O_NONBLOCK)
-        except OSError:
-            self._reader.close()
-            raise
-        self._has_listener = False
-        self._closed = False
 
-    def is_at(self, path: Path) -> bool:
-        return self._writer.is_at(path)
+class _OwnFiles(NamedTuple):
+    record: Descriptor  # locked
+    bell: Descriptor
 
-    def listen(self, wake: Callable[[], None]) -> None:
-        if not self._has_listener:
-            threading.Thread(
-                target=self._relay, args=(wake,), name="admission-wake", daemon=True
-            ).start()
-            self._has_listener = True
+    def are_there(self) -> bool:
+        return self.record.is_at_its_path() and self.bell.is_at_its_path()
 
     def close(self) -> None:
-        self._closed = True
-        with self._writer, contextlib.suppress(OSError):
-            os.write(self._writer.number, b"!")
-        if not self._has_listener:
-            self._reader.close()
-
-    def _relay(self, wake: Callable[[], None]) -> None:
-        with self._reader:
-            while os.read(self._reader.number, 1 << 16) and not self._closed:
-                with contextlib.suppress(Exception):
-                    wake()
+        if not self.bell.closed:
+            self.bell.write(b"!")  # or our listener would wait at this one for ever
+        self.record.close()
+        self.bell.close()
 
 
 class QuotaFiles:
@@ -179,7 +147,7 @@ class QuotaFiles:
     def _read(self, path: Path, now: float) -> tuple[float, float] | None:
         try:
             with Descriptor(path, os.O_RDONLY) as file:
-                level, at, full_at = self._BUCKET.unpack(file.read_all())
+                level, at, full_at = self._BUCKET.unpack(file.read())
         except (FileNotFoundError, struct.error):  # its maker may have died before it wrote
             return None
         # A time in the future is from before the machine restarted.
@@ -197,57 +165,46 @@ class QuotaFiles:
 def prepare(directory: Path) -> None:
     """Makes the directory, and raises OSError if it cannot hold what the store puts there."""
     directory.mkdir(0o700, parents=True, exist_ok=True)
-    probe = directory / f"admission-{uuid.uuid4().hex}.{_WAKEUP}"
+    probe = directory / f"admission-{uuid.uuid4().hex}.bell"
     os.mkfifo(probe)
     probe.unlink(missing_ok=True)
 
 
-class FileStore:
+class FileStore(Store):
     name = "file"
     shares_memory = True
 
     def __init__(self, directory: Path, membership: Membership) -> None:
-        self._directory = directory
-        self._membership = membership
-        self._process = membership.process
-        self._record = ProcessRecord(FORMAT, digest(membership.pool))
+        super().__init__(membership)
+        self._directory, self._process = directory, membership.process
+        self._ledger = Ledger(membership.pool)
         self._quotas = QuotaFiles(directory / QUOTAS)
-        self._held: dict[str, SharedClaim] = {}
-        self._file: Descriptor | None = None
-        self._wakeup: Wakeup | None = None
-        self._wake: Callable[[], None] | None = None
-        self._state_lock = threading.Lock()
-        self._wakeup_lock = threading.Lock()
-        self._draft_lock = threading.Lock()
+        self._own: _OwnFiles | None = None
+        self._threads_lock = threading.Lock()  # so that our own threads need not poll the mutex
 
     def join(self, held: Sequence[SharedClaim]) -> None:
         self._directory.mkdir(0o700, parents=True, exist_ok=True)
         with self._mutex():
             others = self._sweep_and_read()
+            own = self._own if self._own and self._own.are_there() else self._make_files()
             # What is promised stays promised, until the next change says otherwise.
-            blank = ProcessRecord(FORMAT, self._record.pool, memory=self._record.memory)
-            fresh = Settlement(blank, {}, [*others.values()], time.monotonic())
-            fresh.apply(Change(register=held))
+            self._ledger = Ledger(self.membership.pool, self._ledger.record.memory)
+            self._ledger.apply(Change(register=held), others.values(), time.monotonic())
             try:
-                file = self._own_record()
-            except Forgotten:
-                file = self._make_files()
-            try:
-                self._commit(file, fresh)
+                own.record.overwrite(encode(self._ledger.record))
             except BaseException:
-                file.close()  # half a record must not pass for a live one
+                own.record.close()  # half a record must not pass for a live one
                 raise
         self._wake_waiting(others)
 
     def settle(self, change: Change) -> Receipt:
         with self._mutex():
             file, others = self._own_record(), self._sweep_and_read()
-            settlement = Settlement(self._record, self._held, [*others.values()], time.monotonic())
-            answer = settlement.apply(change)
+            answer = self._ledger.apply(change, others.values(), time.monotonic())
             for refund in change.refunds:
                 self._quotas.refund(*refund)
-            self._commit(file, settlement)
-        if settlement.freed:
+            file.overwrite(encode(self._ledger.record))
+        if self._ledger.has_freed:
             self._wake_waiting(others)
         return answer
 
@@ -262,7 +219,7 @@ class FileStore:
         self._post("note", note)
         if report is not None:
             self._post("report", report)
-        return [self._posted(process, "note") or b"" for process in pool]
+        return [self._posted(process, "note") for process in pool]
 
     def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
         with self._mutex():
@@ -271,26 +228,18 @@ class FileStore:
 
     def agree_on_secret(self, proposal: bytes) -> bytes:
         with self._mutex(), Descriptor(self._directory / SECRET, os.O_RDWR | os.O_CREAT) as file:
-            if not file.read_all():
+            if not (secret := file.read()):
                 file.overwrite(proposal)
-            return file.read_all()
+            return secret or proposal
 
     def census(self) -> Census:
         with self._mutex():
             pool = self._rest_of_pool()
-            records = [*pool.values(), *([self._record] if self._is_known() else [])]
+            ours = [self._ledger.record] if self._own and self._own.are_there() else []
+            permits = sum(record.permits for record in (*pool.values(), *ours))
+            tokens = sum(record.tokens for record in (*pool.values(), *ours))
         reports = (self._posted(process, "report") for process in pool)
-        return Census(
-            sum(record.permits for record in records),
-            sum(record.tokens for record in records),
-            [report for report in reports if report is not None],
-        )
-
-    def listen(self, wake: Callable[[], None]) -> None:
-        with self._wakeup_lock:
-            self._wake = wake
-            if self._wakeup is not None:
-                self._wakeup.listen(wake)
+        return Census(permits, tokens, [report for report in reports if report])
 
     @contextlib.contextmanager
     def eviction_turn(self) -> Iterator[bool]:
@@ -302,35 +251,29 @@ class FileStore:
                 is_ours = True  # with the store down, each process looks after itself
             yield is_ours
 
-    def close(self) -> None:
-        # It takes no mutex, so that a frozen neighbour cannot keep this process from leaving.
-        if self._file is None or not self._file.is_open:
-            return
-        if not self._state_lock.acquire(timeout=2 * self._membership.timeout):
-            return
-        try:
-            with contextlib.suppress(OSError):
-                self._leave(self._file)
-        finally:
-            self._state_lock.release()
+    def _wakeups(self) -> Iterator[None]:
+        with Descriptor(self._path(self._process, "bell"), os.O_RDWR) as bell:
+            while bell.is_at_its_path() and not self._closed.is_set():
+                yield
+                bell.read(1 << 16)
 
-    def _leave(self, file: Descriptor) -> None:
-        self._wake = None
-        self._replace_wakeup(None)
-        with file:
-            for kind in _KINDS:
-                self._path(self._process, kind).unlink(missing_ok=True)
-        for wakeup in self._directory.glob(f"admission-*.{_WAKEUP}"):
-            _send_wakeup(wakeup)
+    def _leave(self) -> None:
+        # It takes no mutex, so that a frozen neighbour cannot keep this process from leaving.
+        if self._own is None or self._own.bell.closed:  # as it is in a forked child
+            return
+        self._own.close()
+        for kind in _KINDS:
+            self._path(self._process, kind).unlink(missing_ok=True)
+        _ring(self._directory.glob("admission-*.bell"))
 
     @contextlib.contextmanager
     def _mutex(self) -> Iterator[None]:
-        timeout = self._membership.timeout
+        timeout = self.membership.timeout
         give_up, pause = time.monotonic() + timeout, _FIRST_PAUSE
-        if not self._state_lock.acquire(timeout=timeout):
+        if not self._threads_lock.acquire(timeout=timeout):
             raise TimeoutError(f"{self._directory} gave no answer for {timeout:g} s")
         try:
-            with self._open_mutex() as mutex:
+            with Descriptor(self._directory / MUTEX, os.O_RDONLY | os.O_CREAT) as mutex:
                 # flock has no timeout of its own.
                 while not mutex.try_lock():
                     if time.monotonic() >= give_up:
@@ -338,48 +281,30 @@ class FileStore:
                     time.sleep(pause)
                     pause = min(2 * pause, _LONGEST_PAUSE)
                 yield
-        finally:
-            self._state_lock.release()
-
-    def _open_mutex(self) -> Descriptor:
-        try:
-            return Descriptor(self._directory / MUTEX, os.O_RDONLY | os.O_CREAT)
         except FileNotFoundError:
             raise Forgotten(f"{self._directory} is gone") from None
-
-    def _is_known(self) -> bool:
-        return self._file is not None and self._file.is_at(self._path(self._process, "record"))
+        finally:
+            self._threads_lock.release()
 
     def _own_record(self) -> Descriptor:
-        pipe = self._path(self._process, _WAKEUP)
-        has_wakeup = self._wakeup is not None and self._wakeup.is_at(pipe)
-        if self._file is None or not has_wakeup or not self._is_known():
+        if self._own is None or not self._own.are_there():
             raise Forgotten(f"this process has no record in {self._directory}")
-        return self._file
+        return self._own.record
 
-    def _make_files(self) -> Descriptor:
-        self._replace_wakeup(Wakeup(self._path(self._process, _WAKEUP)))
-        if self._file is not None:
-            self._file.close()
-        path = self._path(self._process, "record")
-        path.unlink(missing_ok=True)
-        self._file = Descriptor(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-        if not self._file.try_lock():
-            self._file.close()
-            raise BlockingIOError(f"another program has locked {path}")
-        return self._file
-
-    def _replace_wakeup(self, new: Wakeup | None) -> None:
-        with self._wakeup_lock:
-            old, self._wakeup = self._wakeup, new
-            if old is not None:
-                old.close()
-            if new is not None and self._wake is not None:
-                new.listen(self._wake)
-
-    def _commit(self, file: Descriptor, settlement: Settlement) -> None:
-        file.overwrite(encode(settlement.record))
-        self._record, self._held = settlement.record, settlement.held
+    def _make_files(self) -> _OwnFiles:
+        record, bell = (self._path(self._process, kind) for kind in ("record", "bell"))
+        for path in (record, bell):
+            path.unlink(missing_ok=True)
+        if self._own is not None:
+            self._own.close()
+        os.mkfifo(bell)
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(Descriptor(record, os.O_RDWR | os.O_CREAT | os.O_EXCL))
+            if not file.try_lock():
+                raise BlockingIOError(f"another program has locked {record}")
+            self._own = _OwnFiles(file, _open_bell(bell))
+            on_failure.pop_all()
+        return self._own
 
     def _sweep_and_read(self) -> dict[str, ProcessRecord]:
         """The records of the other live processes. The files of dead ones are removed."""
@@ -399,34 +324,30 @@ class FileStore:
     def _read_if_alive(self, process: str) -> ProcessRecord | None:
         try:
             with Descriptor(self._path(process, "record"), os.O_RDONLY) as file:
-                return None if file.try_lock(fcntl.LOCK_SH) else decode(file.read_all())
+                return None if file.try_lock(fcntl.LOCK_SH) else decode(file.read())
         except FileNotFoundError:
             return None
 
     def _rest_of_pool(self) -> dict[str, ProcessRecord]:
-        others = self._sweep_and_read().items()
-        return {process: record for process, record in others if record.pool == self._record.pool}
+        others, pool = self._sweep_and_read().items(), self._ledger.record.pool
+        return {process: record for process, record in others if record.pool == pool}
 
     def _wake_waiting(self, others: dict[str, ProcessRecord]) -> None:
-        for process, record in others.items():
-            if record.has_places:
-                _send_wakeup(self._path(process, _WAKEUP))
+        _ring(self._path(process, "bell") for process, record in others.items() if record.places())
 
     def _post(self, kind: str, content: bytes) -> None:
-        draft = self._path(self._process, "draft")
         try:
-            with self._draft_lock:
-                with Descriptor(draft, os.O_WRONLY | os.O_CREAT) as file:
-                    file.overwrite(content)
-                draft.replace(self._path(self._process, kind))
+            with Descriptor(self._path(self._process, "draft"), os.O_WRONLY | os.O_CREAT) as draft:
+                draft.overwrite(content)
+            draft.path.replace(self._path(self._process, kind))
         except FileNotFoundError:
             raise Forgotten(f"this process's files have left {self._directory}") from None
 
-    def _posted(self, process: str, kind: str) -> bytes | None:
+    def _posted(self, process: str, kind: str) -> bytes:
         try:
             return self._path(process, kind).read_bytes()
         except FileNotFoundError:
-            return None
+            return b""
 
     def _path(self, process: str, kind: str) -> Path:
         return self._directory / f"admission-{process}.{kind}"

@@ -25,9 +25,11 @@ from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
 from .base import (
     PLACE_SECONDS,
+    POOL_LINE,
     Change,
     ClassLimits,
     Forgotten,
+    Line,
     Membership,
     MemoryShare,
     PoolLimits,
@@ -64,21 +66,16 @@ class StoreLink:
         self.report: Callable[[], bytes | None] = lambda: None
         self.on_notes: Callable[[Sequence[bytes]], None] = lambda notes: None
         self.cards: Callable[[], frozenset[str]] = frozenset
-        self._member, self._controller, self._log, self._fallback = (
-            member,
-            controller,
-            log,
-            fallback,
-        )
+        self._member, self._fallback = member, fallback
+        self._controller, self._log = controller, log
         self._gate, self._sharing = controller.gate, controller.limits.sharing
         self._memory, self._quotas = controller.limits.memory, controller.limits.quotas
         self._work, self._stopped, self._left = (threading.Event() for _ in range(3))
         self._beating = threading.Lock()
         self._fault: BaseException | None = None
         self._trust_at = self._ask_again_at = math.inf
-        self._woken = self._has_places = self._has_pool_place = False
-        self._tenant_places: set[str] = set()
-        self._class_places: set[str] = set()
+        self._woken = False
+        self._places: frozenset[Line] = frozenset()  # the lines in which we may have one
         self._chargers = concurrent.futures.ThreadPoolExecutor(4, "admission-quota")
         self._told_memory = (0, 0)
 
@@ -108,8 +105,7 @@ class StoreLink:
             with anyio.CancelScope(shield=True):  # or nobody would know what to give back
                 is_paid, level = await asyncio.wrap_future(self._chargers.submit(call))
         except Exception as error:
-            self._fault = error
-            self._work.set()
+            self._note_fault(error)
         else:
             ticket.quota = Quota(size, level, tokens if is_paid else None, is_shared=True)
 
@@ -128,8 +124,7 @@ class StoreLink:
             try:
                 notes = self.store.beat(held, note, report)
             except Exception as error:
-                self._fault = error
-                self._work.set()
+                self._note_fault(error)
                 return
             self.processes = self._sharing.processes = len(notes) + 1
             with self._sparing_the_permits():
@@ -177,19 +172,13 @@ class StoreLink:
 
     def _has_news(self) -> bool:
         sharing = self._sharing
-        if (
-            sharing.released
-            or sharing.unregistered
-            or sharing.newcomers
-            or sharing.has_unasked_waiter
-        ):
-            return True
-        if self._quotas.refunds:
+        has_asks = sharing.newcomers or sharing.has_unasked_waiter
+        if has_asks or sharing.released or sharing.unregistered or self._quotas.refunds:
             return True
         # A waiter that its tenant holds up must not keep the pool's next permit from others.
-        if self._has_pool_place and sharing.wanted is None:
+        if POOL_LINE in self._places and sharing.wanted is None:
             return True
-        gives_up_places = self._has_places and not self._gate.has_waiters
+        gives_up_places = bool(self._places) and not self._gate.has_waiters
         return gives_up_places or self._memory_figures() != self._told_memory
 
     def _serve(self) -> None:
@@ -234,35 +223,27 @@ class StoreLink:
         return True
 
     def _take_change(self, asked: list[Ticket]) -> Change:
-        sharing, lines = self._sharing, self._gate.lines
+        sharing = self._sharing
         ended, started = set(sharing.released), sharing.unregistered
         sharing.released, sharing.unregistered = [], []
-        # A place that is not being asked for would only be in the way of other processes.
-        self._tenant_places = {
-            tenant
-            for tenant in self._tenant_places
-            if (known := lines.tenants.get(tenant))
-            and known.waiting
-            and (sharing.wanted or known.held)
-        }
-        self._class_places = {
-            name
-            for name in self._class_places
-            if lines.classes[name].waiting and (sharing.wanted or lines.classes[name].held)
-        }
-        self._told_memory = self._memory_figures()
         refunds, self._quotas.refunds = self._quotas.refunds, []
         return Change(
             refunds=[(tenant, round(tokens), size) for tenant, tokens, size in refunds],
             release=self._entries(ticket for ticket in ended if ticket.lease is None),
             register=self._entries(t for t in started if t not in ended and t.lease is None),
-            keep_pool_place=sharing.wanted is not None,
-            keep_tenant_places=frozenset(self._tenant_places),
-            keep_class_places=frozenset(self._class_places),
+            keep=frozenset(filter(self._waits_in, self._places)),
             memory=self._memory_share(),
             ask=self._entries(asked),
             limits=self._limits(),
         )
+
+    def _waits_in(self, line: Line) -> bool:
+        """A place that is not being asked for would only be in the way of other processes."""
+        (kind, name), lines, is_asking = line, self._gate.lines, self._sharing.wanted is not None
+        if kind == "pool":
+            return is_asking
+        group = lines.tenants.get(name) if kind == "tenant" else lines.classes[name]
+        return bool(group and group.waiting and (is_asking or group.held))
 
     def _limits(self) -> PoolLimits:
         rules = self._gate.rules
@@ -283,14 +264,8 @@ class StoreLink:
             memory.untaken_elsewhere = answer.untaken_elsewhere
         blockers: list[Blocker | None] = [None if v == "granted" else v for v in answer.decisions]
         answers = list(zip(asked, blockers, strict=True))
-        self._tenant_places.update(t.tenant for t, blocker in answers if blocker == "tenant")
-        self._class_places.update(t.request_class for t, blocker in answers if blocker == "class")
-        kept = change.keep_pool_place or bool(change.keep_tenant_places or change.keep_class_places)
-        self._has_places = kept or any(blockers)
-        self._has_pool_place &= change.keep_pool_place
-        for ticket, blocker in answers:
-            if ticket.lease is None and blocker not in ("tenant", "class"):
-                self._has_pool_place = blocker is not None
+        self._places = change.keep | {_line_of(t, blocker) for t, blocker in answers if blocker}
+        self._told_memory = (0, 0)
         if change.memory is not None:  # as the store has it now
             granted = sum(c.memory or 0 for c, b in zip(change.ask, blockers, strict=True) if not b)
             self._told_memory = (change.memory.promised + granted, change.memory.untaken + granted)
@@ -336,6 +311,11 @@ class StoreLink:
 
     # Faults
 
+    def _note_fault(self, error: Exception) -> None:
+        """Of another thread's, for the one that asks to deal with."""
+        self._fault = error
+        self._work.set()
+
     def _join(self) -> None:
         with self._beating:
             with self._controller.lock:
@@ -371,3 +351,9 @@ class StoreLink:
     def _say(self, code: str, what: str, error_type: str | None) -> None:
         message = f"The {self.store.name} store {what}."
         self._log.emit("warning", {"code": code, "message": message, "error_type": error_type})
+
+
+def _line_of(ticket: Ticket, blocker: Blocker) -> Line:
+    if blocker == "tenant":
+        return "tenant", ticket.tenant
+    return ("class", ticket.request_class) if blocker == "class" else POOL_LINE

@@ -1,8 +1,7 @@
 """What each process of a file store writes down, and how an ask is decided from it. No I/O."""
 
-import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -10,9 +9,11 @@ import msgspec
 from .base import (
     FORMAT,
     PLACE_SECONDS,
+    POOL_LINE,
     Change,
     ClassLimits,
     Decision,
+    Line,
     MemoryShare,
     PoolLimits,
     Receipt,
@@ -39,12 +40,6 @@ class Place(msgspec.Struct, frozen=True):
     tenant: str | None = None
     at_cap: bool = False
 
-    def leaves_more_than(self, old: "Place") -> bool:
-        is_smaller = (
-            self.tokens < old.tokens or self.memory < old.memory or self.permits < old.permits
-        )
-        return is_smaller or (self.request_class, self.at_cap) != (old.request_class, old.at_cap)
-
 
 class ProcessRecord(msgspec.Struct):
     """Tenants and classes are digests."""
@@ -63,63 +58,56 @@ class ProcessRecord(msgspec.Struct):
     classes: dict[str, int] = {}
     class_places: dict[str, Place] = {}
 
-    @property
-    def has_places(self) -> bool:
-        return self.pool_place is not None or bool(self.tenant_turns or self.class_places)
+    def places(self) -> set[Place | tuple[str, int] | None]:
+        for_tenants = ((tenant, self.tenant_wants[tenant]) for tenant in self.tenant_turns)
+        return {self.pool_place, *self.class_places.values(), *for_tenants} - {None}
 
     def drop_expired_places(self, now: float) -> None:
         if not 0 <= now - self.settled_at < PLACE_SECONDS:
             self.pool_place, self.tenant_turns, self.class_places = None, {}, {}
 
 
+# Not JSON, which cannot say that a time is infinitely long ago.
+encode = msgspec.msgpack.encode
+
+
 class _Header(msgspec.Struct):
     format: int
 
 
-# Not JSON, which cannot say that a time is infinitely long ago.
-encode = msgspec.msgpack.encode
-_header_decoder = msgspec.msgpack.Decoder(_Header)
-_record_decoder = msgspec.msgpack.Decoder(ProcessRecord)
-
-
 def decode(content: bytes) -> ProcessRecord:
-    if (found := _header_decoder.decode(content).format) != FORMAT:
+    if (found := msgspec.msgpack.decode(content, type=_Header).format) != FORMAT:
         raise UnknownFormat(
             f"another process keeps its record in format {found}, and this version of "
             f"asgi-admission knows only format {FORMAT}: give each version its own directory"
         )
-    return _record_decoder.decode(content)
+    return msgspec.msgpack.decode(content, type=ProcessRecord)
 
 
-class Settlement:
-    """One change to a process's record. What it is given stays as it was."""
+class Ledger:
+    """Keeps this process's record."""
 
-    def __init__(
-        self,
-        record: ProcessRecord,
-        held: Mapping[str, SharedClaim],
-        others: Sequence[ProcessRecord],
-        now: float,
-    ) -> None:
-        self.record = copy.copy(record)
-        self.record.tenants, self.record.classes = Counter(record.tenants), Counter(record.classes)
-        self.held = dict(held)
-        self.freed = False
-        self._others = others
-        self._pool = [other for other in others if other.pool == record.pool]
-        for each in (self.record, *others):
+    def __init__(self, pool: str, memory: MemoryShare | None = None) -> None:
+        self.record = ProcessRecord(FORMAT, digest(pool), memory=memory)
+        self.record.tenants, self.record.classes = Counter(), Counter()
+        self.has_freed = False  # anything that others may wait for, in the last change
+        self._held: dict[str, SharedClaim] = {}
+
+    def apply(self, change: Change, others: Collection[ProcessRecord], now: float) -> Receipt:
+        record = self.record
+        self._others, self._pool = others, [each for each in others if each.pool == record.pool]
+        for each in (record, *others):
             each.drop_expired_places(now)
-        self.record.settled_at = now
-
-    def apply(self, change: Change) -> Receipt:
+        places, old, new = record.places(), record.memory, change.memory
+        record.settled_at, record.memory = now, new or old
         for claim in change.release:
-            self.freed |= self._release(claim) or not claim.permits
+            self._release(claim)
         for claim in change.register:
             self._hold(claim)
-        self._keep_places(change)
-        if change.memory is not None:
-            self._share_memory(change.memory)
+        self._keep_places(change.keep)
         decisions = [self._ask(claim, change.limits) for claim in change.ask]
+        frees_memory = old and new and (new.promised < old.promised or new.untaken < old.untaken)
+        self.has_freed = bool(change.release or places - record.places() or frees_memory)
         must_wait = any(decision != "granted" for decision in decisions)
         return Receipt(
             decisions,
@@ -133,13 +121,12 @@ class Settlement:
     def _hold(self, claim: SharedClaim) -> None:
         if claim.permits:
             self._release(claim)
-            self.held[claim.id] = claim
+            self._held[claim.id] = claim
             self._count(claim, 1)
 
-    def _release(self, claim: SharedClaim) -> bool:
-        if (held := self.held.pop(claim.id, None)) is not None:
+    def _release(self, claim: SharedClaim) -> None:
+        if held := self._held.pop(claim.id, None):
             self._count(held, -1)
-        return held is not None
 
     def _count(self, claim: SharedClaim, step: int) -> None:
         record = self.record
@@ -150,20 +137,14 @@ class Settlement:
             if not counts[key]:
                 del counts[key]
 
-    def _share_memory(self, new: MemoryShare) -> None:
-        old, self.record.memory = self.record.memory, new
-        if old is not None:
-            self.freed |= new.promised < old.promised or new.untaken < old.untaken
-
     # Asks
 
     def _ask(self, claim: SharedClaim, limits: PoolLimits) -> Decision:
-        if claim.id in self.held:
+        if claim.id in self._held:
             return "granted"
         if not claim.permits:
-            fits = self._memory_fits(claim, self._turn_in_pool(None))
-            return self._promise_memory(claim) if fits else "memory"
-        tenant, name = digest(claim.tenant), digest(claim.request_class)
+            return self._promise_memory(claim, _oldest(self.record.pool_place))
+        record, tenant, name = self.record, digest(claim.tenant), digest(claim.request_class)
         own = limits.classes.get(claim.request_class, ClassLimits())
         reserved = {digest(n): each.reserved for n, each in limits.classes.items() if each.reserved}
         reserved.pop(name, None)
@@ -173,7 +154,7 @@ class Settlement:
         if _passes(claim.tenant_cap, self._taken_by_tenant(tenant), claim.permits):
             return self._wait_for_tenant(claim)
 
-        turn = self._turn_in_pool(name)
+        turn = _oldest(record.pool_place, record.class_places.get(name))
         ahead = self._places_ahead(turn)
         running = self._running_in_class(name)
         if _passes(own.cap, running + _wanted(ahead, name), claim.permits):
@@ -182,22 +163,27 @@ class Settlement:
         if is_covered := running + _wanted(ahead, name) + claim.permits <= own.reserved:
             turn, ahead, reserved = 0, [], {}
 
-        decision = self._decide_in_pool(claim, limits, reserved, ahead)
+        decision = self._shortage(claim, limits, reserved, ahead)
+        decision = decision or self._promise_memory(claim, turn)
         if decision == "class":
             return self._wait_for_class(claim, at_cap=False)
-        if decision == "granted" and self._memory_fits(claim, turn):
-            return self._grant(claim, is_covered)
-        self._wait_in_pool(claim)
-        return "memory" if decision == "granted" else decision
+        if decision == "granted":
+            self._hold(claim)
+            self._give_up_places(name, of_any_class=not is_covered)
+            record.tenant_turns.pop(tenant, None)
+        else:
+            turn = self._give_up_places(name, of_any_class=True) or self._next_turn()
+            record.pool_place = Place(turn, claim.tokens, claim.memory or 0, claim.permits, name)
+        return decision
 
-    def _decide_in_pool(
+    def _shortage(
         self,
         claim: SharedClaim,
         limits: PoolLimits,
         reserved: Mapping[str, int],
         ahead: Sequence[Place],
-    ) -> Decision:
-        """`reserved` is by other classes."""
+    ) -> Decision | None:
+        """Of the pool's permits or tokens. `reserved` is by other classes."""
         pool = (self.record, *self._pool)
         running = sum(each.permits for each in pool)
         taken = running + sum(place.permits for place in ahead)
@@ -210,88 +196,55 @@ class Settlement:
         tokens = sum(each.tokens for each in pool) + sum(place.tokens for place in ahead)
         if limits.tokens is not None and taken and tokens + claim.tokens > limits.tokens:
             return "tokens"
-        return "granted"
+        return None
 
-    def _memory_fits(self, claim: SharedClaim, turn: float) -> bool:
+    def _promise_memory(self, claim: SharedClaim, turn: float) -> Decision:
         if claim.memory is None or (share := self.record.memory) is None:
-            return True
+            return "granted"
         places = (other.pool_place for other in self._on_our_cards())
         needed_ahead = sum(place.memory for place in places if place and place.turn < turn)
-        return claim.memory + needed_ahead + self._untaken_elsewhere() <= share.available
-
-    def _grant(self, claim: SharedClaim, is_reserved: bool) -> Decision:
-        self._hold(claim)
-        name, in_pool = digest(claim.request_class), self.record.pool_place
-        if in_pool and (not is_reserved or in_pool.request_class == name):
-            self._set_pool_place(None)
-        self._set_class_place(name, None)
-        self.freed |= self.record.tenant_turns.pop(digest(claim.tenant), None) is not None
-        return self._promise_memory(claim)
-
-    def _promise_memory(self, claim: SharedClaim) -> Decision:
-        if claim.memory and (share := self.record.memory):
-            self.record.memory = replace(
-                share,
-                available=share.available - claim.memory,
-                promised=share.promised + claim.memory,
-                untaken=share.untaken + claim.memory,
-            )
+        if claim.memory + needed_ahead + self._untaken_elsewhere() > share.available:
+            return "memory"
+        self.record.memory = replace(
+            share,
+            available=share.available - claim.memory,
+            promised=share.promised + claim.memory,
+            untaken=share.untaken + claim.memory,
+        )
         return "granted"
 
     # Our places
 
-    def _keep_places(self, change: Change) -> None:
+    def _keep_places(self, lines: Collection[Line]) -> None:
         record = self.record
-        if not change.keep_pool_place:
-            self._set_pool_place(None)
-        before = len(record.tenant_turns) + len(record.class_places)
-        tenants = record.tenant_turns.keys() & map(digest, change.keep_tenant_places)
-        classes = record.class_places.keys() & map(digest, change.keep_class_places)
+        tenants = record.tenant_turns.keys() & {digest(n) for kind, n in lines if kind == "tenant"}
+        classes = record.class_places.keys() & {digest(n) for kind, n in lines if kind == "class"}
+        record.pool_place = record.pool_place if POOL_LINE in lines else None
         record.tenant_turns = {tenant: record.tenant_turns[tenant] for tenant in tenants}
         record.tenant_wants = {tenant: record.tenant_wants[tenant] for tenant in tenants}
         record.class_places = {name: record.class_places[name] for name in classes}
-        self.freed |= len(tenants) + len(classes) < before
 
     def _wait_for_tenant(self, claim: SharedClaim) -> Decision:
         record, tenant, name = self.record, digest(claim.tenant), digest(claim.request_class)
         record.tenant_turns[tenant] = record.tenant_turns.get(tenant) or self._next_turn()
-        self.freed |= claim.permits < record.tenant_wants.get(tenant, 0)
         record.tenant_wants[tenant] = claim.permits
         if (place := record.class_places.get(name)) and place.tenant == tenant:
-            self._set_class_place(name, None)
+            del record.class_places[name]
         return "tenant"
 
     def _wait_for_class(self, claim: SharedClaim, at_cap: bool) -> Decision:
-        name, in_pool = digest(claim.request_class), self.record.pool_place
-        old = self.record.class_places.get(name)
-        if in_pool and in_pool.request_class == name:
-            old = in_pool
-            self._set_pool_place(None)
-        turn = old.turn if old else self._next_turn()
-        new = Place(turn, 0, 0, claim.permits, name, digest(claim.tenant), at_cap)
-        self._set_class_place(name, new)
+        tenant, name = digest(claim.tenant), digest(claim.request_class)
+        turn = self._give_up_places(name, of_any_class=False) or self._next_turn()
+        self.record.class_places[name] = Place(turn, 0, 0, claim.permits, name, tenant, at_cap)
         return "class"
 
-    def _wait_in_pool(self, claim: SharedClaim) -> None:
-        name = digest(claim.request_class)
-        turn = self._turn_in_pool(name)
-        turn = self._next_turn() if turn == _LAST else int(turn)
-        self._set_class_place(name, None)
-        self._set_pool_place(Place(turn, claim.tokens, claim.memory or 0, claim.permits, name))
-
-    def _set_pool_place(self, new: Place | None) -> None:
-        old, self.record.pool_place = self.record.pool_place, new
-        self.freed |= old is not None and (new is None or new.leaves_more_than(old))
-
-    def _set_class_place(self, name: str, new: Place | None) -> None:
-        old = self.record.class_places.pop(name, None)
-        if new is not None:
-            self.record.class_places[name] = new
-        self.freed |= old is not None and (new is None or new.leaves_more_than(old))
-
-    def _turn_in_pool(self, name: str | None) -> float:
-        ours = (self.record.pool_place, self.record.class_places.get(name) if name else None)
-        return min((place.turn for place in ours if place), default=_LAST)
+    def _give_up_places(self, name: str, of_any_class: bool) -> int | None:
+        """A class's own place, and the pool's. Returns the older turn, for the place to come."""
+        given_up = [self.record.class_places.pop(name, None)]
+        if (in_pool := self.record.pool_place) and (of_any_class or in_pool.request_class == name):
+            given_up.append(in_pool)
+            self.record.pool_place = None
+        return min((place.turn for place in given_up if place), default=None)
 
     # What all processes have
 
@@ -325,6 +278,10 @@ class Settlement:
             for other in self._on_our_cards()
             if (theirs := other.memory)
         )
+
+
+def _oldest(*places: Place | None) -> float:
+    return min((place.turn for place in places if place), default=_LAST)
 
 
 def _at_most(limit: int, permits: int) -> int:

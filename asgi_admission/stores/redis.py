@@ -3,9 +3,7 @@
 import contextlib
 import json
 import math
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
@@ -27,31 +25,30 @@ from .base import (
     PoolLimits,
     Receipt,
     SharedClaim,
+    Store,
     digest,
 )
 
 PREFIX = f"{{asgi-admission}}:{FORMAT}:"
 _SCRIPT = resources.files(__package__).joinpath("redis.lua").read_bytes()
-_RECONNECT_SECONDS = 0.25
 _PING_SECONDS = 2.0
 
 SentinelGroup = tuple[list[tuple[str, int]], str]  # the sentinels, and the name of their service
 
 
-class RedisStore:
+class RedisStore(Store):
     name = "redis"
-    shares_memory = False
 
     def __init__(
         self, url: str, membership: Membership, group: SentinelGroup | None = None
     ) -> None:
+        super().__init__(membership)
         self._connections, self._to_sentinels = _connections(url, membership.timeout, group)
+        primary = self._connections
         # Made now, though not connected, because that is what checks the URL's options.
-        self._listening_connection = self._new_connection()
-        self._script: Any = Redis(connection_pool=self._connections).register_script(_SCRIPT)
-        self._membership = membership
+        self._listener: Any = primary.connection_class(**primary.connection_kwargs)
+        self._script: Any = Redis(connection_pool=primary).register_script(_SCRIPT)
         self._pool_line = f"pool:{digest(membership.pool)}"
-        self._subscription: Subscription | None = None
         self._epoch = 0
         self._held: set[str] = set()
 
@@ -64,23 +61,18 @@ class RedisStore:
     def settle(self, change: Change) -> Receipt:
         released = _ids(change.release)
         self._held.difference_update(released)
-        keep = [
-            *([self._pool_line] if change.keep_pool_place else []),
-            *map(_tenant_line, change.keep_tenant_places),
-            *map(self._class_line, change.keep_class_places),
-        ]
         limits = change.limits
         decided, retry_ms = self._run(
             "settle",
-            refunds=[_quota(*refund) for refund in change.refunds],
+            refunds=[self._quota(*refund) for refund in change.refunds],
             release=released,
             register=self._encoded(change.register),
-            keep=keep,
+            keep=[self._line(*line) for line in change.keep],
             ask=self._encoded(change.ask, limits),
             permits=limits.permits,
             tokens=limits.tokens,
             reserved={
-                self._class_line(name): each.reserved
+                self._line("class", name): each.reserved
                 for name, each in limits.classes.items()
                 if each.reserved
             },
@@ -107,7 +99,7 @@ class RedisStore:
         return list(notes)
 
     def charge(self, tenant: str, tokens: int, per_minute: int) -> tuple[bool, float]:
-        granted, level = self._run("charge", quota=_quota(tenant, tokens, per_minute))
+        granted, level = self._run("charge", quota=self._quota(tenant, tokens, per_minute))
         return bool(granted), float(level)
 
     def agree_on_secret(self, proposal: bytes) -> bytes:
@@ -117,28 +109,34 @@ class RedisStore:
         permits, tokens, reports = self._run("census")
         return Census(permits, sum(map(int, tokens)), reports)
 
-    def listen(self, wake: Callable[[], None]) -> None:
-        channel = f"{PREFIX}wake:{self._membership.process}"
-        self._subscription = Subscription(self._listening_connection, channel, wake)
+    def _wakeups(self) -> Iterator[None]:
+        listener = self._listener
+        try:
+            listener.connect()  # under Sentinel, only this looks for the present primary
+            listener.send_command("SUBSCRIBE", f"{PREFIX}wake:{self.membership.process}")
+            while (kind := listener.read_response()[0]) and not self._closed.is_set():
+                if kind != b"pong":
+                    yield
+                # A silent network looks like an idle channel, until a ping goes unanswered.
+                if not listener.can_read(_PING_SECONDS):
+                    listener.send_command("PING")
+        finally:
+            listener.disconnect()
 
-    def eviction_turn(self) -> AbstractContextManager[bool]:
-        return contextlib.nullcontext(True)
-
-    def close(self) -> None:
-        if self._subscription is not None:
-            self._subscription.close()
+    def _leave(self) -> None:
         if self._epoch:
             with contextlib.suppress(Exception):
                 self._run("leave")
         for connections in (self._connections, *self._to_sentinels):
-            with contextlib.suppress(Exception):
-                connections.disconnect()
+            connections.disconnect()
 
-    def _new_connection(self) -> Any:
-        return self._connections.connection_class(**self._connections.connection_kwargs)
+    def _line(self, kind: str, name: str) -> str:
+        if kind == "tenant":
+            return f"tenant:{digest(name)}"
+        return f"{self._pool_line}:class:{digest(name)}" if kind == "class" else self._pool_line
 
-    def _class_line(self, name: str) -> str:
-        return f"{self._pool_line}:class:{digest(name)}"
+    def _quota(self, tenant: str, tokens: int, per_minute: int) -> dict[str, object]:
+        return {"tenant": self._line("tenant", tenant), "tokens": tokens, "size": per_minute}
 
     def _encoded(
         self, claims: Iterable[SharedClaim], limits: PoolLimits | None = None
@@ -148,8 +146,8 @@ class RedisStore:
             _without_none(
                 {
                     "id": claim.id,
-                    "tenant": _tenant_line(claim.tenant),
-                    "class": self._class_line(claim.request_class),
+                    "tenant": self._line("tenant", claim.tenant),
+                    "class": self._line("class", claim.request_class),
                     "permits": claim.permits,
                     "tokens": str(claim.tokens),  # as text, which Lua stores without rounding
                     "tenant_cap": claim.tenant_cap,
@@ -161,13 +159,12 @@ class RedisStore:
         ]
 
     def _run(self, name: str, *posts: bytes, **details: object) -> Any:
-        member = self._membership
         call = {
             "name": name,
-            "process": member.process,
+            "process": self.membership.process,
             "epoch": self._epoch,
             "pool": self._pool_line,
-            "ttl": math.ceil(member.ttl * 1000),
+            "ttl": math.ceil(self.membership.ttl * 1000),
             "place": math.ceil(PLACE_SECONDS * 1000),
             **details,
         }
@@ -205,56 +202,10 @@ def _connections(
     return connections(service, sentinel, **options), to_sentinels
 
 
-def _tenant_line(tenant: str) -> str:
-    return f"tenant:{digest(tenant)}"
-
-
 def _ids(claims: Iterable[SharedClaim]) -> list[str]:
     return [claim.id for claim in claims if claim.permits]
-
-
-def _quota(tenant: str, tokens: int, per_minute: int) -> dict[str, object]:
-    return {"tenant": _tenant_line(tenant), "tokens": tokens, "size": per_minute}
 
 
 def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
     """JSON's null is true in Lua."""
     return {key: value for key, value in fields.items() if value is not None}
-
-
-class Subscription:
-    """Listens on one channel from a thread, and comes back by itself after any fault."""
-
-    def __init__(self, connection: Any, channel: str, wake: Callable[[], None]) -> None:
-        self._connection = connection
-        self._channel = channel
-        self._wake = wake
-        self._closed = threading.Event()
-        threading.Thread(target=self._run, name="admission-wake", daemon=True).start()
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _run(self) -> None:
-        while not self._closed.is_set():
-            # Reporting a store that is down is left to the calls that fail on it.
-            with contextlib.suppress(Exception):
-                self._relay()
-            with contextlib.suppress(Exception):
-                self._connection.disconnect()
-            self._closed.wait(_RECONNECT_SECONDS)
-
-    def _relay(self) -> None:
-        self._connection.connect()  # under Sentinel, only this looks for the present primary
-        self._connection.send_command("SUBSCRIBE", self._channel)
-        while True:
-            kind = self._connection.read_response()[0]
-            if self._closed.is_set():
-                return
-            # Also on `subscribe`, for what was published while nobody listened.
-            if kind != b"pong":
-                with contextlib.suppress(Exception):
-                    self._wake()
-            # A silent network looks like an idle channel, until a ping goes unanswered.
-            if not self._connection.can_read(_PING_SECONDS):
-                self._connection.send_command("PING")

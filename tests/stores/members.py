@@ -4,7 +4,7 @@ import itertools
 import threading
 from dataclasses import replace
 
-from asgi_admission.stores.base import Change, Membership, PoolLimits, SharedClaim
+from asgi_admission.stores.base import POOL_LINE, Change, Membership, PoolLimits, SharedClaim
 from asgi_admission.stores.opening import open_store
 
 _numbers = itertools.count()
@@ -27,12 +27,9 @@ def settle(store, ask=(), **change):
 
 def ask(store, *entries, **change):
     """The decisions, of a process that keeps the places it has for these entries."""
-    kept = {
-        "keep_pool_place": True,
-        "keep_tenant_places": frozenset(each.tenant for each in entries),
-        "keep_class_places": frozenset(each.request_class for each in entries),
-    }
-    return list(settle(store, entries, **{**kept, **change}).decisions)
+    lines = [(("tenant", each.tenant), ("class", each.request_class)) for each in entries]
+    keep = frozenset(itertools.chain([POOL_LINE], *lines))
+    return list(settle(store, entries, keep=keep, **change).decisions)
 
 
 def take(store, **fields):
@@ -49,8 +46,7 @@ class Wakes:
     def __init__(self, store):
         self._woken = threading.Semaphore(0)
         store.listen(self._woken.release)
-        if store.name == "redis":
-            self.expect()  # it has subscribed
+        self.expect()  # it listens
 
     def expect(self):
         assert self._woken.acquire(timeout=20)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asgi_admission.stores.base import PLACE_SECONDS, Change, Forgotten
+from asgi_admission.stores.base import PLACE_SECONDS, POOL_LINE, Change, Forgotten
 from tests.processes import eventually
 
 from .members import Wakes, ask, entry, release, settle, take
@@ -83,7 +83,7 @@ def test_a_place_expires_and_does_not_come_back(members):
     assert list(answer.decisions) == ["permit"]
     assert 0 < answer.retry_in <= PLACE_SECONDS + 0.01
     eventually(lambda: ask(a, second) == ["granted"])
-    silent.settle(Change(keep_pool_place=True))
+    silent.settle(Change(keep=frozenset([POOL_LINE])))
     assert ask(a, entry(), release=[second]) == ["granted"]
 
 

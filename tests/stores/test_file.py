@@ -77,6 +77,7 @@ def test_deleted_files_mean_forgotten_until_the_next_join(in_files, directory, d
         b.settle(Change())
     a.join([first])
     b.join([])
+    wakes.expect()  # it listens at the new pipe
     assert ask(b, entry()) == ["permit"]
     release(a, first)
     wakes.expect()

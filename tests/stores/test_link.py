@@ -46,7 +46,7 @@ async def test_with_no_queue_a_release_that_is_on_its_way_counts(log, store_url,
     async with pool(store_url, 2, max_concurrent=1, max_queue=0) as (one, other):
         await running(one, "first")
         second = Call(other, "second")
-        await until(lambda: other._runtime._link._has_places)
+        await until(lambda: other._runtime._link._places)
         one.app.finish("first")
         await second.got_bytes.wait()
         assert second.status == 200

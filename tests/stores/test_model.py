@@ -9,17 +9,18 @@ from dataclasses import dataclass, replace
 import pytest
 
 from asgi_admission.stores import records, redis
-from asgi_admission.stores.base import Change, ClassLimits, PoolLimits
+from asgi_admission.stores.base import POOL_LINE, Change, ClassLimits, PoolLimits
 
 from .members import entry
 
 TENANTS, CLASSES = ("x", "y", "z"), ("chat", "batch", "default")
+LINES = [POOL_LINE, *(("tenant", name) for name in TENANTS), *(("class", name) for name in CLASSES)]
 
 
 @dataclass
 class Place:
     process: object
-    line: tuple  # ("pool",), ("tenant", name) or ("class", name)
+    line: tuple  # POOL_LINE, ("tenant", name) or ("class", name)
     turn: int
     wanted: object
     at_cap: bool = False
@@ -44,12 +45,8 @@ class Model:
         for each in change.release:
             del self.held[each]
         self.held.update(dict.fromkeys(change.register, process))
-        kept = [("tenant", name) for name in change.keep_tenant_places]
-        kept += [("class", name) for name in change.keep_class_places]
-        kept += [("pool",)] * change.keep_pool_place
-        self.give_up(
-            *(p for p in self.places.values() if p.process is process and p.line not in kept)
-        )
+        ours = [place for place in self.places.values() if place.process is process]
+        self.give_up(*(place for place in ours if place.line not in change.keep))
         return [self.ask(process, each, change.limits) for each in change.ask]
 
     def in_pool(self, pool):
@@ -76,7 +73,7 @@ class Model:
         wanted = replace(
             wanted, permits=max(1, min(wanted.permits, total - sum(reserved.values())))
         )
-        lines = ("tenant", wanted.tenant), ("class", name), ("pool",)
+        lines = ("tenant", wanted.tenant), ("class", name), POOL_LINE
         of_tenant, of_class, of_pool = (self.places.get((process, line)) for line in lines)
         same_class = of_pool if of_pool and of_pool.wanted.request_class == name else None
 
@@ -103,7 +100,7 @@ class Model:
         if lacks_permits and is_unused and permits(running) < total:
             self.wait(process, lines[1], wanted, of_class, same_class)
             return "class"
-        in_pool_line = [p.wanted for p in places if p.line == ("pool",)]
+        in_pool_line = [p.wanted for p in places if p.line == POOL_LINE]
         tokens = sum(each.tokens for each in (*running, *in_pool_line, wanted))
         if lacks_permits or (taken and limits.tokens is not None and tokens > limits.tokens):
             self.wait(process, lines[2], wanted, of_class, of_pool)
@@ -158,9 +155,7 @@ def test_the_store_agrees_with_the_model(
         change = Change(
             release=[each for each in ours if rng.random() < 0.5],
             register=[any_entry()] * (rng.random() < 0.05),
-            keep_pool_place=rng.random() < 0.7,
-            keep_tenant_places=frozenset(t for t in TENANTS if rng.random() < 0.7),
-            keep_class_places=frozenset(c for c in CLASSES if rng.random() < 0.7),
+            keep=frozenset(line for line in LINES if rng.random() < 0.7),
             ask=[any_entry() for _ in range(rng.randrange(4))],
             limits=limits[step // 50 % len(limits)],
         )
