@@ -77,7 +77,7 @@ class StoreLink:
         self._woken = False
         self._places: frozenset[Line] = frozenset()  # the lines in which we may have one
         self._chargers = concurrent.futures.ThreadPoolExecutor(4, "admission-quota")
-        self._told_memory = (0, 0)
+        self._told_memory: tuple[int, int] | None = None
 
     def start(self) -> concurrent.futures.Future[None]:
         """Done once the store has answered, or failed to."""
@@ -322,7 +322,8 @@ class StoreLink:
                 held = self._entries(self._gate.permits)
                 self._sharing.unregistered, self._sharing.released = [], []
             self.store.join(held)
-            self._fault, self._told_memory, self.is_reachable = None, (0, 0), True
+            # The store has kept our promises, and some may have ended since.
+            self._fault, self._told_memory, self.is_reachable = None, None, True
 
     def _rejoin(self) -> None:
         self._stopped.wait(_RETRY_PAUSE)

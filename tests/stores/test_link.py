@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 
 import pytest
 
 from asgi_admission import AdmissionMiddleware, MemoryReading
 from asgi_admission.stores import link
+from asgi_admission.stores.file import MUTEX, Descriptor
 from tests.harness import Call, HeldApp, client_of, until
 
 pytestmark = pytest.mark.anyio
@@ -119,3 +121,18 @@ async def test_any_worker_renews_and_releases_a_lease(log, store_url):
             else:
                 assert (await other.client.put(url, json={"ttl": "1ms"})).status_code == 200
             assert (await log.wait("lease", name=outcome))["outcome"] == outcome
+
+
+async def test_memory_promised_before_an_outage_is_not_promised_after_its_request(log, tmp_path):
+    settings = {"headroom": 0, "request_memory": 6, "shared_lease": "500ms"}
+    settings["memory_monitor"] = lambda: MemoryReading(total=10, free=10)
+    async with pool(tmp_path.as_uri(), 1, **settings) as (one,):
+        first = await running(one, "first")
+        with Descriptor(tmp_path / MUTEX, os.O_RDONLY) as frozen:
+            await until(frozen.try_lock)
+            await log.wait("warning", code="shared_unavailable")
+            one.app.finish_all()
+            await first
+        await until(lambda: one._runtime._link.is_reachable)
+        async with pool(tmp_path.as_uri(), 1, queue_timeout="2s", **settings) as (other,):
+            await running(other, "second")
