@@ -8,7 +8,7 @@ import inspect
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +18,10 @@ from ..gate.ticket import Ticket, TicketState
 from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
 from .sample import format_size
-from .watch import Threads, Watch
+from .watch import Watch
 
 if TYPE_CHECKING:
-    from .neighbours import Neighbours
+    from .neighbours import Consumer
 
 OnPressure = Callable[[int], Awaitable[None] | None]
 
@@ -29,55 +29,6 @@ HOOK_SECONDS = 10.0
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 30.0
 _CALLS_TO_BE_SURE = 3  # that it has nothing more to free
-
-
-class Pressure:
-    """Calls `on_memory_pressure`: one call at a time, and less often while it frees nothing."""
-
-    def __init__(
-        self, hook: OnPressure, watch: Watch, controller: Controller, memory: Memory, log: Log
-    ):
-        self._hook, self._watch, self._log = hook, watch, log
-        self._controller, self._memory = controller, memory
-        self._call: concurrent.futures.Future[Any] | None = None
-        self._seen_up_to = 0  # a ticket's number
-        self._called_at = -math.inf
-        self._fruitless = self._fruitless_when_idle = 0
-
-    def is_due(self, newest: Ticket) -> bool:
-        """A waiter that it has not been called for cuts a long pause short."""
-        doublings = self._fruitless if self.has_seen(newest) else min(self._fruitless, 1)
-        pause = min(_FIRST_PAUSE * 2 ** min(doublings - 1, 10), _LONGEST_PAUSE) if doublings else 0
-        return time.monotonic() >= self._called_at + pause
-
-    def has_seen(self, ticket: Ticket) -> bool:
-        return ticket.number <= self._seen_up_to
-
-    def apply(self, ticket: Ticket, loop: asyncio.AbstractEventLoop, newest: Ticket) -> None:
-        """Blocks until the hook has had its turn, and memory has been read again."""
-        with self._controller.lock:
-            missing, was_idle = self._memory.missing(ticket), not self._memory.requests
-        if not missing or (self._call is not None and not self._call.done()):
-            return
-        self._call = in_background("pressure", lambda: _call(self._hook, missing, loop))
-        try:
-            self._call.result(HOOK_SECONDS)
-        except Exception as error:
-            was_idle = False
-            self._log.warn("pressure_hook_failed", "on_memory_pressure failed or is slow.", error)
-        self._watch.sample()
-        self._seen_up_to, self._called_at = max(self._seen_up_to, newest.number), time.monotonic()
-        self._controller.step(lambda now: self._note(ticket, missing, was_idle, now))
-
-    def _note(self, ticket: Ticket, missing: int, was_idle: bool, now: float) -> list[Ticket]:
-        got_in = ticket.state in (TicketState.RUNNING, TicketState.GONE)
-        if got_in or self._memory.missing(ticket) < missing:
-            self._fruitless = self._fruitless_when_idle = 0
-        else:
-            self._fruitless += 1
-            self._fruitless_when_idle += was_idle
-        self._memory.may_shed_more = self._fruitless_when_idle < _CALLS_TO_BE_SURE
-        return self._controller.gate.decide(now)
 
 
 def _call(hook: OnPressure, missing: int, loop: asyncio.AbstractEventLoop) -> None:
@@ -103,24 +54,22 @@ class Evictor:
     """The thread that surveys the neighbours, and evicts them for the waiters it is given."""
 
     def __init__(
-        self,
-        neighbours: "Neighbours",
-        measure: Callable[[], object],
-        controller: Controller,
-        log: Log,
+        self, consumers: "Sequence[Consumer]", watch: Watch, controller: Controller, log: Log
     ) -> None:
-        self.neighbours = neighbours
-        neighbours.is_observing = lambda: controller.gate.rules.observes
+        from .neighbours import Neighbours
+
+        self.neighbours = Neighbours(consumers, watch.sample, log, watch.threads.stopped)
+        self.neighbours.is_observing = lambda: controller.gate.rules.observes
         self.turn: Callable[[], AbstractContextManager[bool]] = lambda: contextlib.nullcontext(True)
-        self._measure, self._controller, self._log = measure, controller, log
+        self._watch, self._controller, self._log = watch, controller, log
         self._wake = threading.Event()
         self._first_survey = running_future()
         self._short: list[Ticket] = []
         self._surveyed_at = -math.inf
 
-    def start(self, threads: Threads) -> None:
+    def start(self) -> None:
         self._controller.observers.append(self._gate_changed)
-        threads.repeat("neighbours", self._step, self._wake)
+        self._watch.threads.repeat("neighbours", self._step, self._wake)
 
     async def first_survey(self) -> None:
         """It is bounded, as every survey is."""
@@ -165,7 +114,7 @@ class Evictor:
                 return
 
     def _measured(self, ticket: Ticket, alone: bool) -> int:
-        self._measure()
+        self._watch.sample()
         return self._missing(ticket, alone)
 
     def _missing(self, ticket: Ticket, alone: bool) -> int:
@@ -187,6 +136,8 @@ def describe_neighbours(evictor: Evictor | None) -> dict[str, Any]:
 
 
 class Reclaimer:
+    """The thread that calls `on_memory_pressure`, and hands who is still short to the Evictor."""
+
     def __init__(
         self,
         watch: Watch,
@@ -198,16 +149,18 @@ class Reclaimer:
     ) -> None:
         self.fresh_reading = watch.fresh_reading
         self._watch, self._controller, self._memory, self._log = watch, controller, memory, log
-        self._pressure = Pressure(hook, watch, controller, memory, log) if hook else None
-        self._evictor = evictor
+        self._hook, self._evictor = hook, evictor
         self._wake = threading.Event()
         self._turned_away: tuple[Ticket, asyncio.AbstractEventLoop] | None = None
         self._is_busy = False
+        self._call: concurrent.futures.Future[None] | None = None  # the hook's last
+        self._called_for, self._called_at = 0, -math.inf  # up to this number of a ticket
+        self._fruitless = self._fruitless_when_idle = 0
 
-    def start(self, threads: Threads) -> None:
-        if self._pressure is not None or self._evictor is not None:
+    def start(self) -> None:
+        if self._hook is not None or self._evictor is not None:
             self._controller.observers.append(self._gate_changed)
-            threads.repeat("reclaim", self._step, self._wake, _SHORTEST_PAUSE)
+            self._watch.threads.repeat("reclaim", self._step, self._wake, _SHORTEST_PAUSE)
 
     def note_refusal(self, ticket: Ticket, request_id: str | None) -> None:
         if ticket.refusal == "insufficient_memory":
@@ -269,13 +222,45 @@ class Reclaimer:
         short += [turned_away] if turned_away else []
         if self._controller.gate.rules.observes:
             return
-        if self._pressure is not None and short:
-            ticket, loop = short[0]
-            if not self._pressure.is_due(short[-1][0]):
+        if self._hook is not None and short:
+            (ticket, loop), newest = short[0], short[-1][0].number
+            if not self._is_hook_due(newest):
                 self._turned_away = self._turned_away or turned_away
                 self._is_busy = True
-                short = [each for each in short if self._pressure.has_seen(each[0])]
+                short = [each for each in short if each[0].number <= self._called_for]
             elif loop is not None:
-                self._pressure.apply(ticket, loop, newest=short[-1][0])
+                self._call_hook(self._hook, ticket, loop, newest)
         if self._evictor is not None and short:
             self._evictor.make_room_for([ticket for ticket, _ in short])
+
+    def _is_hook_due(self, newest: int) -> bool:
+        """Less often while it frees nothing, but a waiter that is new cuts a long pause short."""
+        doublings = min(self._fruitless, 11 if newest <= self._called_for else 1)
+        pause = min(_FIRST_PAUSE * 2 ** (doublings - 1), _LONGEST_PAUSE) if doublings else 0
+        return time.monotonic() >= self._called_at + pause
+
+    def _call_hook(
+        self, hook: OnPressure, ticket: Ticket, loop: asyncio.AbstractEventLoop, newest: int
+    ) -> None:
+        """Blocks until it has had its turn, and memory has been read again."""
+        with self._controller.lock:
+            missing, was_idle = self._memory.missing(ticket), not self._memory.requests
+        if not missing or (self._call is not None and not self._call.done()):
+            return
+        self._call = in_background("pressure", lambda: _call(hook, missing, loop))
+        try:
+            self._call.result(HOOK_SECONDS)
+        except Exception as error:
+            was_idle = False
+            self._log.warn("pressure_hook_failed", "on_memory_pressure failed or is slow.", error)
+        self._watch.sample()
+        self._called_for, self._called_at = max(self._called_for, newest), time.monotonic()
+        with self._controller.lock:
+            got_in = ticket.state in (TicketState.RUNNING, TicketState.GONE)
+            if got_in or self._memory.missing(ticket) < missing:
+                self._fruitless = self._fruitless_when_idle = 0
+            else:
+                self._fruitless += 1
+                self._fruitless_when_idle += was_idle
+            self._memory.may_shed_more = self._fruitless_when_idle < _CALLS_TO_BE_SURE
+            self._controller.step(self._controller.gate.decide)

@@ -12,7 +12,6 @@ from concurrent.futures import Future, InvalidStateError, wait
 import anyio
 
 from ..controller import Controller
-from ..gate.memory import Memory
 from ..host.concurrency import in_background, running_future
 from ..telemetry.log import Log
 from .device import Device
@@ -64,19 +63,12 @@ class Threads:
 class Watch:
     """One thread reads the device, and may hang there. A second one times the first."""
 
-    def __init__(
-        self,
-        device: Device,
-        controller: Controller,
-        memory: Memory | None,
-        log: Log,
-        threads: Threads,
-    ) -> None:
-        """Without `memory`, the gate is told nothing, and there need not be a device."""
-        self.device = device
+    def __init__(self, device: Device, controller: Controller, log: Log, threads: Threads) -> None:
+        """Without a limit on memory, the gate is told nothing, and there need not be a device."""
+        self.device, self.threads = device, threads
         self.latest: Sample | None = None
-        self.is_in_use = memory is not None
-        self._controller, self._memory, self._log, self._threads = controller, memory, log, threads
+        self._controller, self._memory, self._log = controller, controller.limits.memory, log
+        self.is_in_use = self._memory is not None
         self._wake, self._wake_timer = threading.Event(), threading.Event()
         self._first: Future[None] = running_future()  # done once the gate has been told anything
         self._next: Future[None] = running_future()  # the reading that has yet to begin
@@ -86,8 +78,8 @@ class Watch:
         controller.observers.append(self._gate_changed)
 
     async def start(self) -> None:
-        self._threads.repeat("device", self._read, self._wake, _SHORTEST_PAUSE)
-        self._threads.repeat("memory", self._time_the_reading, self._wake_timer)
+        self.threads.repeat("device", self._read, self._wake, _SHORTEST_PAUSE)
+        self.threads.repeat("memory", self._time_the_reading, self._wake_timer)
         await _wait_for(self._first, STARTING_PATIENCE)
 
     def release_readers(self) -> None:
@@ -111,7 +103,7 @@ class Watch:
     def _ask(self) -> Future[None]:
         reading = self._next
         self._wake.set()
-        if self._threads.stopped.is_set():
+        if self.threads.stopped.is_set():
             _finish(reading)
         return reading
 
@@ -147,7 +139,7 @@ class Watch:
 
     def _failed(self, how: str, error: BaseException | None) -> None:
         message = f"{self.device.name} {how}. Until it is read again, only the other limits hold."
-        if self.is_in_use and not self._threads.stopped.is_set():
+        if self.is_in_use and not self.threads.stopped.is_set():
             self._log.warn("memory_unreadable", message, error)
         self._deliver(None, time.monotonic())
 

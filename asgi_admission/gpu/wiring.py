@@ -25,30 +25,22 @@ class GpuParts:
         memory, self.threads = controller.limits.memory, Threads()
         if device is None and consumers is not None:
             device = NvmlInBackground()  # only to show what the neighbours hold
-        watch = self.watch = (
-            Watch(device, controller, memory, log, self.threads) if device else None
-        )
-
+        watch = self.watch = Watch(device, controller, log, self.threads) if device else None
         self.evictor: Evictor | None = None
-        if consumers is not None:
-            from .neighbours import Neighbours
-
-            sample = watch.sample if watch else lambda: None
-            neighbours = Neighbours(consumers, sample, log, self.threads.stopped)
-            self.evictor = Evictor(neighbours, sample, controller, log)
-            if memory is not None:
-                memory.leases.processes_of = neighbours.processes_of
-
         self.reclaimer: Reclaimer | None = None
+        if watch is not None and consumers is not None:
+            self.evictor = Evictor(consumers, watch, controller, log)
         if watch is not None and memory is not None:
             self.reclaimer = Reclaimer(watch, controller, memory, log, hook, self.evictor)
+            if self.evictor is not None:
+                memory.leases.processes_of = self.evictor.neighbours.processes_of
 
     async def start(self) -> None:
         if self.watch is not None:
             await self.watch.start()
         for part in (self.evictor, self.reclaimer):
             if part is not None:
-                part.start(self.threads)
+                part.start()
 
     def stop(self) -> None:
         self.threads.stop()

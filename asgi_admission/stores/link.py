@@ -179,7 +179,7 @@ class StoreLink:
         if POOL_LINE in self._places and sharing.wanted is None:
             return True
         gives_up_places = bool(self._places) and not self._gate.has_waiters
-        return gives_up_places or self._memory_figures() != self._told_memory
+        return gives_up_places or self._memory_figures() not in (None, self._told_memory)
 
     def _serve(self) -> None:
         due = min(self._trust_at, self._ask_again_at)
@@ -265,7 +265,6 @@ class StoreLink:
         blockers: list[Blocker | None] = [None if v == "granted" else v for v in answer.decisions]
         answers = list(zip(asked, blockers, strict=True))
         self._places = change.keep | {_line_of(t, blocker) for t, blocker in answers if blocker}
-        self._told_memory = (0, 0)
         if change.memory is not None:  # as the store has it now
             granted = sum(c.memory or 0 for c, b in zip(change.ask, blockers, strict=True) if not b)
             self._told_memory = (change.memory.promised + granted, change.memory.untaken + granted)
@@ -293,21 +292,18 @@ class StoreLink:
             return None
         return max(0, ticket.claim.memory - memory.hidden_cache(ticket))
 
-    def _memory_figures(self) -> tuple[int, int]:
+    def _memory_figures(self) -> tuple[int, int] | None:
+        """What is promised, and what of that is untaken, if the store is to know."""
         memory = self._memory
         if memory is None or memory.reading is None or not self.store.shares_memory:
-            return 0, 0
+            return None
         # Where we cannot tell our growth from another worker's, we must not claim it as ours.
         return memory.promised, memory.untaken if memory.reading.own_is_exact else memory.promised
 
     def _memory_share(self) -> MemoryShare | None:
-        memory = self._memory
-        if memory is None or memory.reading is None or not self.store.shares_memory:
+        if (memory := self._memory) is None or (told := self._memory_figures()) is None:
             return None
-        promised, untaken = self._memory_figures()
-        return MemoryShare(
-            self.cards(), memory.available, memory.read_at, promised, untaken, memory.taken_at
-        )
+        return MemoryShare(self.cards(), memory.available, memory.read_at, *told, memory.taken_at)
 
     # Faults
 

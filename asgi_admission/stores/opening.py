@@ -54,7 +54,7 @@ def without_password(url: str) -> str:
     if has_credentials:
         user, colon, _ = rest[:end_of_credentials].partition(":")
         rest = (f"{user}:***" if colon else "***") + rest[end_of_credentials:]
-    elif not is_path and not _lists_sentinels(url):
+    elif not is_path and not _sentinels(url):
         # With the host left out, a password stands where the port should.
         rest = re.sub(r"^(\[[^]]*\]|[^:[]*):(?!\d{1,5}(?:[/?]|$)).*", r"\1:***", rest, flags=re.S)
     return scheme + rest + hidden_tail
@@ -68,22 +68,18 @@ def _split(url: str, shown: str) -> SplitResult:
         raise _bad(shown, f"it is not a URL; {_ESCAPING}") from None
 
 
-def _lists_sentinels(url: str) -> bool:
-    match = _SENTINEL_URL.fullmatch(url)
-    return match is not None and all(map(_address, match["hosts"].split(",")))
-
-
-def _address(text: str) -> tuple[str, int] | None:
-    if (match := _ADDRESS.fullmatch(text.strip())) is None:
-        return None
-    port = int(match["port"] or _SENTINEL_PORT)
-    return (match["ipv6"] or match["name"], port) if 0 < port <= 65535 else None
+def _sentinels(url: str) -> list[tuple[str, int]]:
+    """Their addresses, if it is a URL for Sentinel and all are sound."""
+    hosts = match["hosts"].split(",") if (match := _SENTINEL_URL.fullmatch(url)) else []
+    found = filter(None, (_ADDRESS.fullmatch(host.strip()) for host in hosts))
+    addresses = [(m["ipv6"] or m["name"], int(m["port"] or _SENTINEL_PORT)) for m in found]
+    are_sound = len(addresses) == len(hosts) and all(0 < port <= 65535 for _, port in addresses)
+    return addresses if are_sound else []
 
 
 def _open_sentinel(url: str, membership: Membership) -> Store:
-    if (match := _SENTINEL_URL.fullmatch(url)) is None or not _lists_sentinels(url):
+    if not (match := _SENTINEL_URL.fullmatch(url)) or not (sentinels := _sentinels(url)):
         raise _bad(url, f"expected {_SENTINEL_FORM}; {_ESCAPING}")
-    sentinels = list(filter(None, map(_address, match["hosts"].split(","))))
     # The rest describes the primary, whose address the sentinels will supply.
     primary = _split(f"redis://{match['login'] or ''}primary{match['rest']}", url)
     return _open_redis(url, primary, membership, (sentinels, unquote(match["service"])))

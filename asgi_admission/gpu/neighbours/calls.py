@@ -24,9 +24,8 @@ class TimedOut(CallFailed):
         super().__init__("it did not answer in time")
 
 
-class NotListening(CallFailed):
-    def __init__(self) -> None:
-        super().__init__("nothing listens on its port")
+class BadReply(CallFailed):
+    """It answered, but not as it should."""
 
 
 class Deadline:
@@ -60,31 +59,17 @@ def ask_in_background(work: Callable[[], _T]) -> Future[_T]:
 MAX_REPLY = 16 * 2**20  # ComfyUI's queue holds whole workflows
 
 
-class BadReply(CallFailed):
-    """It answered, but not as it should."""
-
-
-def get(url: str, deadline: Deadline) -> bytes:
-    return _request("GET", url, None, deadline, {})
-
-
 def get_json(url: str, deadline: Deadline) -> Any:
-    try:
-        return json.loads(get(url, deadline))
+    try:  # not msgspec: ComfyUI's workflows hold NaN
+        return json.loads(call("GET", url, deadline))
     except (ValueError, RecursionError):
         raise BadReply("its answer is not JSON") from None
 
 
-def post(
-    url: str, body: Mapping[str, object], deadline: Deadline, headers: Mapping[str, str] = {}
-) -> None:
-    _request("POST", url, body, deadline, headers)
-
-
-def _request(
-    method: str, address: str, body: object, deadline: Deadline, extra: Mapping[str, str]
+def call(
+    method: str, to: str, deadline: Deadline, body: object = None, extra: Mapping[str, str] = {}
 ) -> bytes:
-    url = httpx.URL(address)
+    url = httpx.URL(to)
     request = httpx.Request(method, url, headers={"connection": "close", **extra}, json=body)
     if url.userinfo:
         request = next(httpx.BasicAuth(url.username, url.password).auth_flow(request))
@@ -94,8 +79,6 @@ def _request(
     except asyncio.TimeoutError:
         raise TimedOut from None
     except httpx.HTTPError as error:
-        if _was_refused(error):
-            raise NotListening from None
         raise CallFailed(f"it cannot be reached ({type(error).__name__})") from None
 
 
@@ -113,10 +96,3 @@ async def _send(request: httpx.Request) -> bytes:
             if len(content) > MAX_REPLY:
                 raise BadReply("its answer is too long")
         return bytes(content)
-
-
-def _was_refused(error: BaseException | None) -> bool:
-    while error is not None and not isinstance(error, ConnectionRefusedError):
-        # A host with several addresses fails with a group.
-        error = getattr(error, "exceptions", [error.__cause__ or error.__context__])[0]
-    return error is not None

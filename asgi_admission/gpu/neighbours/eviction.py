@@ -11,7 +11,7 @@ from ...telemetry.log import Log
 from ..sample import Sample, format_size
 from .calls import CallFailed, Deadline, TimedOut, ask_in_background
 from .consumers import Consumer
-from .kinds import Kind, Systemd, kind_of
+from .kinds import kind_of
 from .processes import Unit
 from .survey import Seen, Snapshot, Survey
 
@@ -30,9 +30,8 @@ def choose(
     idle: dict[str, int] = {}
     spared: list[str] = []
     for name, seen in sorted(snapshot.consumers.items(), key=lambda item: item[1].idle_since or 0):
-        held = seen.residency.bytes
-        if held is None:
-            spared.append(f"what {name} holds is unknown ({seen.residency.reason})")
+        if (held := seen.held) is None:
+            spared.append(f"what {name} holds is unknown ({seen.why_unknown})")
         elif held and (why := _why_spared(seen, holder, leases, cooling)):
             spared.append(f"{name} holds {format_size(held)} but {why}")
         elif held:
@@ -93,56 +92,13 @@ _LAST_POLL_SECONDS = 0.25
 _MOST = 0.5
 
 
-@dataclass(frozen=True, slots=True)
-class EvictionResult:
-    result: str  # freed, unchanged, failed, timeout or interrupted
-    detail: str | None
-    after: Snapshot
-
-
-def evict(
-    kind: Kind, survey: Survey, missing: Callable[[], int], bound: float, closed: threading.Event
-) -> EvictionResult:
-    name, before, deadline = kind.consumer.name, survey.snapshot, Deadline(bound)
-    held = before.consumers[name].residency.bytes or 0
-    # In the background, because the memory may come free long before the call returns.
-    call = ask_in_background(lambda: kind.unload(deadline))
-    pause, most_gained, gained_at = _FIRST_POLL_SECONDS, 0, time.monotonic()
-    while True:
-        closed.wait(min(pause, deadline.left))
-        pause = min(pause * 2, _LAST_POLL_SECONDS)
-        answered = call.done()
-        error = call.exception() if answered else None
-        fits = missing() <= 0  # first, so that the figures logged are no older than the verdict
-        after = survey.refresh(only=name)
-        gained = _gained(name, before, after, fits)
-        if gained > most_gained:
-            most_gained, gained_at = gained, time.monotonic()
-        settled = gained >= held * _MOST and time.monotonic() - gained_at >= bound / 10
-        is_done = gained > 0 and (fits or gained >= held or settled)
-        # One that unloads by exiting may not answer first.
-        refused = error and not after.consumers[name].look.processes.not_running
-        if is_done or refused or deadline.passed or closed.is_set():
-            break
-    if gained > 0:
-        return EvictionResult("freed", None, after)
-    if error and not isinstance(error, TimedOut):
-        return EvictionResult("failed", str(error), after)
-    if closed.is_set():
-        return EvictionResult("interrupted", "this server is shutting down", after)
-    if error or not answered:
-        return EvictionResult("timeout", str(TimedOut()), after)
-    return EvictionResult("unchanged", "it agreed, but no memory came free in time", after)
-
-
 def _gained(name: str, before: Snapshot, after: Snapshot, fits: bool) -> int:
     """Both must show it: a consumer's figure can fall early, and a stranger can free memory."""
-    held, holds = (each.consumers[name].residency.bytes or 0 for each in (before, after))
-    is_known = after.consumers[name].residency.bytes is not None
+    held, holds = before.consumers[name].held or 0, after.consumers[name].held
     # A waiter that has started may have taken the memory already.
-    if (fits and is_known) or before.free is None or after.free is None:
-        return held - holds if is_known else 0
-    return min(held - holds, after.free - before.free)
+    if (fits and holds is not None) or before.free is None or after.free is None:
+        return 0 if holds is None else held - holds
+    return min(held - (holds or 0), after.free - before.free)
 
 
 @dataclass(slots=True)
@@ -173,7 +129,7 @@ class Neighbours:
         self.is_observing: Callable[[], bool] = lambda: False
         self._kinds = {consumer.name: kind_of(consumer) for consumer in consumers}
         self._log = log
-        self._survey = Survey(self._kinds, sample, PROBE_SECONDS)
+        self._survey = Survey(self._kinds, sample)
         self._stopped: dict[str, _Stopped] = {}
         self._last_need = time.monotonic()
         self._cool_at = dict.fromkeys(self._kinds, 0.0)
@@ -182,7 +138,7 @@ class Neighbours:
     def refresh(self) -> None:
         """Blocks."""
         if not self._closed.is_set():
-            self._survey.refresh()
+            self._survey.refresh(self._kinds, Deadline(PROBE_SECONDS))
 
     def describe(self) -> dict[str, Any]:
         snapshot, now = self._survey.snapshot, time.monotonic()
@@ -231,7 +187,8 @@ class Neighbours:
 
     def _restore(self, name: str, stopped: _Stopped) -> None:
         try:
-            stopped.unit.start(Deadline(EVICTION_SECONDS))
+            # Loading a model can take minutes.
+            stopped.unit.systemctl(Deadline(EVICTION_SECONDS), "start", "--no-block")
         except CallFailed as error:
             stopped.not_before = time.monotonic() + COOL_DOWN_SECONDS
             if self._log:
@@ -241,13 +198,14 @@ class Neighbours:
 
     def _evict(self, name: str, missing: Callable[[], int], lacking: int, holder: str) -> None:
         kind, before, started = self._kinds[name], self._survey.snapshot, time.monotonic()
-        outcome = evict(kind, self._survey, missing, EVICTION_SECONDS, self._closed)
+        result, detail = self._unload(name, missing, EVICTION_SECONDS)
+        after = self._survey.snapshot
         # After a success too: one that loads again at once would be evicted in a loop.
         self._cool_at[name] = time.monotonic() + COOL_DOWN_SECONDS
         self.memory_was_needed()
         pids, delay = before.consumers[name].look.processes.pids, kind.consumer.restore_after
         # After a timeout too: systemd goes on stopping a unit when our wait has ended.
-        if isinstance(kind, Systemd) and delay is not None and outcome.result != "failed":
+        if kind.unit and delay is not None and result != "failed":
             self._stopped[name] = _Stopped(kind.unit, delay, pids)
         if self._log:
             fields = {
@@ -255,23 +213,56 @@ class Neighbours:
                 "kind": kind.consumer.kind,
                 "holder": holder,
                 "missing_bytes": lacking,
-                "bytes_before": before.consumers[name].residency.bytes,
-                "bytes_after": outcome.after.consumers[name].residency.bytes,
+                "bytes_before": before.consumers[name].held,
+                "bytes_after": after.consumers[name].held,
                 "free_before": before.free,
-                "free_after": outcome.after.free,
-                "result": outcome.result,
-                "detail": outcome.detail,
+                "free_after": after.free,
+                "result": result,
+                "detail": detail,
                 "duration_ms": round((time.monotonic() - started) * 1000, 1),
             }
             self._log.emit("evicted", fields)
+
+    def _unload(
+        self, name: str, missing: Callable[[], int], bound: float
+    ) -> tuple[str, str | None]:
+        """Tells it to, and watches what comes free. Returns the event's `result` and `detail`."""
+        before, deadline = self._survey.snapshot, Deadline(bound)
+        held = before.consumers[name].held or 0
+        # In the background, because the memory may come free long before the call returns.
+        call = ask_in_background(lambda: self._kinds[name].unload(deadline))
+        pause, most_gained, gained_at = _FIRST_POLL_SECONDS, 0, time.monotonic()
+        while True:
+            self._closed.wait(min(pause, deadline.left))
+            pause = min(pause * 2, _LAST_POLL_SECONDS)
+            error = call.exception() if call.done() else TimedOut()
+            fits = missing() <= 0  # first, so that the figures logged are no older than the verdict
+            after = self._survey.refresh([name], Deadline(PROBE_SECONDS))
+            gained = _gained(name, before, after, fits)
+            if gained > most_gained:
+                most_gained, gained_at = gained, time.monotonic()
+            settled = gained >= held * _MOST and time.monotonic() - gained_at >= bound / 10
+            is_done = gained > 0 and (fits or gained >= held or settled)
+            failed = error is not None and not isinstance(error, TimedOut)
+            # One that unloads by exiting may not answer first.
+            refused = failed and not after.consumers[name].look.processes.not_running
+            if is_done or refused or deadline.passed or self._closed.is_set():
+                break
+        if gained > 0:
+            return "freed", None
+        if self._closed.is_set() and not failed:
+            return "interrupted", "this server is shutting down"
+        if error:
+            return "failed" if failed else "timeout", str(error)
+        return "unchanged", "it agreed, but no memory came free in time"
 
 
 def _describe(seen: Seen, now: float) -> dict[str, object]:
     unread = seen.look.busy_failure and f"its busy signal cannot be read: {seen.look.busy_failure}"
     return {
         "kind": seen.consumer.kind,
-        "resident_bytes": seen.residency.bytes,
-        "reason": seen.residency.reason or unread,
+        "resident_bytes": seen.held,
+        "reason": seen.why_unknown or unread,
         "busy": seen.look.busy,
         "idle_ms": None if seen.idle_since is None else round((now - seen.idle_since) * 1000, 1),
     }

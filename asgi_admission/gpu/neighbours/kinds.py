@@ -1,19 +1,20 @@
 """How each kind of consumer is looked at, and how it is told to let go."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from .calls import BadReply, CallFailed, Deadline, NotListening, get, get_json, post
+from .calls import BadReply, CallFailed, Deadline, call, get_json
 from .consumers import Consumer
 from .processes import Port, Processes, Unit
 
+_T = TypeVar("_T")
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Look:
     """What one consumer showed, before it is joined with the driver's figures."""
 
@@ -30,60 +31,62 @@ class Look:
         return cls(Processes(doubt=why), failure=why)
 
 
-class Kind(ABC):
-    def __init__(self, consumer: Consumer, place: Port | Unit) -> None:
+class Kind:
+    """As it stands, the kinds `http` and `systemd`."""
+
+    def __init__(self, consumer: Consumer) -> None:
         self.consumer = consumer
-        self._place = place
+        self.unit = Unit(consumer.unit, consumer.user) if consumer.unit else None
+        self._place = self.unit or Port(consumer.url)
 
     def look(self, deadline: Deadline) -> Look:
-        processes = self._place.processes(deadline)
-        if processes.not_running:
+        look = Look(self._place.processes(deadline))
+        if look.processes.not_running:
             return Look(busy=False)
-        busy, busy_failure = self._ask_if_busy(deadline)
-        return Look(processes, busy=busy, busy_failure=busy_failure)
+        self._ask_what_it_holds(look, deadline)
+        try:
+            look.busy = self._is_busy(look, deadline)
+        except CallFailed as error:
+            look.busy = True if isinstance(error, BadReply) else None
+            look.busy_failure = str(error)
+        return look
 
-    @abstractmethod
     def unload(self, deadline: Deadline) -> None:
         """The memory may come free only later."""
+        if self.unit:
+            self.unit.systemctl(deadline, "stop")
+        else:
+            call("POST", self.consumer.unload, deadline, {})
 
-    def _ask_if_busy(self, deadline: Deadline) -> tuple[bool | None, str | None]:
-        try:
-            return self._is_busy(deadline), None
-        except BadReply as error:
-            return True, str(error)
-        except CallFailed as error:
-            return None, str(error)
+    def _ask_what_it_holds(self, look: Look, deadline: Deadline) -> None:
+        """Of most kinds, only the driver can say."""
 
-    def _is_busy(self, deadline: Deadline) -> bool | None:
+    def _is_busy(self, look: Look, deadline: Deadline) -> bool | None:
+        """What else it learns goes into `look`."""
         if not self.consumer.busy:
             return None
         return get_json(self.consumer.busy, deadline) not in (False, 0)
 
+    def _get(self, path: str, deadline: Deadline, shape: type[_T], what: str) -> _T:
+        try:
+            return msgspec.convert(get_json(self.consumer.url + path, deadline), shape)
+        except msgspec.ValidationError:
+            raise BadReply(f"its answer is not {what}") from None
 
-class Http(Kind):
-    def unload(self, deadline: Deadline) -> None:
-        post(self.consumer.unload, {}, deadline)
 
-
-class Systemd(Kind):
-    def __init__(self, consumer: Consumer) -> None:
-        self.unit = Unit(consumer.unit, consumer.user)
-        super().__init__(consumer, self.unit)
-
-    def unload(self, deadline: Deadline) -> None:
-        self.unit.stop(deadline)
+class _Queue(msgspec.Struct):
+    queue_running: Any
+    queue_pending: Any
 
 
 class ComfyUI(Kind):
     def unload(self, deadline: Deadline) -> None:
         flags = {"unload_models": True, "free_memory": True}
-        post(f"{self.consumer.url}/free", flags, deadline)
+        call("POST", f"{self.consumer.url}/free", deadline, flags)
 
-    def _is_busy(self, deadline: Deadline) -> bool:
-        queue = get_json(f"{self.consumer.url}/queue", deadline)
-        if not isinstance(queue, dict) or not {"queue_running", "queue_pending"} <= queue.keys():
-            raise BadReply("its answer is not ComfyUI's queue")
-        return bool(queue["queue_running"] or queue["queue_pending"] or super()._is_busy(deadline))
+    def _is_busy(self, look: Look, deadline: Deadline) -> bool:
+        queue = self._get("/queue", deadline, _Queue, "ComfyUI's queue")
+        return bool(queue.queue_running or queue.queue_pending or super()._is_busy(look, deadline))
 
 
 class _Model(msgspec.Struct):
@@ -97,40 +100,24 @@ class _Loaded(msgspec.Struct):
 
 
 class Ollama(Kind):
-    def look(self, deadline: Deadline) -> Look:
-        try:
-            models = self._on_device(deadline)
-        except NotListening:
-            return Look(reported=0, busy=False)
-        try:
-            processes = self._place.processes(deadline)  # so that nobody else is credited with them
-        except CallFailed as error:
-            processes = Processes(doubt=str(error))
-        busy, busy_failure = self._ask_if_busy(deadline)
-        return Look(
-            processes,
-            reported=sum(model.size_vram for model in models),
-            busy=busy,
-            busy_failure=busy_failure,
-            last_use={model.name: model.expires_at for model in models},
-        )
-
     def unload(self, deadline: Deadline) -> None:
         refusal = None
         for model in self._on_device(deadline):
             try:
                 body = {"model": model.name, "keep_alive": 0}
-                post(f"{self.consumer.url}/api/generate", body, deadline)
+                call("POST", f"{self.consumer.url}/api/generate", deadline, body)
             except BadReply as error:  # a model that was deleted must not shield the others
                 refusal = error
         if refusal:
             raise refusal
 
+    def _ask_what_it_holds(self, look: Look, deadline: Deadline) -> None:
+        models = self._on_device(deadline)
+        look.reported = sum(model.size_vram for model in models)
+        look.last_use = {model.name: model.expires_at for model in models}
+
     def _on_device(self, deadline: Deadline) -> list[_Model]:
-        try:
-            loaded = msgspec.convert(get_json(f"{self.consumer.url}/api/ps", deadline), _Loaded)
-        except msgspec.ValidationError:
-            raise BadReply("its answer is not Ollama's list of models") from None
+        loaded = self._get("/api/ps", deadline, _Loaded, "Ollama's list of models")
         return [model for model in loaded.models or () if model.size_vram > 0]
 
 
@@ -138,44 +125,37 @@ _VLLM_LOAD = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 _VLLM_USE = "vllm:prompt_tokens_total"
 
 
+class _Sleep(msgspec.Struct):
+    is_sleeping: bool
+
+
 class Vllm(Kind):
     """Not by `/load`, which says 0 for ever unless the server was told to count."""
-
-    _is_asleep = False
-    _tokens_seen: float | None = None
-
-    def look(self, deadline: Deadline) -> Look:
-        self._is_asleep = False
-        look = super().look(deadline)
-        return replace(look, is_asleep=self._is_asleep, last_use=self._tokens_seen)
 
     def unload(self, deadline: Deadline) -> None:
         # By default it would abort a request that came after our last look. The header tells a
         # middleware in that server that it may wake again, as it may not from an operator's sleep.
         url = f"{self.consumer.url}/sleep?level=1&mode=wait"
-        post(url, {}, deadline, {"x-admission-evicted": "1"})
+        call("POST", url, deadline, {}, {"x-admission-evicted": "1"})
 
-    def _is_busy(self, deadline: Deadline) -> bool:
+    def _is_busy(self, look: Look, deadline: Deadline) -> bool:
         metrics = self._metrics(deadline)
-        self._tokens_seen = metrics.get(_VLLM_USE)
-        if any(metrics[name] for name in _VLLM_LOAD) or super()._is_busy(deadline):
+        look.last_use = metrics.get(_VLLM_USE)
+        if any(metrics[name] for name in _VLLM_LOAD) or super()._is_busy(look, deadline):
             return True
         try:
-            answer = get_json(f"{self.consumer.url}/is_sleeping", deadline)
+            look.is_asleep = self._get("/is_sleeping", deadline, _Sleep, "vLLM's").is_sleeping
         except BadReply as error:
             raise BadReply(f"it can sleep only with VLLM_SERVER_DEV_MODE=1: {error}") from None
-        if not isinstance(answer, dict) or "is_sleeping" not in answer:
-            raise BadReply("its answer does not say whether it sleeps")
-        self._is_asleep = bool(answer["is_sleeping"])
         return False
 
     def _metrics(self, deadline: Deadline) -> dict[str, float]:
         """Each summed over its models and engines."""
-        lines = get(f"{self.consumer.url}/metrics", deadline).decode(errors="replace").split("\n")
-        wanted = "\n".join(line for line in lines if line.startswith((*_VLLM_LOAD, _VLLM_USE)))
+        text = call("GET", f"{self.consumer.url}/metrics", deadline).decode(errors="replace")
+        wanted = (line for line in text.split("\n") if line.startswith((*_VLLM_LOAD, _VLLM_USE)))
         sums: dict[str, float] = defaultdict(float)
         try:
-            for family in text_string_to_metric_families(wanted):
+            for family in text_string_to_metric_families("\n".join(wanted)):
                 for sample in family.samples:
                     sums[sample.name] += sample.value
         except (ValueError, IndexError):
@@ -186,12 +166,4 @@ class Vllm(Kind):
 
 
 def kind_of(consumer: Consumer) -> Kind:
-    if consumer.kind == "systemd":
-        return Systemd(consumer)
-    on_a_port: dict[str, Callable[[Consumer, Port], Kind]] = {
-        "ollama": Ollama,
-        "comfyui": ComfyUI,
-        "vllm": Vllm,
-        "http": Http,
-    }
-    return on_a_port[consumer.kind](consumer, Port(consumer.url))
+    return {"ollama": Ollama, "comfyui": ComfyUI, "vllm": Vllm}.get(consumer.kind, Kind)(consumer)

@@ -6,10 +6,9 @@ import ipaddress
 import os
 import socket
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import httpx
 import psutil
@@ -35,20 +34,13 @@ class Processes:
         return not self.pids and self.doubt is None
 
 
-def go_between(pid: int) -> str | None:
-    """Its name, if it is a proxy or a container's front end."""
-    try:
-        name = psutil.Process(pid).name()
-    except psutil.Error:
-        return None
-    return name if name in _GO_BETWEENS else None
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _go_between(pids: Iterable[int]) -> str | None:
+    """The name of one that is a proxy or a container's front end."""
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            if (name := psutil.Process(pid).name()) in _GO_BETWEENS:
+                return name
+    return None
 
 
 # A search reads every socket and every process's descriptors. So what it found is kept while that
@@ -61,7 +53,6 @@ class Port:
         parsed = httpx.URL(url)
         self._host = parsed.host
         self._number = parsed.port or (443 if parsed.scheme == "https" else 80)
-        self._addresses: Collection[str] = ()
         self._sockets: dict[str, str | None] = {}  # the listeners' descriptors, and their targets
         self._last_search = Processes()
         self._search_again = Deadline(0)
@@ -71,23 +62,30 @@ class Port:
             return self._last_search
         self._sockets = {}
         try:
-            self._addresses = _resolve(self._host)
-            if not any(map(is_local, self._addresses)):
-                return Processes(doubt="it is on another host")
             socket.create_connection((self._host, self._number), deadline.left).close()
+            addresses = _resolve(self._host)
         except ConnectionRefusedError:
             self._search_again = Deadline(0)
             return Processes()
         except OSError as error:
             raise CallFailed(f"its port cannot be reached ({type(error).__name__})") from None
+        if not any(map(is_local, addresses)):
+            return Processes(doubt="it is on another host")
         if self._search_again.passed:
-            self._last_search = self._search()
+            self._last_search = self._search(addresses)
             self._search_again = Deadline(SEARCH_AGAIN_SECONDS if self._last_search.doubt else 0)
         return self._last_search
 
-    def _search(self, tries: int = 3) -> Processes:
+    def _search(self, addresses: Collection[str], tries: int = 3) -> Processes:
         try:
-            listeners = list(filter(self._is_listener, psutil.net_connections("tcp")))
+            listeners = [
+                each
+                for each in psutil.net_connections("tcp")
+                if each.status == psutil.CONN_LISTEN
+                and each.laddr
+                and each.laddr.port == self._number
+                and each.laddr.ip.removeprefix("::ffff:") in ("0.0.0.0", "::", *addresses)
+            ]
         except psutil.AccessDenied:
             return Processes(doubt="this user may not see who owns a socket")
         if not listeners:
@@ -95,22 +93,15 @@ class Port:
         owned = {f"/proc/{each.pid}/fd/{each.fd}": each.pid for each in listeners if each.pid}
         if not owned:
             return Processes(doubt="its socket belongs to another user or another container")
-        if name := next(filter(None, map(go_between, owned.values())), None):
+        if name := _go_between(owned.values()):
             return Processes(doubt=f"its port leads only to {name}")
         self._sockets = {at: _target(at) for at in owned}
         # A child has its parent's sockets between fork and exec, and psutil may have named it.
         is_stale = not all(to and to.startswith("socket:") for to in self._sockets.values())
         if is_stale and psutil.LINUX and tries > 1:
             self._sockets = {}
-            return self._search(tries - 1)
+            return self._search(addresses, tries - 1)
         return Processes(frozenset(_eldest(pid, self._sockets[at]) for at, pid in owned.items()))
-
-    def _is_listener(self, connection: Any) -> bool:
-        return bool(
-            connection.status == psutil.CONN_LISTEN
-            and connection.laddr.port == self._number
-            and connection.laddr.ip.removeprefix("::ffff:") in ("0.0.0.0", "::", *self._addresses)
-        )
 
 
 def _eldest(pid: int, listener: str | None) -> int:
@@ -119,7 +110,7 @@ def _eldest(pid: int, listener: str | None) -> int:
         return os.getpid()
     ours = lineage(os.getpid())
     for ancestor in lineage(pid)[1:]:
-        if ancestor in ours or go_between(ancestor) or not _holds(ancestor, listener):
+        if ancestor in ours or _go_between([ancestor]) or not _holds(ancestor, listener):
             break
         pid = ancestor
     return pid
@@ -159,24 +150,24 @@ class Unit:
         self._group = ""
 
     def processes(self, deadline: Deadline) -> Processes:
-        if (self._main is None or not is_alive(self._main)) and not self._look_up(deadline):
+        if not self._main_is_alive() and not self._look_up(deadline):
             return Processes()
         pids = _members(self._group) | ({self._main.pid} if self._main else set())
         if not pids:
             return Processes(doubt="its unit has no process that can be seen from here")
-        front = next(filter(None, map(go_between, sorted(pids))), None)
+        front = _go_between(sorted(pids))
         return Processes(frozenset(pids), front and f"its unit leads only to {front}")
 
-    def stop(self, deadline: Deadline) -> None:
-        self._systemctl(deadline, "stop")
-
-    def start(self, deadline: Deadline) -> None:
-        self._systemctl(deadline, "start", "--no-block")  # loading a model can take minutes
+    def _main_is_alive(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            main = self._main
+            return main is not None and main.is_running() and main.status() != psutil.STATUS_ZOMBIE
+        return False
 
     def _look_up(self, deadline: Deadline) -> bool:
         """Whether it runs."""
         self._main = None
-        shown = self._systemctl(
+        shown = self.systemctl(
             deadline, "show", "--property=LoadState,ActiveState,MainPID,ControlGroup"
         )
         facts = dict(line.partition("=")[::2] for line in shown.splitlines())
@@ -189,7 +180,7 @@ class Unit:
             raise CallFailed(f"{manager} systemd has no unit {self._name}")
         return facts.get("ActiveState") not in ("inactive", "failed")
 
-    def _systemctl(self, deadline: Deadline, verb: str, *options: str) -> str:
+    def systemctl(self, deadline: Deadline, verb: str, *options: str) -> str:
         scope = ("--user",) if self._user else ()
         try:
             done = subprocess.run(

@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from asgi_admission.gpu.neighbours import Consumer, EvictionPlan
 from asgi_admission.gpu.neighbours.eviction import choose
 from asgi_admission.gpu.neighbours.kinds import Look
-from asgi_admission.gpu.neighbours.survey import Residency, Seen, Snapshot
+from asgi_admission.gpu.neighbours.survey import Seen, Snapshot
 
 from .stand_ins import MIB
 
 
 def seen(name, mib, idle_since=1, coexists=(), **look):
     consumer = Consumer(name=name, kind="http", can_coexist_with=frozenset(coexists))
-    residency = Residency(None, "no figures") if mib is None else Residency(mib * MIB)
-    return Seen(consumer, Look(**look), residency, idle_since)
+    held = (None, "no figures") if mib is None else (mib * MIB, None)
+    return Seen(consumer, Look(**look), *held, idle_since)
 
 
 def plan(mib, *consumers, holder="self", leases=(), cooling=()):
