@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asgi_admission.stores.base import PLACE_SECONDS, POOL_LINE, Change, Forgotten
+from asgi_admission.stores import records, redis
+from asgi_admission.stores.base import POOL_LINE, Change, Forgotten
 from tests.processes import eventually
 
 from .members import Wakes, ask, entry, release, settle, take
@@ -75,13 +76,15 @@ def test_the_oldest_place_goes_first(members):
     assert ask(c, of_c) == ["granted"]
 
 
-def test_a_place_expires_and_does_not_come_back(members):
+def test_a_place_expires_and_does_not_come_back(members, monkeypatch):
+    for module in (records, redis):
+        monkeypatch.setattr(module, "PLACE_SECONDS", 0.5)
     a, silent = members.join(), members.join()
     first, second = take(a), entry()
     assert ask(silent, entry()) == ["permit"]
     answer = settle(a, release=[first], ask=[second])
     assert list(answer.decisions) == ["permit"]
-    assert 0 < answer.retry_in <= PLACE_SECONDS + 0.01
+    assert 0 < answer.retry_in <= 0.51
     eventually(lambda: ask(a, second) == ["granted"])
     silent.settle(Change(keep=frozenset([POOL_LINE])))
     assert ask(a, entry(), release=[second]) == ["granted"]

@@ -107,7 +107,8 @@ async def test_promises_of_another_worker_that_have_ended_keep_no_lease_out(log,
         await until(is_granted)
 
 
-async def test_any_worker_renews_and_releases_a_lease(log, store_url):
+async def test_any_worker_renews_and_releases_a_lease(log, store_url, monkeypatch):
+    monkeypatch.setattr(link, "_LONGEST_BEAT", 0.02)
     settings = {"admin_token": "t", "memory_monitor": lambda: MemoryReading(8 << 30, 8 << 30)}
     async with pool(store_url, 2, **settings) as (owner, other):
         for app in (owner, other):

@@ -1,4 +1,7 @@
-"""`uvicorn --workers 4`, set up through the environment as a user would."""
+"""`uvicorn --workers 4`, set up through the environment as a user would.
+
+It is on files. test_workers.py and test_classes_together.py have several workers on Redis too.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,15 +10,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import eventually
 
-from .redis_server import PASSWORD
 from .workers import ADMIN_TOKEN, Stream, Worker, most_at_once, notes
 
 
-@pytest.fixture(scope="module", params=["file", "redis"])
-def server(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    is_file = request.param == "file"
-    url = (folder / "store").as_uri() if is_file else request.getfixturevalue("running_redis").url
+    url = (folder / "store").as_uri()
     settings = {"shared": url, "pool": "server", "max_concurrent": 3, "admin_token": ADMIN_TOKEN}
     with Worker(folder, "app", ["--factory", "--workers", "4"], **settings) as server:
         eventually(lambda: len(server.lines("started")) == 4, timeout=50)
@@ -44,7 +45,6 @@ def test_the_started_line_says_that_the_limit_is_shared(server):
     assert [line["limits"] for line in server.lines("started")] == 4 * [
         {"max_concurrent": "shared"}
     ]
-    assert PASSWORD not in server.all_it_wrote()
 
 
 def test_status_and_metrics_cover_all_workers(server):

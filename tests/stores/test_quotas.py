@@ -15,7 +15,8 @@ KILLED_PAYER = """
 import os, signal, sys
 from tests.stores.members import Members
 
-Members(sys.argv[1]).join().charge("x", 1000, 10)
+for url in sys.argv[1:]:
+    Members(url).join().charge("x", 1000, 10)
 os.kill(os.getpid(), signal.SIGKILL)
 """
 
@@ -63,12 +64,10 @@ def test_a_smaller_quota_applies_at_once(members):
     assert a.charge("x", 4, 10) == (True, 6)
 
 
-def test_a_debt_outlives_the_process_that_made_it(members):
-    killed = subprocess.run(
-        [sys.executable, "-c", KILLED_PAYER, members.url], cwd=ROOT, check=False
-    )
-    assert killed.returncode == -9
-    assert level(members.join()) == -990
+def test_a_debt_outlives_the_process_that_made_it(in_files, in_redis):
+    command = [sys.executable, "-c", KILLED_PAYER, in_files.url, in_redis.url]
+    assert subprocess.run(command, cwd=ROOT, check=False).returncode == -9
+    assert [level(members.join()) for members in (in_files, in_redis)] == [-990, -990]
 
 
 def test_threads_that_charge_beside_settle_pay_no_more_than_there_is(members):

@@ -10,8 +10,9 @@ from tests.processes import eventually
 from .workers import Stream, Worker, most_at_once, notes, share, start_order
 
 
-def test_a_stream_three_times_the_ttl_keeps_its_permit(store_url, workers):
-    a, b = share(workers[:2], store_url, max_concurrent=1, shared_lease="600ms")
+def test_a_stream_three_times_the_ttl_keeps_its_permit(redis_server, workers):
+    """Only in Redis does a permit expire."""
+    a, b = share(workers[:2], redis_server.url, max_concurrent=1, shared_lease="600ms")
     long = Stream(a, seconds=1.8).started()
     waiter = b.waiter(seconds=0)
     assert most_at_once(a.folder, [long.ended(), waiter.ended()]) == 1

@@ -1,18 +1,18 @@
 """A consumer in a process of its own: it speaks as `http`, ComfyUI, Ollama and vLLM do.
 
-Run as `python stand_in_server.py FOLDER [plain|child|forked]`. It obeys FOLDER/state.json, notes
-each request in FOLDER/requests, and prints its port and the PID that "holds" its memory.
+For each line `FAMILY FOLDER` of its input it forks one, which is far cheaper than an interpreter.
+That one obeys FOLDER/state.json, notes each request in FOLDER/requests, and prints its PID, its
+port and the PID that "holds" its memory. The families are plain, child and forked.
 """
 
 import json
 import os
+import signal
 import socketserver
 import sys
 import threading
 import time
 from pathlib import Path
-
-FOLDER, FAMILY = Path(sys.argv[1]), sys.argv[2]
 
 
 def change(**changes):
@@ -80,6 +80,12 @@ class Handler(socketserver.StreamRequestHandler):
             time.sleep(0.01)
 
 
+def wait_for_the_end():
+    """Of the test's process, however that ends."""
+    os.read(LIFELINE, 1)
+    os._exit(0)
+
+
 def descendant(generations):
     """Forks a line of processes that only wait, and gives the last one's PID."""
     reader, writer = os.pipe()
@@ -90,15 +96,26 @@ def descendant(generations):
             break
     else:
         os.write(writer, str(os.getpid()).encode())
-    sys.stdin.read()
-    os._exit(0)
+    return wait_for_the_end()
 
 
-holder = descendant(2) if FAMILY == "child" else os.getpid()
-server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
-server.daemon_threads = True
-if FAMILY == "forked":  # workers that share the socket, of which the first holds the memory
-    holder, _ = descendant(1), descendant(1)
-threading.Thread(target=server.serve_forever, daemon=True).start()
-print(server.server_address[1], holder, flush=True)
-sys.stdin.read()  # so that it ends with the test's process, however that ends
+def serve(family):
+    os.setsid()
+    holder = descendant(2) if family == "child" else os.getpid()
+    server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
+    server.daemon_threads = True
+    if family == "forked":  # workers that share the socket, of which the first holds the memory
+        holder, _ = descendant(1), descendant(1)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(os.getpid(), server.server_address[1], holder, flush=True)
+    wait_for_the_end()
+
+
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none stays a zombie
+LIFELINE, held_open = os.pipe()
+for line in sys.stdin:
+    family, folder = line.rstrip("\n").split(" ", 1)
+    FOLDER = Path(folder)
+    if not os.fork():
+        os.close(held_open)
+        serve(family)

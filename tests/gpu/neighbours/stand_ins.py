@@ -7,7 +7,9 @@ with Street(tmp_path, monkeypatch) as street:
     street.sample()      # the same as a whole Sample, with `street.free` while none holds any
 """
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -15,8 +17,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 from asgi_admission.gate.memory import Reading
 from asgi_admission.gpu.sample import Card, Sample
+from tests.processes import eventually
 
 MIB = 2**20
 
@@ -60,6 +65,14 @@ def vllm_metrics(running=(0,), waiting=(0,), tokens=0):
     return "\n".join(lines) + "\n"
 
 
+@functools.cache
+def _parent_of_all():
+    command = [sys.executable, "-S", Path(__file__).with_name("stand_in_server.py")]
+    parent = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(parent.communicate)
+    return parent
+
+
 class StandIn:
     """With `family="child"` a grandchild holds its memory, and with "forked" a worker that shares
     its socket. `set()` changes how it behaves:
@@ -81,19 +94,15 @@ class StandIn:
         usual = {"holds": 0, "keeps": 0, "delay": 0, "busy": False, "queue": {}, "expires_at": ""}
         usual |= {"metrics": vllm_metrics(), "asleep": False}
         self._write(usual | {"on_unload": "obey", "on_get": "obey"} | state)
-        self._process = subprocess.Popen(
-            [sys.executable, "-S", Path(__file__).with_name("stand_in_server.py"), folder, family],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-        self.pid = self._process.pid
-        self.port, self.holder_pid = map(int, self._process.stdout.readline().split())
+        parent = _parent_of_all()
+        print(family, folder, file=parent.stdin, flush=True)
+        self.pid, self.port, self.holder_pid = map(int, parent.stdout.readline().split())
+        self._process = psutil.Process(self.pid)
         self.url = f"http://127.0.0.1:{self.port}"
 
     @property
     def running(self):
-        return self._process.poll() is None
+        return self._process.is_running()
 
     @property
     def holds(self):
@@ -114,7 +123,7 @@ class StandIn:
         if self.running:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)  # the group that we started
-        self._process.communicate()
+        eventually(lambda: not self.running)
 
     def _state(self):
         return json.loads((self._folder / "state.json").read_text())
@@ -168,7 +177,7 @@ class Street:
             stand_in.stop()
 
     def start(self, **state):
-        """One that the file does not list. As a child of this process, it counts as ours."""
+        """One that the file does not list. As a descendant of this process, it counts as ours."""
         self._stand_ins.append(StandIn(self.folder / f"stand-in-{len(self._stand_ins)}", **state))
         return self._stand_ins[-1]
 
