@@ -3,7 +3,9 @@
 import asyncio
 import contextvars
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI
@@ -15,6 +17,7 @@ from asgi_admission.gate.ticket import Size
 from asgi_admission.gpu.neighbours import load_consumers
 from tests.gate.driver import Driver
 from tests.harness import Call, client_of, until
+from tests.recipes.page import RECIPES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/*.md"))]
@@ -51,7 +54,7 @@ def run(function, generate=lambda: "tokens"):
 
 def test_each_function_of_a_snippet_is_called_below():
     code = "".join(each.values[0] for each in snippets("python"))
-    called = """answer worker submit reindex reindex_in_a_thread talk classify drop_prefixes
+    called = """answer worker submit reindex reindex_in_a_thread classify drop_prefixes
         read_memory started ended"""
     assert set(re.findall(r"def (\w+)", code)) == set(called.split())
 
@@ -109,10 +112,13 @@ async def test_admit(log, capsys, monkeypatch):
 
 def test_a_websocket_keeps_its_permit(log, monkeypatch):
     monkeypatch.setenv("ADMISSION_MAX_QUEUE", "0")
-    with TestClient(run("def talk")["app"]) as client, client.websocket_connect("/talk") as socket:
-        socket.send_text("Hello")
+    monkeypatch.setenv("ADMISSION_MAX_CONCURRENT", "1")
+    monkeypatch.setitem(sys.modules, "model", SimpleNamespace(generate=lambda _: iter(["tokens"])))
+    exec(RECIPES["A WebSocket"].code, names := {})
+    with TestClient(names["app"]) as client, client.websocket_connect("/live") as socket:
+        socket.send_json({})
         assert socket.receive_text() == "tokens"
-        with pytest.raises(WebSocketDenialResponse) as refused, client.websocket_connect("/talk"):
+        with pytest.raises(WebSocketDenialResponse) as refused, client.websocket_connect("/live"):
             pass
     assert refused.value.status_code == 503
     assert log.only(method="WS", outcome="rejected")["reason"] == "queue_full"
