@@ -72,7 +72,7 @@ class Watch:
         self._wake, self._wake_timer = threading.Event(), threading.Event()
         self._first: Future[None] = running_future()  # done once the gate has been told anything
         self._next: Future[None] = running_future()  # the reading that has yet to begin
-        self._began = math.inf  # the one that is under way
+        self._under_way, self._began = self._first, math.inf
         self._took = 0.0  # the last one
         self._last_seen = (0, False)
         controller.observers.append(self._gate_changed)
@@ -83,7 +83,7 @@ class Watch:
         await _wait_for(self._first, STARTING_PATIENCE)
 
     def release_readers(self) -> None:
-        _finish(self._first, self._next)
+        _finish(self._first, self._under_way, self._next)
 
     def cards(self) -> frozenset[str]:
         sample = self.latest
@@ -114,7 +114,7 @@ class Watch:
             self._wake.set()
 
     def _read(self) -> float:
-        reading, self._next = self._next, running_future()
+        self._under_way, self._next = self._next, running_future()
         began = self._began = time.monotonic()
         self._wake_timer.set()
         try:
@@ -127,7 +127,7 @@ class Watch:
         except BaseException as error:
             self._failed(f"failed ({error})" if isinstance(error, DeviceError) else "failed", error)
         self._took, self._began = time.monotonic() - began, math.inf
-        _finish(reading)
+        _finish(self._under_way)
         busy = self._memory and (self._memory.requests or self._controller.gate.has_waiters)
         return _BUSY_PAUSE if busy else _IDLE_PAUSE
 
