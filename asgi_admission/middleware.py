@@ -2,12 +2,11 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, overload
 
 import anyio
@@ -23,10 +22,10 @@ from .host.concurrency import running_future, running_loop
 from .host.holds import Hold
 from .host.layers import inner_layer, layers_of
 from .request.classify import Classify
-from .request.context import current, holding, put_in_state
+from .request.context import LiveRequest, current, holding, put_in_state
 from .request.handler import Handler
 from .request.response import is_last
-from .request.services import Route
+from .request.services import Route, Services
 from .request.websocket import Socket
 from .runtime import Runtime
 from .startup.checks import Configuration, Hooks
@@ -95,30 +94,39 @@ class AdmissionMiddleware:
         # Every request of the app pays for these lines, so they call as little as they can.
         key = scope.get("method", "WS"), scope.get("path", ""), scope.get("root_path", "")
         destination = runtime.destinations[key]
-        if isinstance(destination, Route):
-            return await self._gate(runtime, destination, scope, receive, send)
-        put_in_state(scope, current.get())
-        return await destination(scope, receive, send)
-
-    async def _gate(
-        self, runtime: Runtime, route: Route, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        services = runtime.services
-        # Through a call to its own app, or a second middleware, it may have its permit already.
-        request, hold = holding(current.get(), services.pool) or (current.get(), None)
-        engine = services.engine
-        if hold or (not engine.is_generic and engine.engine.is_own_request(scope)):
-            put_in_state(scope, request)
-            with hold or contextlib.nullcontext():
-                return await self.app(scope, receive, _releasing_at_the_end(hold, send))
+        if not isinstance(destination, Route):
+            put_in_state(scope, current.get())
+            return await destination(scope, receive, send)
         try:
-            if scope["type"] == "websocket":
-                await Socket(services, scope, receive, send).serve(route)
-            else:
-                await Handler(services, route, scope, receive, send).serve()
+            return await self._gated(runtime.services, destination, scope, receive, send)
         finally:
-            if services.controller.terminating:  # the process may end at any moment
+            if runtime.controller.terminating:  # the process may end at any moment
                 await runtime.flush_log()
+
+    def _gated(
+        self, services: Services, route: Route, scope: Scope, receive: Receive, send: Send
+    ) -> Awaitable[None]:
+        # Through a call to its own app, or a second middleware, it may have its permit already.
+        if held := holding(current.get(), services.pool):
+            return self._with_its_permit(*held, scope, receive, send)
+        if not services.engine.is_generic and services.engine.engine.is_own_request(scope):
+            put_in_state(scope, current.get())
+            return self.app(scope, receive, send)
+        if scope["type"] == "websocket":
+            return Socket(services, scope, receive, send).serve(route)
+        return Handler(services, route, scope, receive, send).serve()
+
+    async def _with_its_permit(
+        self, request: LiveRequest, hold: Hold, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        async def releasing_send(message: Message) -> None:
+            if is_last(message):
+                hold.release()
+            await send(message)
+
+        put_in_state(scope, request)
+        with hold:
+            await self.app(scope, receive, releasing_send)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watching_send(message: Message) -> None:
@@ -222,15 +230,6 @@ def register_metrics(registry: Any) -> None:
     from .admin.metrics import Deferred
 
     registry.register(Deferred(_outermost_status))
-
-
-def _releasing_at_the_end(hold: Hold | None, send: Send) -> Send:
-    async def releasing_send(message: Message) -> None:
-        if hold is not None and is_last(message):
-            hold.release()
-        await send(message)
-
-    return releasing_send
 
 
 @functools.cache

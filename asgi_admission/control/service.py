@@ -88,7 +88,8 @@ class CostModel:
         elif size.runs_to_cap and size.max_tokens:
             output = size.choices * size.max_tokens
         else:
-            output = size.choices * max(self._lengths.expected(size.max_tokens), _floor(size))
+            floor = size.min_tokens and min(size.min_tokens, size.max_tokens or math.inf)
+            output = size.choices * max(self._lengths.expected(size.max_tokens), floor)
         if ticket.declared_tokens is None:
             return Cost(prompt, output)
         prompt = ticket.declared_tokens * prompt / (prompt + output)
@@ -110,10 +111,6 @@ class CostModel:
     def solve(self) -> None:
         self._prompts.solve()
         self._lengths.solve()
-
-
-def _floor(size: Size) -> int:
-    return min(size.min_tokens, size.max_tokens or size.min_tokens)
 
 
 def _features(size: Size) -> tuple[float, ...]:

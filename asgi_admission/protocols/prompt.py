@@ -317,9 +317,10 @@ def _prompt(
                 each = max(each, _integer(value) or 0)
             elif name == "ignore_eos":
                 runs_to_cap |= value in (True, "true")
-    kept = prompts * (_integer(options.get("truncate_prompt_tokens")) or 0)
-    if 0 < kept < whole.text + whole.non_ascii + whole.token_ids:
-        whole = Amount(token_ids=kept)
+    if "truncate_prompt_tokens" in options:
+        kept = prompts * (_integer(options["truncate_prompt_tokens"]) or 0)
+        if 0 < kept < whole.text + whole.non_ascii + whole.token_ids:
+            whole = Amount(token_ids=kept)
     size = Size(
         text=whole.text,
         non_ascii=whole.non_ascii,
@@ -335,7 +336,8 @@ def _prompt(
     model, stream, tier = options.get("model"), options.get("stream"), options.get("service_tier")
     if stream is None:
         stream = path.endswith(_STREAM_UNLESS_TOLD)
-    priority, previous = _integer(options.get("priority")), options.get("previous_response_id")
+    priority = _integer(options["priority"]) if "priority" in options else None
+    previous = options.get("previous_response_id")
     return Prompt(
         size,
         model=model if isinstance(model, str) else None,

@@ -3,7 +3,9 @@
 import math
 from typing import Literal
 
-from ..gate.rules import DEFAULT
+from msgspec import Struct
+
+from ..gate.rules import DEFAULT, ClassRules
 from ..gate.ticket import Served, TicketState
 from ..protocols.events import ReplyFacts
 from ..protocols.tokens import Usage
@@ -20,27 +22,63 @@ _ENDINGS: dict[Outcome, Literal["completed", "abandoned", "failed"]] = {
 }
 
 
-def served(account: Account) -> Served:
-    response, started = account.response, account.ticket.started
+class _Result(Struct, gc=False):
+    """What all sources say together, as of now."""
+
+    facts: ReplyFacts
+    usage: Usage  # as reported
+    output_tokens: int | None  # else as estimated
+    seconds_a_token: float | None
+    outcome: Outcome
+    reason: str | None
+
+
+def _result(account: Account) -> _Result:
+    response, request, life = account.response, account.request, account.life
     facts = response.facts()
-    usage, (outcome, reason) = _reported(account, facts), _ending(account, facts)
-    prompt, output = usage.prompt_tokens, _output_tokens(usage, facts)
-    if prompt is None and outcome == "failed" and _gave_nothing(account, reason, facts):
+    usage = account.of_turns or facts.reported()
+    if account.job is not None:
+        usage = account.job.usage().over(usage)
+    if request is not None and request.reported is not None:
+        usage = request.reported.over(usage)
+
+    output, seconds_a_token = usage.completion_tokens, None
+    if output is None and facts.has_output:
+        output = facts.estimated_output()
+    if response.first_token_at is not None:
+        after_first = (output or 0) / account.ticket.size.choices - 1
+        if after_first > 0:
+            seconds_a_token = (response.last_chunk_at - response.first_token_at) / after_first
+
+    outcome, reason = life.outcome, life.reason
+    if outcome is None or (outcome == "disconnected" and account.leaving_is_success):
+        reason = (
+            "http_error" if response.status >= 400 else "stream_error" if facts.failed else None
+        )
+        outcome = "failed" if reason else "completed"
+    return _Result(facts, usage, output, seconds_a_token, outcome, reason)
+
+
+def served(account: Account) -> Served:
+    response, started, result = account.response, account.ticket.started, _result(account)
+    usage = result.usage
+    prompt = usage.prompt_tokens
+    if prompt is None and result.outcome == "failed" and _gave_nothing(account, result):
         prompt = 0
     # A plain reply's first bytes come at its end, which says nothing about a stream's.
     first_bytes_at = response.started_at if account.may_stream else None
     return Served(
-        "completed" if account.leaving_is_success else _ENDINGS[outcome],
+        "completed" if account.leaving_is_success else _ENDINGS[result.outcome],
         prompt,
-        output,
+        result.output_tokens,
         hit_cap=usage.finish_reason == "length",
         first_bytes_after=first_bytes_at and first_bytes_at - started,
         first_token_after=response.first_token_at and response.first_token_at - started,
-        seconds_a_token=_seconds_a_token(account, output),
+        seconds_a_token=result.seconds_a_token,
         chunks=response.chunks if response.is_flowing else 0,
         overrun=0 if account.left_at is None else account.services.now() - account.left_at,
         cached_tokens=usage.cached_tokens,
-        response_id=facts.response_id,
+        response_id=result.facts.response_id,
         was_invalid=400 <= response.status < 500 and response.status not in (408, 429),
     )
 
@@ -79,9 +117,8 @@ def _warn_of_targets_out_of_reach(account: Account) -> None:
 
 def _record(account: Account) -> Record:
     ticket, caller, services = account.ticket, account.caller, account.services
-    facts = account.response.facts()
-    outcome, reason = _ending(account, facts)
-    timeout = min(caller.timeouts)
+    result, timeout = _result(account), min(caller.timeouts)
+    facts, outcome = result.facts, result.outcome
     record = Record(
         request_id=account.request_id,
         trace_id=caller.trace_id(),
@@ -93,7 +130,7 @@ def _record(account: Account) -> Record:
         priority=ticket.priority,
         status=(200 if account.kept_alive else account.status) if account.is_http else None,
         outcome=outcome,
-        reason=reason,
+        reason=result.reason,
         phase=account.life.phase,
         total_ms=milliseconds(account.arrived, account.ended_at or services.now()),
         peak_in_flight=account.peak_in_flight,
@@ -113,14 +150,16 @@ def _record(account: Account) -> Record:
         record.conversation = ticket.conversation
         record.expected_cached_tokens = ticket.expected_cached
     if account.request is not None:
-        _fill_in_the_run(account, record, facts)
-    record.within_target = _is_within_target(account, record)
+        _fill_in_the_run(account, record, result)
+    rules = ticket.line and ticket.line.request_class.rules
+    if rules and (rules.ttft_target or rules.tpot_target):
+        record.within_target = _is_within_target(account, record, rules)
     return record
 
 
-def _fill_in_the_run(account: Account, record: Record, facts: ReplyFacts) -> None:
-    usage, ticket = _reported(account, facts), account.ticket
-    prompt, output = usage.prompt_tokens, _output_tokens(usage, facts)
+def _fill_in_the_run(account: Account, record: Record, result: _Result) -> None:
+    usage, ticket = result.usage, account.ticket
+    prompt, output = usage.prompt_tokens, result.output_tokens
     record.tokens_exact = not account.is_estimated and None not in (prompt, usage.completion_tokens)
     if prompt is None and output and ticket.size.prompts:  # only output shows that it was read
         prompt = round(ticket.cost.prompt)
@@ -130,49 +169,21 @@ def _fill_in_the_run(account: Account, record: Record, facts: ReplyFacts) -> Non
     if account.response.is_stream:
         record.stream = True
         record.ttft_ms = milliseconds(ticket.started, account.response.first_token_at)
-        record.tpot_ms = milliseconds(0, _seconds_a_token(account, output))
+        record.tpot_ms = milliseconds(0, result.seconds_a_token)
     if account.left_at is not None and account.was_abandoned:
         record.overrun_ms = milliseconds(account.left_at, account.stopped_at)
 
 
-def _ending(account: Account, facts: ReplyFacts) -> tuple[Outcome, str | None]:
-    outcome = account.life.outcome
-    if outcome is not None and not (account.leaving_is_success and outcome == "disconnected"):
-        return outcome, account.life.reason
-    if account.response.status >= 400:
-        return "failed", "http_error"
-    return ("failed", "stream_error") if facts.failed else ("completed", None)
-
-
-def _gave_nothing(account: Account, failure: str | None, facts: ReplyFacts) -> bool:
+def _gave_nothing(account: Account, result: _Result) -> bool:
     """The app failed or refused before any output. One that we stopped had been working."""
-    if failure in ("exception", "truncated"):  # bytes that we cannot read may be output
+    facts = result.facts
+    if result.reason in ("exception", "truncated"):  # bytes that we cannot read may be output
         return not facts.has_output and (facts.recognised or not account.response.body_bytes)
-    return not facts.has_output and failure in ("http_error", "stream_error")
+    return not facts.has_output and result.reason in ("http_error", "stream_error")
 
 
-def _reported(account: Account, facts: ReplyFacts) -> Usage:
-    usage, request = account.of_turns or facts.reported(), account.request
-    if account.job is not None:
-        usage = account.job.usage().over(usage)
-    return request.reported.over(usage) if request and request.reported else usage
-
-
-def _seconds_a_token(account: Account, output_tokens: int | None) -> float | None:
-    response = account.response
-    if response.first_token_at is None:
-        return None
-    after_first = (output_tokens or 0) / account.ticket.size.choices - 1
-    seconds = response.last_chunk_at - response.first_token_at
-    return seconds / after_first if after_first > 0 else None
-
-
-def _is_within_target(account: Account, record: Record) -> bool | None:
-    """None with no target, or where a reply does not show what the target is about."""
-    line = account.ticket.line
-    rules = line and line.request_class.rules
-    if not (rules and (rules.ttft_target or rules.tpot_target)):
-        return None
+def _is_within_target(account: Account, record: Record, rules: ClassRules) -> bool | None:
+    """None where a reply does not show what the target is about."""
     first_token = milliseconds(account.arrived, account.response.first_token_at)
     judged = [(first_token, rules.ttft_target), (record.tpot_ms, rules.tpot_target)]
     met = [took <= target * 1000 for took, target in judged if target and took is not None]
@@ -182,9 +193,3 @@ def _is_within_target(account: Account, record: Record) -> bool | None:
     has_missed = rules.ttft_target and (record.total_ms or 0) > rules.ttft_target * 1000
     was_turned_away = record.outcome == "rejected" and record.reason in _NO_ROOM
     return False if record.stream and (has_missed or was_turned_away) else None
-
-
-def _output_tokens(reported: Usage, facts: ReplyFacts) -> int | None:
-    if reported.completion_tokens is None and facts.has_output:
-        return facts.estimated_output()
-    return reported.completion_tokens

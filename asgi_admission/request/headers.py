@@ -18,7 +18,6 @@ _INTEGER = re.compile(rb"\s*[+-]?\d{1,15}\s*")
 _SCHEMES_OF_PASSWORDS = (b"basic", b"digest")
 _SCHEMES = (b"bearer", *_SCHEMES_OF_PASSWORDS)
 _CREDENTIALS = (b"authorization", b"x-api-key", b"api-key")
-_FRAMINGS = (b"content-length", b"transfer-encoding")
 _TIMEOUTS = (
     b"x-stainless-read-timeout",  # of Python's SDKs
     b"x-stainless-timeout",  # of Node's
@@ -64,7 +63,7 @@ class Caller:
 
     def request_id(self) -> str:
         given = self._headers.get(b"x-request-id")
-        return (given and sane_id(given)) or f"{_ids.getrandbits(128):032x}"
+        return (given and sane_id(given)) or _ids.getrandbits(128).to_bytes(16, "big").hex()
 
     def trace_id(self) -> str | None:
         parent = self._headers.get(b"traceparent")
@@ -73,9 +72,9 @@ class Caller:
 
     def body_length(self, http_version: str) -> int | None:
         """None for a stream of unknown length."""
-        if http_version < "2" and self._headers.keys().isdisjoint(_FRAMINGS):
-            return 0
-        return whole_number(self._headers.get(b"content-length"))
+        if (stated := self.header(b"content-length")) is not None:
+            return whole_number(stated)
+        return 0 if http_version < "2" and b"transfer-encoding" not in self._headers else None
 
     def body_encoding(self) -> str:
         return (

@@ -37,7 +37,7 @@ class Response(Struct, eq=False, gc=False):
     body_bytes: int = 0
     bytes_sent: int = 0
     is_flowing: bool = False
-    chunks: int = 0  # since it began to flow
+    chunks: int = 0  # that have been read since it began to flow
     last_read: bytes = b""
     _progress: Progress = Progress()  # one that nobody reads, until it flows
     _reader: ReplyReader | None = None
@@ -81,7 +81,6 @@ class Response(Struct, eq=False, gc=False):
 
     def note_chunk(self, body: bytes, now: float) -> None:
         self.last_chunk_at = now
-        self.chunks += 1
         self._progress.chunks += 1
         self.body_bytes += len(body)
         self._unread.append(bytes(body))
@@ -123,6 +122,7 @@ class Response(Struct, eq=False, gc=False):
 
     def _read(self) -> None:
         """Once the first token is timed, events are read in batches, which is cheaper."""
+        self.chunks += len(self._unread)
         unread, self._unread = b"".join(self._unread), []
         self.last_read = unread or self.last_read
         if self.first_token_at is not None:
