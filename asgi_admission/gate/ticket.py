@@ -31,7 +31,7 @@ PIECE_BYTES = 512  # of a prompt's text, for each hash in `Ticket.pieces`
 PIECE_TOKENS = PIECE_BYTES // 4  # roughly
 
 
-class Size(Struct, frozen=True):
+class Size(Struct, frozen=True, gc=False):
     """What a body says about its cost. Amounts are rough tokens, corrected by `CostModel`."""
 
     text: float = 0
@@ -46,7 +46,7 @@ class Size(Struct, frozen=True):
     min_tokens: int = 0  # for each choice
 
 
-class Cost(Struct, frozen=True):
+class Cost(Struct, frozen=True, gc=False):
     """Expected tokens."""
 
     prompt: float = 0
@@ -65,7 +65,7 @@ class Cost(Struct, frozen=True):
         return self.uncached + cached_weight * self.cached
 
 
-class Claim(Struct):
+class Claim(Struct, gc=False):
     """What a request takes of the limits. A lease takes only memory."""
 
     permits: int = 0
@@ -73,7 +73,7 @@ class Claim(Struct):
     memory: int | None = None  # None: not checked
 
 
-class Served(Struct, frozen=True):
+class Served(Struct, frozen=True, gc=False):
     """How a request went. A count is None where nobody knows it."""
 
     ending: Literal["completed", "abandoned", "failed", "preempted"]
@@ -118,7 +118,7 @@ class Standing(enum.Enum):
         self.tier = tier
 
 
-class Quota(Struct, frozen=True):
+class Quota(Struct, frozen=True, gc=False):
     """A tenant's, as a request found it."""
 
     size: int

@@ -52,9 +52,8 @@ def _result(account: Account) -> _Result:
 
     outcome, reason = life.outcome, life.reason
     if outcome is None or (outcome == "disconnected" and account.leaving_is_success):
-        reason = (
-            "http_error" if response.status >= 400 else "stream_error" if facts.failed else None
-        )
+        reason = "stream_error" if facts.failed else None
+        reason = "http_error" if response.status >= 400 else reason
         outcome = "failed" if reason else "completed"
     return _Result(facts, usage, output, seconds_a_token, outcome, reason)
 

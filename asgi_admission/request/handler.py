@@ -465,20 +465,20 @@ class Handler:
     # What the lifecycle asks for
 
     def _act(self, actions: Actions) -> None:
-        services, account = self._services, self.account
+        account = self.account
         for action in actions:
             match action:
                 case "END_RESPONSE":
                     self._end_response()
                 case "LEAVE_GATE":
-                    peak = services.controller.leave(account.ticket, served(account))
+                    peak = self._services.controller.leave(account.ticket, served(account))
                     account.peak_in_flight = peak
                 case "START_LINGER":
                     self.loop.call_soon(self._linger)  # by when most apps have returned
                 case "WRITE_LINE":
                     write_line(account)
                 case "FORGET":
-                    services.live.requests.pop(self, None)
+                    self._services.live.requests.pop(self, None)
                 case "LET_GO":
                     self._sender.let_go()
                     self._receiver.let_go()
@@ -488,7 +488,7 @@ class Handler:
                     self._sender.mute()
                     self._receiver.hang_up()
                 case "NOTE_DEPARTURE":
-                    account.left_at = services.now()
+                    account.left_at = self._services.now()
                     self._stop_keeping_alive()
                 case "STOP_CLASSIFYING" if self._classifying is not None:
                     self._classifying.cancel()

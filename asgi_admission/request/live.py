@@ -11,7 +11,7 @@ from ..host.concurrency import Clock
 from ..telemetry.status import LiveRow
 
 _BLOCKED = 0.02
-_SHORTEST_PAUSE = 0.005
+_SHORTEST_PAUSE, _LATE = 0.015, 0.005  # together, the shortest block that is noticed
 
 
 class Watched(Protocol):
@@ -78,7 +78,7 @@ class Beat:
     check_at: float = 0
 
     def is_late(self, now: float) -> bool:
-        return now > self.due + _SHORTEST_PAUSE
+        return now > self.due + _LATE
 
 
 class Turns:
