@@ -1,13 +1,14 @@
 """Tries every event in every state that can be reached, and judges by the actions returned."""
 
-import copy
 import itertools
+from operator import attrgetter
 from typing import get_args
 
 import pytest
 
-from asgi_admission.request.state import Action, Lifecycle, State
+from asgi_admission.request.state import Lifecycle, State
 
+FIELDS = attrgetter(*Lifecycle.__slots__)
 BOTH = (False, True)
 EVENTS = [
     *((name,) for name in ("body_read", "classified", "granted", "stream_began", "last_chunk")),
@@ -36,11 +37,13 @@ class World:
 
     @property
     def key(self):
-        return *(getattr(self.life, name) for name in Lifecycle.__slots__), self.done
+        return FIELDS(self.life), self.done
 
     def after(self, name, *arguments):
-        world = copy.copy(self)
-        world.life, world.path = copy.copy(self.life), (*self.path, (name, *arguments))
+        world, old = World(self.life.on_disconnect), self.life
+        world.done, world.path = self.done, (*self.path, (name, *arguments))
+        for field in Lifecycle.__slots__:
+            setattr(world.life, field, getattr(old, field))
         if name not in ("work_stopped", "linger_over") or "END_RESPONSE" in self.done:
             world.apply(name, *arguments)
         return world
@@ -172,7 +175,7 @@ def test_what_the_line_says(events, ending):
 )
 def test_how_each_mode_stops_the_work(mode, events, expected):
     done = played([*STREAMS, *events], mode).done - {"queued", "ran", "NOTE_DEPARTURE"}
-    assert done == {Action[name] for name in [*expected.split(), "HANG_UP"]}
+    assert done == {*expected.split(), "HANG_UP"}
 
 
 def test_an_abandoned_apps_last_chunk_frees_the_permit_though_it_has_not_returned():
