@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp
 
-from .admin.engine_metrics import with_our_metrics
 from .admin.routes import Admin
 from .config.routes import Routes, route_path
+from .engines.load import with_our_metrics
 from .host.workers import litserve_index
 from .request.handler import Route
 from .request.services import Services

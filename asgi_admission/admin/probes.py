@@ -13,7 +13,7 @@ def is_draining(services: Services) -> bool:
 class Probes:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._engine_progress: int | None = None
+        self._engine_progress = 0
         self._engine_progressed_at = -math.inf
 
     def is_ready(self) -> bool:
@@ -24,7 +24,8 @@ class Probes:
         if services.engine.is_dead and not services.engine.engine.is_apart:
             return "engine_dead"
         progress = services.engine.progress()
-        if progress != self._engine_progress or services.engine.is_resting:
+        is_resting = services.engine.is_asleep or services.engine.engine.is_paused()
+        if progress != self._engine_progress or is_resting:
             self._engine_progress, self._engine_progressed_at = progress, now
         requests, past = list(services.live.requests), services.live.progress
         times = (past.last_at, self._engine_progressed_at, *(r.progressed_at for r in requests))

@@ -4,8 +4,7 @@ import importlib
 
 from starlette.middleware import Middleware
 
-from ..engines.sglang import SERVER_MODULE
-from ..engines.sglang_warm_up import mark_warm_up
+from ..engines.sglang import SERVER_MODULE, mark_warm_up
 from ..middleware import AdmissionMiddleware
 from ..telemetry.log import tell_operator
 

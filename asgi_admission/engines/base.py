@@ -1,12 +1,7 @@
 """What the middleware asks of an engine. `Engine` itself is the generic one: it knows nothing."""
 
-import abc
-import asyncio
-import functools
-import inspect
 import math
-from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,17 +9,14 @@ from starlette.types import Message, Scope
 
 from ..config.routes import EVERY_POST
 from ..gate.limits import EngineQueue
-from ..gate.ticket import GateRefusal
-from ..host.concurrency import clock_of
-from ..protocols.tokens import Usage
-from .faults import Faults
+from .hooks import Faults
+from .job import Job
 from .load import Gauge
 from .server_state import Waiting
 
 STANDING_SECONDS = 0.5  # a queue that lasts this long is more than a pause between steps
 SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long
 
-Cancel = Callable[[], Awaitable[object]]
 HasEmptied = Callable[[dict[str, Any], Any], object]  # given a call's arguments and its result
 
 
@@ -37,25 +29,22 @@ class Capacity:
     prefix_cache_tokens: int | None = None  # with a host tier; None if off or unknown
     cache_block: int = 1  # the tokens in a block or page, of which only whole ones are cached
 
+    def part_of(self, of_each_engine: int) -> float:
+        """This API process's part of what all data-parallel engines have together."""
+        return of_each_engine * self.data_parallel_size / self.api_processes
+
     @property
     def share(self) -> int:
-        """This API process's part of all the places in all batches."""
-        return math.ceil(self.batch_size * self.data_parallel_size / self.api_processes)
+        return math.ceil(self.part_of(self.batch_size))
 
     @property
     def cache_share(self) -> int | None:
-        """This API process's part of all KV caches, in tokens."""
-        all_caches = (self.kv_cache_tokens or 0) * self.data_parallel_size
-        return all_caches // self.api_processes or None
+        return math.floor(self.part_of(self.kv_cache_tokens or 0)) or None
 
     @property
     def slack(self) -> int:
         """Requests that are being tokenized take no place yet, and processes fill unevenly."""
         return max(2, math.ceil(self.share / (4 if self.api_processes == 1 else 2)))
-
-    @property
-    def permits(self) -> int:
-        return self.share + self.slack
 
 
 @dataclass(frozen=True)
@@ -77,37 +66,12 @@ class Options:
     cache_window: int = 0  # among how many of its waiters it starts the warm ones first
 
 
-class Job(abc.ABC):
-    """What one HTTP request has put into the engine."""
-
-    # Whether cancelling the app is a safe way to keep it from submitting more.
-    cancels_at_once = False
-    # If the engine goes on with the request after the app has returned: its task, and its cancel.
-    on_background: Callable[[asyncio.Task[Any], Cancel], None] | None = None
-
-    def __init__(self) -> None:
-        self.admitted = now()
-        self.submitted: float | None = None
-
-    @abc.abstractmethod
-    def usage(self) -> Usage:
-        """The counts that the engine has so far."""
-
-    @abc.abstractmethod
-    async def stop(self) -> None:
-        """Aborts what was submitted up to now, and returns when the engine has let go of it."""
-
-
-# How an engine's hooks know which request is calling them.
-current_job: ContextVar[Job | None] = ContextVar("admission_job", default=None)
-
-
 class Engine:
     name = "generic"
     version: str | None = None
     routes: tuple[str, ...] = EVERY_POST
     waiting_gauges: tuple[Gauge, ...] = ()
-    app_state: object = None
+    app_state: Any = None
     is_apart = False  # it is the proxy's upstream, which can go and come back while we stay up
 
     def __init__(self) -> None:
@@ -145,10 +109,6 @@ class Engine:
     def is_dead(self) -> bool:
         return False
 
-    @property
-    def unavailable_code(self) -> GateRefusal:
-        return "upstream_unavailable" if self.is_apart else "engine_unavailable"
-
     def is_paused(self) -> bool:
         """By an operator. It then holds requests itself."""
         return False
@@ -164,30 +124,3 @@ class Engine:
     async def own_refusal(self, scope: Scope) -> list[Message]:
         """The answer of the engine's authentication, if that would not let the request in."""
         return []
-
-
-def now() -> float:
-    return clock_of(asyncio.get_running_loop())()
-
-
-def require(owner: object, *names: str) -> None:
-    for name in names:
-        getattr(owner, name)
-
-
-def after_each_call(owner: object, name: str, note: Callable[[dict[str, Any], Any], None]) -> None:
-    """Wraps a coroutine method, if this release has it. When a call returns, `note` gets its
-    arguments by name, with the defaults filled in, and its result."""
-    if (method := getattr(owner, name, None)) is None:
-        return
-    signature = inspect.signature(method)
-
-    @functools.wraps(method)
-    async def noting(*args: Any, **kwargs: Any) -> Any:
-        result = await method(*args, **kwargs)
-        call = signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        note(call.arguments, result)
-        return result
-
-    setattr(owner, name, noting)

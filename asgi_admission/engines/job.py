@@ -1,7 +1,9 @@
 """One request's time in the engine: its counts, its abort, and its life in the background."""
 
+import abc
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any
 
 import anyio
@@ -9,55 +11,63 @@ import anyio
 from ..host.concurrency import resolve
 from ..host.holds import Hold
 from ..protocols.tokens import Usage
-from .base import Cancel, Engine, Job, current_job
-from .faults import Faults
+from .hooks import Faults, now
 
 _STOP_EVERY = 0.02
 _STOP_TIMEOUT = 60  # far beyond any engine step: an engine that is silent this long has died
 
+# How an engine's hooks know which request is calling them.
+current_job: ContextVar["Job | None"] = ContextVar("admission_job", default=None)
 
-class LinkedJob:
-    """A job whose faults never reach the request."""
 
-    def __init__(self, job: Job, engine: Engine, faults: Faults, hold: Callable[[], Hold]) -> None:
-        self.cancels_at_once = job.cancels_at_once
-        self._job, self._engine, self._faults, self._hold = job, engine, faults, hold
-        self._background: asyncio.Task[Any] | None = None
-        job.on_background = self._follow
-        engine.jobs.add(job)
+class Job(abc.ABC):
+    """What one HTTP request has put into the engine. A fault of it never reaches the request."""
+
+    # Whether cancelling the app is a safe way to keep it from submitting more.
+    cancels_at_once = False
+    submitted: float | None = None
+    _background: asyncio.Task[Any] | None = None  # the engine's, which outlives the app's
+
+    @abc.abstractmethod
+    def counts(self) -> Usage:
+        """Those that the engine has so far."""
+
+    @abc.abstractmethod
+    async def abort(self) -> None:
+        """Ends what was submitted up to now, and returns when the engine has let go of it."""
+
+    def admit(self, jobs: set["Job"], faults: Faults, hold: Callable[[], Hold]) -> None:
+        """It is one of `jobs` until it ends."""
+        self.admitted, self._jobs, self._faults, self._hold = now(), jobs, faults, hold
+        jobs.add(self)
 
     def make_current(self) -> None:
-        self._token = current_job.set(self._job)
+        self._token = current_job.set(self)
 
     def end(self) -> None:
         current_job.reset(self._token)
         if self._background is None:
-            self._end()
+            self._jobs.discard(self)
 
-    def _end(self) -> None:
-        self._job.on_background = None  # no cycle is left for the collector
-        self._engine.jobs.discard(self._job)
-
-    def _follow(self, background: "asyncio.Task[Any]", cancel: Cancel) -> None:
+    def follow(self, background: asyncio.Task[Any], cancel: Callable[[], Awaitable[Any]]) -> None:
         """Keeps the permit until the engine has finished the response, or it is cancelled."""
 
-        async def follow(hold: Hold, unwanted: "asyncio.Future[None]") -> None:
+        async def follow(hold: Hold, unwanted: asyncio.Future[None]) -> None:
             try:
                 await asyncio.wait([background, unwanted], return_when=asyncio.FIRST_COMPLETED)
                 if not background.done():
                     try:
                         await cancel()
                     except Exception as error:
-                        self._faults.log.warn(
-                            "engine_failed", "The engine did not cancel a response.", error
-                        )
+                        message = "The engine did not cancel a response."
+                        self._faults.log.warn("engine_failed", message, error)
                     await asyncio.wait([background])
                 await self.stop_with(background)  # a cancel returns before the engine has let go
             finally:
                 hold.release()
-                self._end()
+                self._jobs.discard(self)
 
-        if self._background is None:
+        if self._background is None and self in self._jobs:
             self._background = background
             self._unwanted = background.get_loop().create_future()
             self._follower = asyncio.create_task(follow(self._hold(), self._unwanted))
@@ -71,10 +81,10 @@ class LinkedJob:
         if self._background is not None and not self._background.done():
             return Usage()  # the line is written now, and would pass a part off as the whole
         with self._faults.guarded("jobs"):
-            return self._job.usage()
+            return self.counts()
         return Usage()
 
-    async def stop_with(self, app: "asyncio.Task[Any]") -> None:
+    async def stop_with(self, app: asyncio.Task[Any]) -> None:
         """Stops what is in the engine, and whatever the app still submits before it returns.
 
         A response in the background is meant to outlive its client, and is left alone."""
@@ -82,7 +92,7 @@ class LinkedJob:
             while self._background in (None, app):
                 app_returned = app.done()
                 with anyio.fail_after(_STOP_TIMEOUT):
-                    await self._job.stop()
+                    await self.abort()
                 if app_returned:
                     return
                 await asyncio.wait([app], timeout=_STOP_EVERY)
@@ -103,5 +113,5 @@ class _NotingTasks(dict[str, asyncio.Task[Any]]):
 
     def __setitem__(self, response_id: str, task: asyncio.Task[Any]) -> None:
         super().__setitem__(response_id, task)
-        if (job := current_job.get()) and job.on_background:
-            job.on_background(task, lambda: self._responses.cancel_responses(response_id))
+        if job := current_job.get():
+            job.follow(task, lambda: self._responses.cancel_responses(response_id))

@@ -5,13 +5,14 @@ way. So a new series or label would not reach them all.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..gate.ticket import Ticket
+from ..telemetry.log import Log
 from .server_state import Waiting
 
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
@@ -57,8 +58,10 @@ def add_to_gauge(page: bytes, gauge: Gauge, waiting: int) -> bytes:
     return series.sub(added, page)
 
 
-def rewriting(app: ASGIApp, change: Callable[[bytes], bytes]) -> ASGIApp:
-    """The app, with the whole body of a 200 passed through `change`."""
+def rewriting(
+    app: ASGIApp, media_type: str, change: Callable[[bytes], Awaitable[bytes]]
+) -> ASGIApp:
+    """The app, with the whole body of a 200 of that type passed through `change`."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         start: Message | None = None
@@ -66,19 +69,36 @@ def rewriting(app: ASGIApp, change: Callable[[bytes], bytes]) -> ASGIApp:
 
         async def gathering_send(message: Message) -> None:
             nonlocal start
-            if message["type"] == "http.response.start" and message["status"] == 200:
-                start = message
-            elif start is None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [(k.lower(), v) for k, v in message["headers"]]}
+                kind = Headers(scope=message).get("content-type", "")
+                if message["status"] == 200 and kind.startswith(media_type):
+                    start = message
+            if start is None:
                 await send(message)
-            else:
+            elif message is not start:
                 chunks.append(message.get("body", b""))
                 if not message.get("more_body"):
-                    body = change(b"".join(chunks))
-                    headers = MutableHeaders(raw=[(k.lower(), v) for k, v in start["headers"]])
-                    headers["content-length"] = str(len(body))
-                    await send({**start, "headers": headers.raw})
+                    body = await change(b"".join(chunks))
+                    MutableHeaders(scope=start)["content-length"] = str(len(body))
+                    await send(start)
                     await send({**message, "body": body})
 
-        await app(scope, receive, gathering_send)
+        # Without these a page is uncompressed and has no end marker, so it can be added to.
+        headers = [h for h in scope["headers"] if h[0] not in (b"accept", b"accept-encoding")]
+        await app({**scope, "headers": headers}, receive, gathering_send)
 
     return serve
+
+
+def with_our_metrics(app: ASGIApp, ours: Callable[[], Awaitable[bytes]], log: Log) -> ASGIApp:
+    """The registries cannot be joined: with several processes, each is made afresh from files."""
+
+    async def add_ours(page: bytes) -> bytes:
+        try:
+            return page + await ours()
+        except Exception as error:
+            log.warn("status_failed", "Our metrics are not on the engine's page.", error)
+            return page
+
+    return rewriting(app, "text/plain", add_ours)

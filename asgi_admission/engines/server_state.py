@@ -5,6 +5,7 @@ has stopped; a server that is killed leaves its 16 kB behind.
 """
 
 import contextlib
+import ctypes
 import enum
 import mmap
 import os
@@ -13,10 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_PID, _SEQUENCES, _PROMPT_TOKENS, _PROGRESS = range(4)
-_WORDS_IN_SLOT = 4
-_SLEEP, _SLEEP_SINCE_MS, _MEMORY_TO_WAKE, _CACHE_RESETS = range(4)  # the first slot is the server's
-_SIZE = 512 * _WORDS_IN_SLOT * 8
+from .hooks import now
 
 
 class Waiting(NamedTuple):
@@ -34,91 +32,62 @@ class Sleep(enum.IntEnum):
     EVICTED = 4  # until a request comes and its memory is free
 
 
-class ServerState:
-    """Until `share`, it is of this process alone."""
+class _Slot(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int64) for name in ("pid", "progress", *Waiting._fields)]
+
+
+class ServerState(ctypes.Structure):
+    """Of this process alone, unless it was made by `shared`."""
+
+    _fields_ = [
+        ("sleep", ctypes.c_int64),
+        ("sleep_since", ctypes.c_double),
+        ("memory_to_wake", ctypes.c_int64),  # in bytes; 0 if that could not be measured
+        ("cache_resets", ctypes.c_int64),
+        ("_all_slots", _Slot * 511),
+    ]
+    path: Path | None = None
 
     def __init__(self) -> None:
-        self._words = memoryview(bytearray(2 * _WORDS_IN_SLOT * 8)).cast("q")
-        self._mine = _WORDS_IN_SLOT
-        self._words[self._mine + _PID] = os.getpid()
-        self._path: Path | None = None
+        self.own = _Slot(os.getpid())
+        self._slots = [self.own]
 
-    def share(self) -> None:
+    @classmethod
+    def shared(cls) -> "ServerState":
         """With the other children of this process's parent."""
         import psutil
 
         parent = psutil.Process(os.getppid())
         name = f"asgi-admission-server-{parent.pid}-{round(parent.create_time())}"
-        path = Path(tempfile.gettempdir(), name)
-        with _locked(path) as descriptor:
-            os.ftruncate(descriptor, _SIZE)
-            words = memoryview(mmap.mmap(descriptor, _SIZE)).cast("q")
-            mine = next(slot for slot in _slots(words) if not _is_alive(words[slot + _PID]))
-            words[mine + _SEQUENCES] = words[mine + _PROMPT_TOKENS] = 0
-            words[mine + _PID] = os.getpid()
-        self._words, self._mine, self._path = words, mine, path
-
-    @property
-    def is_shared(self) -> bool:
-        return self._path is not None
+        with _locked(path := Path(tempfile.gettempdir(), name)) as descriptor:
+            os.ftruncate(descriptor, ctypes.sizeof(cls))
+            state = cls.from_buffer(mmap.mmap(descriptor, 0))
+            state.path, state._slots = path, list(state._all_slots)
+            state.own = next(slot for slot in state._slots if not _is_alive(slot.pid))
+            state.set_waiting(Waiting())
+            state.own.pid = os.getpid()
+        return state
 
     def leave(self) -> None:
-        self._words[self._mine + _PID] = 0
-        if self._path is not None:
-            with contextlib.suppress(OSError), _locked(self._path):
-                if not self._slots_in_use():
-                    self._path.unlink()
+        self.own.pid = 0
+        if self.path is not None:
+            with contextlib.suppress(OSError), _locked(self.path):
+                if not any(_is_alive(slot.pid) for slot in self._slots):
+                    self.path.unlink()
 
     def set_waiting(self, waiting: Waiting) -> None:
-        self._words[self._mine + _SEQUENCES], self._words[self._mine + _PROMPT_TOKENS] = waiting
+        self.own.sequences, self.own.prompt_tokens = waiting
 
     def all_waiting(self) -> Waiting:
-        slots = self._slots_in_use()
-        return Waiting(
-            sum(self._words[slot + _SEQUENCES] for slot in slots),
-            sum(self._words[slot + _PROMPT_TOKENS] for slot in slots),
-        )
-
-    def add_progress(self, amount: int) -> None:
-        self._words[self._mine + _PROGRESS] += amount
+        alive = [slot for slot in self._slots if _is_alive(slot.pid)]
+        return Waiting(sum(s.sequences for s in alive), sum(s.prompt_tokens for s in alive))
 
     def all_progress(self) -> int:
         """With that of processes that have gone, so that it never falls."""
-        return sum(self._words[slot + _PROGRESS] for slot in _slots(self._words))
+        return sum(slot.progress for slot in self._slots)
 
-    @property
-    def sleep(self) -> Sleep:
-        return Sleep(self._words[_SLEEP])
-
-    @property
-    def sleep_since(self) -> float:
-        return self._words[_SLEEP_SINCE_MS] / 1000
-
-    def set_sleep(self, sleep: Sleep, now: float) -> None:
-        self._words[_SLEEP_SINCE_MS], self._words[_SLEEP] = int(now * 1000), sleep
-
-    @property
-    def memory_to_wake(self) -> int:
-        """In bytes; 0 if that could not be measured."""
-        return self._words[_MEMORY_TO_WAKE]
-
-    @memory_to_wake.setter
-    def memory_to_wake(self, size: int) -> None:
-        self._words[_MEMORY_TO_WAKE] = size
-
-    @property
-    def cache_resets(self) -> int:
-        return self._words[_CACHE_RESETS]
-
-    def count_cache_reset(self) -> None:
-        self._words[_CACHE_RESETS] += 1
-
-    def _slots_in_use(self) -> list[int]:
-        return [slot for slot in _slots(self._words) if _is_alive(self._words[slot + _PID])]
-
-
-def _slots(words: memoryview) -> range:
-    return range(_WORDS_IN_SLOT, len(words), _WORDS_IN_SLOT)
+    def set_sleep(self, sleep: Sleep) -> None:
+        self.sleep_since, self.sleep = now(), sleep
 
 
 def _is_alive(pid: int) -> bool:

@@ -2,33 +2,33 @@
 
 import asyncio
 import copy
+import functools
+import hmac
 import os
+import secrets
 import sys
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from starlette.types import Scope
 
 from ..gate.limits import EngineQueue
-from . import sglang_cache
 from .base import (
     STANDING_SECONDS,
     SUBMITTING_SECONDS,
     Capacity,
     Engine,
     HasEmptied,
-    Job,
     Options,
     Priorities,
-    now,
-    require,
 )
-from .faults import Faults
+from .hooks import Faults, now
 from .load import Gauge, part_of
 from .server_state import Waiting
 from .sglang_job import SGLangJob, hook_manager
-from .sglang_warm_up import is_warm_up
 
 SERVER_MODULE = "sglang.srt.entrypoints.http_server"
 _PUT_PATHS = ("/generate", "/encode", "/classify", "/v1/rerank")
@@ -49,6 +49,20 @@ _SETTING_GROUPS = ("get_memory", "get_schedule")
 _ORDERS_BY_CACHE = ("lpm", "dfs-weight", "hrrn", "shortest-prefill-first")
 _CACHE_WINDOW = 128  # `lpm` does not sort a longer queue
 _WAITING_TOKENS = ("num_waiting_uncached_tokens", "num_total_tokens", "num_active_tokens")
+_DEFAULT_HOST_RATIO = 2
+_WEIGHT_SOURCES = ("disk", "distributed", "tensor", "ipc")
+_WARM_UP_SECRET = "ASGI_ADMISSION_WARM_UP_SECRET"
+_WARM_UP_HEADER = "x-admission-warm-up"
+_EMPTYING_METHODS: dict[str, HasEmptied] = {
+    "flush_cache": lambda _, reply: reply.success,
+    "checkpoint_prepare": lambda _, reply: reply.success,
+    "release_memory_occupation": lambda call, _: "kv_cache" in (call["obj"].tags or ["kv_cache"]),
+    "plugin_weight_update": lambda call, reply: call["obj"].flush_cache and reply.success,
+    **dict.fromkeys(
+        (f"update_weights_from_{source}" for source in _WEIGHT_SOURCES),
+        lambda call, reply: call["obj"].flush_cache and reply[0],
+    ),
+}
 
 
 def inference_routes(environment: Mapping[str, str]) -> tuple[str, ...]:
@@ -102,11 +116,8 @@ class SGLang(Engine):
             )
         mode = self._setting("disaggregation_mode")
         is_disaggregated = getattr(mode, "value", mode) not in (None, "null")
-        policy, has_cache = (
-            self._setting("schedule_policy"),
-            not self._setting("disable_radix_cache"),
-        )
-        window = _CACHE_WINDOW if has_cache and policy in _ORDERS_BY_CACHE else 0
+        goes_by_cache = self._setting("schedule_policy") in _ORDERS_BY_CACHE
+        window = _CACHE_WINDOW if goes_by_cache and not self._setting("disable_radix_cache") else 0
         return Options(priorities, is_disaggregated=is_disaggregated, cache_window=window)
 
     async def _loads(self) -> Any:
@@ -130,13 +141,26 @@ class SGLang(Engine):
         )
 
     async def with_cache(self, capacity: Capacity) -> Capacity:
-        return sglang_cache.with_cache(capacity, self._setting, (await self._loads())[0])
+        on_device, setting = capacity.kv_cache_tokens, self._setting
+        if not on_device or setting("disable_radix_cache"):
+            return capacity
+        # The host tier keeps a copy of what is on the device, so the two do not add up.
+        tokens = max(on_device, int(on_device * await self._host_ratio()))
+        return replace(capacity, prefix_cache_tokens=tokens, cache_block=setting("page_size") or 1)
+
+    async def _host_ratio(self) -> float:
+        """The size of HiCache's tier in host memory, in device caches."""
+        is_only_a_buffer = self._setting("hicache_host_memory_mode") == "buffer_only"
+        if not self._setting("enable_hierarchical_cache") or is_only_a_buffer:
+            return 0
+        if gigabytes := self._setting("hicache_size"):
+            return float(gigabytes * 1e9 / ((await self._loads())[0].memory.kv_cache_gb * 2**30))
+        return float(self._setting("hicache_ratio") or _DEFAULT_HOST_RATIO)
 
     def emptying_methods(self) -> tuple[object, dict[str, HasEmptied]]:
-        return self._manager, sglang_cache.EMPTYING_METHODS
+        return self._manager, _EMPTYING_METHODS
 
     def hook_jobs(self, faults: Faults) -> None:
-        require(self._manager, "last_receive_tstamp")
         hook_manager(self._manager, faults)
 
     def hook_load(self, waiting: Callable[[], Waiting], capacity: Capacity) -> None:
@@ -169,7 +193,7 @@ class SGLang(Engine):
         before, self._last_output = self._last_output, self._manager.last_receive_tstamp
         return int(before != self._last_output)
 
-    def begin(self, scope: Scope) -> Job:
+    def begin(self, scope: Scope) -> SGLangJob:
         if not self.jobs:
             self._last_seen_empty = now()
         return SGLangJob(self._manager)
@@ -177,10 +201,8 @@ class SGLang(Engine):
     async def queue(self, capacity: Capacity) -> EngineQueue | None:
         loads, read_at = await self._loads(), now()
         # Its stamps are of the wall clock.
-        if (
-            not loads
-            or (age := time.time() - min(load.timestamp for load in loads)) > _STALE_LOAD_SECONDS
-        ):
+        age = time.time() - min((load.timestamp for load in loads), default=0)
+        if age > _STALE_LOAD_SECONDS:
             return None
         if not all(load.num_waiting_reqs for load in loads):  # some rank could take more
             self._last_seen_empty = read_at
@@ -199,7 +221,32 @@ class SGLang(Engine):
         return EngineQueue(round(waiting) + unseen, standing and not skips)
 
     def is_own_request(self, scope: Scope) -> bool:
-        return is_warm_up(scope)
+        secret = os.environ.get(_WARM_UP_SECRET, "").encode()
+        shown = (value for name, value in scope["headers"] if name == _WARM_UP_HEADER.encode())
+        return bool(secret) and hmac.compare_digest(next(shown, b""), secret)
+
+
+def mark_warm_up(server: Any) -> bool:
+    """Lets the warm-up pass the gate, if this version's can be marked: any answer but 200 would
+    make SGLang kill the server. One worker's warm-up may reach another that is already busy, so
+    the request carries a secret that the launcher's processes share."""
+    mark = {_WARM_UP_HEADER: os.environ.setdefault(_WARM_UP_SECRET, secrets.token_hex(16))}
+
+    def marking(send: Any) -> Any:
+        @functools.wraps(send)
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            return send(*args, **{**kwargs, "headers": {**(kwargs.get("headers") or {}), **mark}})
+
+        return marked
+
+    if not hasattr(getattr(server, "requests", None), "post"):
+        return False
+    # A copy of the `requests` module, which only the server's module sees.
+    server.requests = SimpleNamespace(**vars(server.requests))
+    server.requests.post = marking(server.requests.post)
+    if send := getattr(server, "_send_disaggregation_warmup_requests", None):
+        server._send_disaggregation_warmup_requests = marking(send)
+    return True
 
 
 def is_switched_on(variable: str) -> bool:

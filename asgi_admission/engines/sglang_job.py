@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..protocols.tokens import Usage, first_count, total
-from .base import Job, current_job, now, require
-from .faults import Faults
+from .hooks import Faults, now, require
+from .job import Job, current_job
 
 _MARK = "~adm"
 _MARKED = re.compile(_MARK + "[0-9a-f]{16}")
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.01
 
 
 def hook_manager(manager: Any, faults: Faults) -> None:
-    require(manager, "rid_to_state")
+    require(manager, "last_receive_tstamp", "rid_to_state")
     generate, init_state, abort = (
         manager.generate_request,
         manager._init_req_state,
@@ -96,7 +96,6 @@ class SGLangJob(Job):
     cancels_at_once = True
 
     def __init__(self, manager: Any) -> None:
-        super().__init__()
         self._manager = manager
         self._sequences: list[_Sequence] = []
         self._requests: list[Any] = []
@@ -133,7 +132,7 @@ class SGLangJob(Job):
                 _Sequence(rid, state, counts_prompt=counts_prompt, counts_output=counts_output)
             )
 
-    def usage(self) -> Usage:
+    def counts(self) -> Usage:
         def count(name: str, of_prompts: bool) -> int | None:
             wanted = (
                 s for s in self._sequences if (s.counts_prompt if of_prompts else s.counts_output)
@@ -147,7 +146,7 @@ class SGLangJob(Job):
             cached_tokens=count("cached_tokens", of_prompts=True),
         )
 
-    async def stop(self) -> None:
+    async def abort(self) -> None:
         # A state goes when the scheduler's last output for it arrives, which confirms the abort.
         states = self._manager.rid_to_state
         while live := [s for s in self._sequences if states.get(s.rid) is s.state]:

@@ -14,8 +14,8 @@ from yarl import URL
 from ..config.routes import WELL_KNOWN_INFERENCE
 from ..telemetry.log import Log
 from . import sglang
-from .base import Capacity, Engine, now
-from .faults import Faults
+from .base import Capacity, Engine
+from .hooks import Faults, now
 from .load import Gauge
 from .upstream_kinds import UNKNOWN, StillLoading, identify
 from .vllm import VLLM

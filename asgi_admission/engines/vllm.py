@@ -1,9 +1,12 @@
 """vLLM, from inside an API server that was started with `--middleware`."""
 
 import json
+import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,21 +14,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..gate.limits import EngineQueue
 from ..host.layers import inner_layer
 from ..protocols.tokens import first_count
-from . import vllm_cache
 from .base import (
     STANDING_SECONDS,
     SUBMITTING_SECONDS,
     Capacity,
     Engine,
     HasEmptied,
-    Job,
     Options,
     Priorities,
-    current_job,
-    now,
-    require,
 )
-from .faults import Faults
+from .hooks import Faults, now, require
+from .job import current_job
 from .load import Gauge, part_of
 from .server_state import Waiting
 from .vllm_job import VLLMJob
@@ -39,6 +38,11 @@ _PATHS = (
 )
 # These are set up with the role `kv_both` on either node. So are caches on disk or in host memory.
 _BETWEEN_NODES = re.compile("Nixl|P2p|MoRIIO|Mooncake(?!Store)")
+# A sliding window or a Mamba state costs the same for any request, so the room depends on the
+# requests' length. vLLM states it for the longest that it allows, which is the best case.
+_TYPICAL_LENGTH = 16_384
+_BLOCKS_OF_A_STATE = 2  # a Mamba layer's present state, and the one that it was copied from
+_HOST_TIERS = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheMPConnector")
 
 
 class VLLM(Engine):
@@ -58,22 +62,16 @@ class VLLM(Engine):
     def __init__(self, state: Any, inner_app: ASGIApp) -> None:
         super().__init__()
         self.version = getattr(sys.modules.get("vllm"), "__version__", None)
-        self.app_state = self._state = state
+        self.app_state = state
+        self.client: Any = getattr(state, "engine_client", None)
+        self.config: Any = getattr(state, "vllm_config", None)
         self._outputs = 0
         self._authentication = inner_layer(
             inner_app, lambda layer: layer.__name__ == "AuthenticationMiddleware"
         )
 
-    @property
-    def client(self) -> Any:
-        return getattr(self._state, "engine_client", None)
-
-    @property
-    def config(self) -> Any:
-        return getattr(self._state, "vllm_config", None)
-
     def options(self) -> Options:
-        config, args = self.config, getattr(self._state, "args", None)
+        config, args = self.config, getattr(self.app_state, "args", None)
         policy = getattr(getattr(config, "scheduler_config", None), "policy", None)
         return Options(
             priorities=Priorities(True, b"x-vllm-priority", 0) if policy == "priority" else None,
@@ -83,7 +81,7 @@ class VLLM(Engine):
         )
 
     async def capacity(self) -> Capacity:
-        config = self._state.vllm_config
+        config = self.app_state.vllm_config
         parallel = config.parallel_config
         engines = parallel.data_parallel_size
         names = ("local_engines_only", "data_parallel_hybrid_lb", "data_parallel_external_lb")
@@ -98,13 +96,41 @@ class VLLM(Engine):
         )
 
     async def with_cache(self, capacity: Capacity) -> Capacity:
-        return await vllm_cache.with_cache(capacity, self.config, self.client)
+        config, cache, on_device = self.config, self.config.cache_config, capacity.kv_cache_tokens
+        if not on_device:
+            return capacity
+        groups = await _groups_of(self.client)
+        if any(group.kind == "mamba" or group.sliding_window for group in groups):
+            length = min(config.model_config.max_model_len, _TYPICAL_LENGTH)
+            blocks = cache.num_gpu_blocks // capacity.data_parallel_size  # it sums all engines
+            of_a_request = sum(_blocks(each, length) for each in groups)
+            on_device = min(on_device, blocks * length // of_a_request)
+        capacity = replace(capacity, kv_cache_tokens=on_device)
+        if not getattr(cache, "enable_prefix_caching", False):
+            return capacity
+        # The host tier keeps a copy of what is on the device, so the two do not add up.
+        in_host = int(size / _bytes_per_token(config)) if (size := _host_bytes(config)) else 0
+        return replace(
+            capacity, prefix_cache_tokens=max(on_device, in_host), cache_block=cache.block_size
+        )
 
     def emptying_methods(self) -> tuple[object, dict[str, HasEmptied]]:
-        return self.client, vllm_cache.emptying_methods(self.config, self.client)
+        def reaches_host(call: dict[str, Any]) -> bool:
+            return call.get("reset_connector", True) or not _host_bytes(self.config)
+
+        # Without this, `checkpoint_prepare` is an older method that leaves the cache alone.
+        has_checkpoints = hasattr(self.client, "checkpoint_state")
+        return self.client, {
+            # Early releases do not say whether a reset worked.
+            "reset_prefix_cache": lambda call, worked: worked is not False and reaches_host(call),
+            "sleep": lambda call, _: call["level"] >= 1 and reaches_host(call),
+            "pause_generation": lambda call, _: call.get("clear_cache", True),
+            "release_kv_cache_memory": lambda call, _: reaches_host(call),
+            "checkpoint_prepare": lambda _, refusal: has_checkpoints and refusal is None,
+        }
 
     def hook_jobs(self, faults: Faults) -> None:
-        client = self._state.engine_client
+        client = self.app_state.engine_client
         outputs = client.output_processor
         require(client, "abort", "is_sleeping", "errored")
         require(outputs, "request_states")
@@ -147,7 +173,7 @@ class VLLM(Engine):
 
     def add_to_server_load(self, body: bytes, requests: int) -> bytes:
         """`/load` counts the HTTP requests of the one process that answers."""
-        if not getattr(self._state, "enable_server_load_tracking", False):
+        if not getattr(self.app_state, "enable_server_load_tracking", False):
             return body
         load = json.loads(body)
         load["server_load"] += requests
@@ -160,8 +186,8 @@ class VLLM(Engine):
         outputs, self._outputs = self._outputs, 0
         return outputs
 
-    def begin(self, scope: Scope) -> Job:
-        return VLLMJob(self._state.engine_client, scope)
+    def begin(self, scope: Scope) -> VLLMJob:
+        return VLLMJob(self.client, scope)
 
     async def queue(self, capacity: Capacity) -> EngineQueue:
         time = now()
@@ -177,18 +203,19 @@ class VLLM(Engine):
                 newest_started = max(newest_started, job.submitted)
         # In a queue that goes by arrival, one that was overtaken waits for something of its own,
         # such as its grammar. Where warm requests go first, it is only cold.
-        config = self._state.vllm_config
+        config = self.config
         queued = [each for each in waiting_since if each > newest_started or _cache_window(config)]
         standing = bool(queued) and time - min(queued) > STANDING_SECONDS
         # A request that waits for its LoRA adapter or a remote cache keeps nobody else out.
-        skips = getattr(config, "lora_config", None) or vllm_cache.has_remote_cache(config)
+        has_remote_cache = any(name not in _HOST_TIERS for name, _ in _connectors_of(config))
+        skips = getattr(config, "lora_config", None) or has_remote_cache
         standing = standing and in_batch < capacity.share and not skips
         return EngineQueue(len(queued) + submitting, standing)
 
     async def own_refusal(self, scope: Scope) -> list[Message]:
         # vLLM's own check decides, with nothing behind it: no request can reach the app this way.
         if self._authentication is None:
-            if getattr(getattr(self._state, "args", None), "api_key", None):
+            if getattr(getattr(self.app_state, "args", None), "api_key", None):
                 raise AttributeError(name="AuthenticationMiddleware")
             return []
         answer: list[Message] = []
@@ -200,10 +227,21 @@ class VLLM(Engine):
         return answer
 
 
+def _connectors_of(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and settings of each KV connector, with a `MultiConnector` taken apart."""
+    transfer = getattr(config, "kv_transfer_config", None)
+    if name := getattr(transfer, "kv_connector", None):
+        settings = getattr(transfer, "kv_connector_extra_config", None) or {}
+        if not settings.get("connectors"):
+            yield name, settings
+        for each in settings.get("connectors", ()):
+            yield each.get("kv_connector") or "", each.get("kv_connector_extra_config") or {}
+
+
 def _is_disaggregated(config: Any) -> bool:
     return any(
         config.kv_transfer_config.kv_role != "kv_both" or _BETWEEN_NODES.search(name)
-        for name, _ in vllm_cache.connectors_of(config)
+        for name, _ in _connectors_of(config)
     )
 
 
@@ -213,6 +251,42 @@ def _cache_window(config: Any) -> int:
     if window and config.cache_config.enable_prefix_caching:
         return window if getattr(scheduler, "policy", "fcfs") == "fcfs" else 0
     return 0
+
+
+async def _groups_of(client: Any) -> list[Any]:
+    """Of layers of one kind. All groups take their blocks from the same pool."""
+    if hasattr(client, "get_kv_cache_group_metadata"):
+        return list(client.get_kv_cache_group_metadata())
+    if not hasattr(client, "engine_core"):
+        return []
+    # In 0.32, only the engine's own process has them.
+    groups = await client.engine_core.call_utility_async("get_kv_cache_group_metadata")
+    return [SimpleNamespace(**group) for group in groups]
+
+
+def _blocks(group: Any, length: int) -> int:
+    if group.kind == "mamba":
+        return _BLOCKS_OF_A_STATE
+    # A window seldom begins where a block does.
+    kept = min(length, group.sliding_window + group.block_size) if group.sliding_window else length
+    return math.ceil(kept / int(group.block_size))
+
+
+def _host_bytes(config: Any) -> float:
+    if gibibytes := getattr(config.cache_config, "kv_offloading_size", None):
+        return float(gibibytes * 2**30)
+    sizes = (float(each.get("cpu_bytes_to_use") or 0) for _, each in _connectors_of(config))
+    return max(sizes, default=0)
+
+
+def _bytes_per_token(config: Any) -> float:
+    """On all tensor-parallel ranks, and as if every layer kept every token."""
+    model, parallel = config.model_config, config.parallel_config
+    heads = model.get_num_kv_heads(parallel) * parallel.tensor_parallel_size
+    vectors = 1 if model.use_mla else 2  # one latent, or a key and a value
+    values = model.get_total_num_hidden_layers() * heads * vectors * model.get_head_size()
+    is_quantized = config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16")
+    return float(values * (1 if is_quantized else model.dtype.itemsize))
 
 
 async def _let_in(scope: Scope, receive: Receive, send: Send) -> None:

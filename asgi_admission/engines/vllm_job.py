@@ -12,14 +12,14 @@ from typing import Any
 from starlette.types import Scope
 
 from ..protocols.tokens import Usage, first_count, total
-from .base import Job, now, require
+from .hooks import now, require
+from .job import Job
 
 _BEAM = re.compile(r"-beam-\d+(-\w+)?$")
 
 
 class VLLMJob(Job):
     def __init__(self, client: Any, scope: Scope) -> None:
-        super().__init__()
         self._client = client
         self._scope_state = scope.setdefault("state", {})
         self._sequences: list[Any] = []
@@ -56,7 +56,7 @@ class VLLMJob(Job):
         first = self._prompts[0]
         return first.is_prefilling and first.detokenizer is not None and bool(self.live())
 
-    def usage(self) -> Usage:
+    def counts(self) -> Usage:
         if not self._prompts:
             return Usage()
         counted = Usage(
@@ -73,17 +73,17 @@ class VLLMJob(Job):
         stated = Usage(first_count(final.prompt_tokens), first_count(final.completion_tokens))
         return stated.over(counted)
 
-    async def stop(self) -> None:
+    async def abort(self) -> None:
         if not self._has_new_sequences or self._client.errored:
             return
         self._has_new_sequences, self._was_aborted = False, True
         try:
-            await self._abort()
+            await self._abort_and_confirm()
         except Exception:
             if not self._client.errored:  # one that has shut down meanwhile runs nothing
                 raise
 
-    async def _abort(self) -> None:
+    async def _abort_and_confirm(self) -> None:
         live, abort = self.live(), self._client.abort
         if live and "internal" in inspect.signature(abort).parameters:
             await abort(list({(s.parent_req or s).request_id for s in live}), internal=True)

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ..gate.memory import Reading
 from ..host.concurrency import off_the_loop
 from ..telemetry.log import Log
-from .base import after_each_call, now
+from .hooks import after_each_call, now
 from .server_state import ServerState, Sleep
 
 # The memory is free from the moment of the eviction, and the evictor has yet to take it.
@@ -57,7 +57,7 @@ class Sleeper:
         if hasattr(client, "checkpoint_state"):
             after_each_call(client, "checkpoint_prepare", self._note_checkpoint)
         if getattr(getattr(config, "model_config", None), "checkpoint_prepare_on_startup", False):
-            server.set_sleep(Sleep.ASLEEP, now())
+            server.set_sleep(Sleep.ASLEEP)
         fills_card = getattr(getattr(config, "cache_config", None), "enable_extensible_kv_cache", 0)
         self._margin = _MARGIN_OF_A_FULL_CARD if fills_card else 0
 
@@ -82,7 +82,7 @@ class Sleeper:
     async def _end_eviction(self) -> None:
         server = self._server
         seen = server.sleep, server.sleep_since
-        if seen[0] is not Sleep.EVICTED or now() - seen[1] < SHORTEST_EVICTION:
+        if seen[0] != Sleep.EVICTED or now() - seen[1] < SHORTEST_EVICTION:
             return
         if server.memory_to_wake:  # waking into a full card would kill it
             reading = await self._reading()
@@ -92,7 +92,7 @@ class Sleeper:
                 return
         if seen != (server.sleep, server.sleep_since):
             return
-        server.set_sleep(Sleep.EVICTED, now())  # nobody tries again for a while
+        server.set_sleep(Sleep.EVICTED)  # nobody tries again for a while
         await self._wake_up()
 
     async def _sleep(self, level: int = 1, *args: Any, **kwargs: Any) -> Any:
@@ -102,8 +102,8 @@ class Sleeper:
             during, after = Sleep.BEING_EVICTED, Sleep.EVICTED
         else:
             during, after = Sleep.FALLING_ASLEEP, Sleep.ASLEEP
-        measures = after is Sleep.EVICTED and was is Sleep.AWAKE
-        server.set_sleep(during, now())
+        measures = after is Sleep.EVICTED and was == Sleep.AWAKE
+        server.set_sleep(during)
         try:
             before = await self._reading() if measures else None
             result = await self._engines_sleep(level, *args, **kwargs)
@@ -111,21 +111,21 @@ class Sleeper:
                 server.memory_to_wake = _to_wake(before, await self._reading(), self._margin)
             return result
         finally:  # if it failed and is awake, the next look finds that
-            if server.sleep is during:  # else an operator has overruled the eviction meanwhile
-                server.set_sleep(after, now())
+            if server.sleep == during:  # else an operator has overruled the eviction meanwhile
+                server.set_sleep(after)
 
     async def _pause(self, *args: Any, **kwargs: Any) -> Any:
         """vLLM itself counts a pause as a sleep."""
-        self._server.set_sleep(Sleep.FALLING_ASLEEP, now())
+        self._server.set_sleep(Sleep.FALLING_ASLEEP)
         try:
             return await self._engines_pause(*args, **kwargs)
         finally:
-            self._server.set_sleep(Sleep.ASLEEP, now())
+            self._server.set_sleep(Sleep.ASLEEP)
 
     def _note_checkpoint(self, call: dict[str, Any], refusal: str | None) -> None:
         """It stays paused until it is restored."""
         if refusal is None:
-            self._server.set_sleep(Sleep.ASLEEP, now())
+            self._server.set_sleep(Sleep.ASLEEP)
 
     async def _wake_up(self, *args: Any, **kwargs: Any) -> Any:
         result = await self._engines_wake_up(*args, **kwargs)
@@ -138,7 +138,7 @@ class Sleeper:
         if seen[0] not in (Sleep.ASLEEP, Sleep.EVICTED) or await self._client.is_sleeping():
             return
         if seen == (server.sleep, server.sleep_since):
-            server.set_sleep(Sleep.AWAKE, now())
+            server.set_sleep(Sleep.AWAKE)
 
     async def _reading(self) -> Reading | None:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from starlette.types import Scope
 
-from ..engines.job import LinkedJob
+from ..engines.job import Job as LinkedJob
 from ..gate.rules import DEFAULT
 from ..gate.ticket import Ticket, TicketState
 from ..protocols.prompt import Prompt

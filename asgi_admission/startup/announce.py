@@ -120,10 +120,10 @@ def _about_routes(configuration: Configuration, engine: EngineLink, app: ASGIApp
     for route in configuration.settings.routes or () if served else ():
         if not any(_may_overlap(route, method, path) for method, path in served):
             yield f"ADMISSION_ROUTES has {route!r}, which matches none of the app's routes."
-    if engine.own_keepalive and not configuration.settings.keepalive:
+    if engine.options.keepalive and not configuration.settings.keepalive:
         yield (
             f"{engine.engine.name}'s keep-alives do not reach requests that wait here. "
-            f"Set ADMISSION_KEEPALIVE={engine.own_keepalive:g}."
+            f"Set ADMISSION_KEEPALIVE={engine.options.keepalive:g}."
         )
 
 

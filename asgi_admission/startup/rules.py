@@ -22,8 +22,8 @@ def rules_of(settings: Settings, engine: EngineLink, watches_memory: bool) -> Ru
     why_not_hold = _why_one_mirror_is_wrong(capacity) if cache_tokens and capacity else None
     if capacity and capacity.share and settings.max_concurrent is None:
         # An engine that starts its warm waiters first must see them, unless we do that for it.
-        to_choose_from = engine.cache_window if why_not_hold or not cache_tokens else 0
-        slack = max(capacity.slack, to_choose_from)
+        to_choose_from = engine.options.cache_window if why_not_hold or not cache_tokens else 0
+        slack = max(capacity.slack, math.ceil(capacity.part_of(to_choose_from)))
         from_engine["max_concurrent"] = capacity.share + slack
     if capacity and capacity.cache_share and watches_memory and settings.token_budget is None:
         from_engine["token_budget"] = capacity.cache_share

@@ -2,7 +2,7 @@
 
 import pytest
 
-from asgi_admission.engines.job import LinkedJob
+from asgi_admission.engines.job import Job
 from tests.harness import turns
 
 from .vllm_double import Double
@@ -16,8 +16,8 @@ def in_background(engine, **options):
 
 @pytest.mark.parametrize("ending", ["finished", "cancelled", "cancelled by us"])
 async def test_it_keeps_its_permit_until_the_engine_has_let_go(log, ending, monkeypatch):
-    engine, jobs, follow = Double(max_concurrent=1), [], LinkedJob._follow
-    monkeypatch.setattr(LinkedJob, "_follow", lambda job, *a: (jobs.append(job), follow(job, *a)))
+    engine, jobs, follow = Double(max_concurrent=1), [], Job.follow
+    monkeypatch.setattr(Job, "follow", lambda job, *a: (jobs.append(job), follow(job, *a)))
     assert (await in_background(engine)).status == 200
     waiter = engine.call("waiter")
     await turns()

@@ -97,7 +97,8 @@ async def test_a_cache_that_cannot_be_sized_leaves_the_rest_of_the_sizing(log):
     engine = llama_on_vllm(cache={"kv_offloading_size": 64})
     del engine.config.model_config.get_head_size
     capacity = (await started(engine)).capacity
-    assert (capacity.permits, capacity.prefix_cache_tokens) == (6, None)
+    permits = log.only("started")["settings"]["max_concurrent"]
+    assert (permits, capacity.prefix_cache_tokens) == (6, None)
     assert "ADMISSION_CACHE_TOKENS" in log.only("warning")["message"]
 
 

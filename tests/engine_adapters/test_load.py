@@ -65,15 +65,13 @@ def test_a_process_that_died_has_no_waiters_and_the_last_one_removes_the_file(tm
 import os, tempfile
 from asgi_admission.engines.server_state import ServerState, Waiting
 tempfile.tempdir, os.getppid = {str(tmp_path)!r}, lambda: {os.getppid()}
-other = ServerState()
-other.share()
+other = ServerState.shared()
 other.set_waiting(Waiting(5, 50))
-other.add_progress(3)
+other.own.progress += 3
 print(flush=True)
 input()
 """
-    ours = ServerState()
-    ours.share()
+    ours = ServerState.shared()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as other:
         other.stdout.readline()

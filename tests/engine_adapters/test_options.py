@@ -52,11 +52,12 @@ async def test_sglangs_priority(log, monkeypatch, settings, overrides, body, exp
     assert link.priority_of(body, {b"x-override-priority": b"9"}.get) == expected
 
 
-@pytest.mark.parametrize(("interval", "expected"), [(0, None), (15, 15.0)])
-async def test_vllms_own_keepalive(log, interval, expected):
+@pytest.mark.parametrize(("interval", "advice"), [(0, []), (15, ["ADMISSION_KEEPALIVE=15."])])
+async def test_vllms_own_keepalive(log, interval, advice):
     engine = vllm_double.Double()
     engine.app.state.args.sse_keep_alive_interval = interval
-    assert (await started(engine)).own_keepalive == expected
+    await started(engine)
+    assert [each["message"].split()[-1] for each in log.all("warning")] == advice
 
 
 @pytest.mark.parametrize(
@@ -121,8 +122,9 @@ async def test_vllms_window_for_warm_waiters(log, window, policy, has_cache, exp
     engine = vllm_double.Double(engines=3, processes=2)
     vars(engine.config.scheduler_config).update(cache_aware_admission_window=window, policy=policy)
     engine.config.cache_config.enable_prefix_caching = has_cache
-    link = await started(engine)
-    assert (link.orders_by_cache, link.cache_window) == (expected > 0, expected)
+    await started(engine)
+    share, usual_slack = 6, 3
+    assert log.only("started")["settings"]["max_concurrent"] == share + (expected or usual_slack)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,7 @@ async def test_vllms_window_for_warm_waiters(log, window, policy, has_cache, exp
 async def test_sglangs_policies_that_go_by_its_cache(log, monkeypatch, policy, has_cache, expected):
     engine = sglang_double.Double(monkeypatch)
     vars(engine.server_args).update(schedule_policy=policy, disable_radix_cache=not has_cache)
-    assert (await started(engine)).cache_window == expected
+    assert (await started(engine)).options.cache_window == expected
 
 
 @pytest.mark.parametrize("setting", ["elastic_worker_count", "dp_size"])

@@ -9,7 +9,7 @@ from starlette.background import BackgroundTask
 from starlette.responses import StreamingResponse
 
 from asgi_admission.cli.sglang import launch
-from asgi_admission.engines import sglang, sglang_warm_up, watch
+from asgi_admission.engines import link, sglang
 from tests.harness import DONE, Call, event, turns, until
 
 from .inside import until_its_queue_stands
@@ -83,12 +83,12 @@ async def test_a_standing_queue_holds_requests_if_the_batch_has_room(
 
 
 async def test_the_warm_up_passes_a_full_gate_and_a_guess_does_not(log, monkeypatch):
-    monkeypatch.setenv(sglang_warm_up._SECRET_VARIABLE, "shared by the workers")
+    monkeypatch.setenv(sglang._WARM_UP_SECRET, "shared by the workers")
     engine = Double(monkeypatch, max_concurrent=1, max_queue=0)
     engine.server.requests = Fields(
         post=lambda path, headers: Call(engine.app, "warm-up", path, headers=headers)
     )
-    assert sglang_warm_up.mark_warm_up(engine.server)
+    assert sglang.mark_warm_up(engine.server)
     holder, warm_up = (
         Call(engine.app, "holder"),
         engine.server.requests.post("/generate", headers={}),
@@ -113,7 +113,7 @@ async def test_a_missing_hook_gives_one_warning_and_the_generic_behaviour(log, m
 @pytest.mark.parametrize("cause", ["stale load", "no answer", "lora_paths", "enable_lora"])
 async def test_a_queue_that_says_nothing_holds_nobody_back(log, monkeypatch, cause):
     monkeypatch.setattr(sglang, "STANDING_SECONDS", 0)
-    monkeypatch.setattr(watch, "LONGEST_READING", 0)
+    monkeypatch.setattr(link, "LONGEST_READING", 0)
     engine, answers, own_loads = Double(monkeypatch), asyncio.Event(), Double.get_loads
     answers.set()
 

@@ -43,7 +43,8 @@ async def test_permits_come_from_the_engine(log, shape, permits):
 async def test_a_cap_on_active_sequences_is_the_batch_size(log):
     engine = Double(batch=256)
     engine.config.scheduler_config.max_num_active_seqs = 32
-    assert (await started(engine)).capacity.permits == 40
+    await started(engine)
+    assert log.only("started")["settings"]["max_concurrent"] == 40
 
 
 @pytest.mark.parametrize("choices", [1, 3])

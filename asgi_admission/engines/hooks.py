@@ -1,8 +1,13 @@
-"""A hook into the engine that fails gives one warning, and its feature is then left out."""
+"""Hooks into an engine's inner methods. One that fails gives one warning, and is then left out."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from ..host.concurrency import clock_of
 from ..telemetry.log import Log
 
 _WITHOUT = {
@@ -27,16 +32,12 @@ class Faults:
         self.log = log
         self._engine = engine
 
-    @property
-    def can_read_queue(self) -> bool:
-        return not self.broken & {"jobs", "queue"}
-
     @contextlib.contextmanager
-    def guarded(self, feature: str) -> Iterator[None]:
+    def guarded(self, feature: str, cause: str | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.report(feature, error)
+            self.report(feature, error, cause)
 
     def report(self, feature: str, error: Exception, cause: str | None = None) -> None:
         if feature not in self.broken:
@@ -45,3 +46,30 @@ class Faults:
             cause = cause or (f"has no `{missing}`" if missing else "does not answer as expected")
             message = f"{self._engine} {cause}: {_WITHOUT[feature]}."
             self.log.warn("engine_hook_missing", message, error)
+
+
+def now() -> float:
+    return clock_of(asyncio.get_running_loop())()
+
+
+def require(owner: object, *names: str) -> None:
+    for name in names:
+        getattr(owner, name)
+
+
+def after_each_call(owner: object, name: str, note: Callable[[dict[str, Any], Any], None]) -> None:
+    """Wraps a coroutine method, if this release has it. When a call returns, `note` gets its
+    arguments by name, with the defaults filled in, and its result."""
+    if (method := getattr(owner, name, None)) is None:
+        return
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    async def noting(*args: Any, **kwargs: Any) -> Any:
+        result = await method(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        note(call.arguments, result)
+        return result
+
+    setattr(owner, name, noting)
