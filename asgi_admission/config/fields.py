@@ -1,54 +1,61 @@
 """The kinds of value that settings take, and the tables for one class and for one tenant."""
 
+from collections.abc import Callable
 from typing import Annotated, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator
 
 from ..gate.rules import PolicyName
 from . import units
 from .keys import HOW_TO_DIGEST
 
-choice = BeforeValidator(units.choice)
-whole = BeforeValidator(units.whole_number)
-size = BeforeValidator(units.size)
-duration = BeforeValidator(units.duration)
 SIZE = "such as 1048576, 512MiB or 1.5 GB"
 DURATION = "such as 30, 30s, 500ms or 2m"
-ROUTES = "routes with commas between them, such as POST /v1/*, GET /stream"
+LOG_TARGETS = "stderr, stdout, logging or the path of a file"
 
-# A description completes the sentence "It accepts ...".
-Limit = Annotated[int | None, whole, Field(ge=1, description="a whole number, 1 or more")]
-Count = Annotated[int, whole, Field(description="a whole number, 0 or more")]
-OptionalCount = Annotated[int | None, whole, Field(description="a whole number, 0 or more")]
-Duration = Annotated[float, duration, Field(ge=0, description=f"a duration, {DURATION}")]
-OptionalDuration = Annotated[
-    float | None, duration, Field(ge=0, description=f"a duration, {DURATION}")
-]
-Timeout = Annotated[float, duration, Field(gt=0, description=f"a duration above zero, {DURATION}")]
-OptionalTimeout = Annotated[
-    float | None, duration, Field(gt=0, description=f"a duration above zero, {DURATION}")
-]
-Bytes = Annotated[int, size, Field(gt=0, description=f"a size above zero, {SIZE}")]
-OptionalBytes = Annotated[int | None, size, Field(gt=0, description=f"a size above zero, {SIZE}")]
-Switch = Annotated[bool, choice, Field(description="true or false")]
-Header = Annotated[
-    str | None, BeforeValidator(units.header_name), Field(description="the name of an HTTP header")
-]
-OptionalRoutes = Annotated[
-    tuple[str, ...] | None, BeforeValidator(units.routes), Field(min_length=1, description=ROUTES)
-]
-Names = Annotated[
-    tuple[str, ...] | None,
-    BeforeValidator(units.names),
-    Field(min_length=1, description='one name or more, such as ["a", "b"]'),
-]
 
-_TABLE = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
+def accepts(what: str, read: Callable[[object], object] = lambda value: value) -> WrapValidator:
+    """Reads a value before its type and bounds are checked. If any of that fails, the error is
+    `what`, which completes the sentence "It accepts ..." and never holds the value."""
+
+    def validate(value: object, check: Callable[[object], object]) -> object:
+        try:
+            return check(read(value))
+        except ValueError:
+            raise ValueError(what) from None
+
+    return WrapValidator(validate)
 
 
 def one_of(choices: object) -> str:
-    *others, last = map(str, get_args(choices))
+    *others, last = get_args(choices)
     return f"{', '.join(others)} or {last}"
+
+
+choice = BeforeValidator(units.choice)
+Limit = Annotated[int, Field(ge=1), accepts("a whole number, 1 or more", units.whole_number)]
+Count = Annotated[int, accepts("a whole number, 0 or more", units.whole_number)]
+Duration = Annotated[float, Field(ge=0), accepts(f"a duration, {DURATION}", units.duration)]
+Timeout = Annotated[
+    float, Field(gt=0), accepts(f"a duration above zero, {DURATION}", units.duration)
+]
+Bytes = Annotated[int, Field(gt=0), accepts(f"a size above zero, {SIZE}", units.size)]
+Switch = Annotated[bool, accepts("true or false", units.choice)]
+Header = Annotated[str, accepts("the name of an HTTP header", units.header_name)]
+routes = accepts("routes with commas between them, such as POST /v1/*, GET /stream", units.routes)
+SomeRoutes = Annotated[tuple[str, ...], Field(min_length=1), routes]
+Names = Annotated[
+    tuple[str, ...],
+    Field(min_length=1),
+    accepts('one name or more, such as ["a", "b"]', units.names),
+]
+_HEADER_VALUES = (
+    'a value for each header, such as { x-kind = "batch" }. For a header that holds a credential '
+    f"it accepts only a digest; {HOW_TO_DIGEST}"
+)
+_DIGESTS = f'only digests, such as ["key-3f9a0c1b22de"]; {HOW_TO_DIGEST}'
+
+_TABLE = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
 
 
 class ClassSettings(BaseModel):
@@ -56,30 +63,22 @@ class ClassSettings(BaseModel):
 
     model_config = _TABLE
 
-    routes: OptionalRoutes = None
-    models: Names = None
-    tenants: Names = None
-    service_tiers: Names = None
+    routes: SomeRoutes | None = None
+    models: Names | None = None
+    tenants: Names | None = None
+    service_tiers: Names | None = None
     headers: Annotated[
-        dict[str, str] | None,
-        BeforeValidator(units.header_values),
-        Field(
-            min_length=1,
-            description='a value for each header, such as { x-kind = "batch" }. For a header that '
-            f"holds a credential it accepts only a digest; {HOW_TO_DIGEST}",
-        ),
+        dict[str, str] | None, Field(min_length=1), accepts(_HEADER_VALUES, units.header_values)
     ] = None
-    priority: Annotated[
-        int, BeforeValidator(units.integer), Field(description="a whole number; lower goes first")
-    ] = 0
+    priority: Annotated[int, accepts("a whole number; lower goes first", units.integer)] = 0
     reserved: Count = 0
-    max_concurrent: OptionalCount = None
-    max_queue: OptionalCount = None
-    queue_timeout: OptionalDuration = None
-    cache_wait: OptionalDuration = None
-    policy: Annotated[PolicyName | None, choice, Field(description=one_of(PolicyName))] = None
-    ttft_target: OptionalTimeout = None
-    tpot_target: OptionalTimeout = None
+    max_concurrent: Count | None = None
+    max_queue: Count | None = None
+    queue_timeout: Duration | None = None
+    cache_wait: Duration | None = None
+    policy: Annotated[PolicyName | None, accepts(one_of(PolicyName), units.choice)] = None
+    ttft_target: Timeout | None = None
+    tpot_target: Timeout | None = None
     preemptible: Switch = False
 
     @property
@@ -92,16 +91,12 @@ class TenantSettings(BaseModel):
 
     model_config = _TABLE
 
-    keys: Annotated[
-        tuple[str, ...],
-        BeforeValidator(units.digests),
-        Field(description=f'only digests, such as ["key-3f9a0c1b22de"]; {HOW_TO_DIGEST}'),
-    ] = ()
-    weight: Annotated[
-        float | None, BeforeValidator(units.number), Field(gt=0, description="a number above zero")
-    ] = None
-    max_concurrent: OptionalCount = None
-    tokens_per_minute: Limit = None
+    keys: Annotated[tuple[str, ...], accepts(_DIGESTS, units.digests)] = ()
+    weight: Annotated[float | None, Field(gt=0), accepts("a number above zero", units.number)] = (
+        None
+    )
+    max_concurrent: Count | None = None
+    tokens_per_minute: Limit | None = None
 
 
 TABLES: dict[str, type[BaseModel]] = {"classes": ClassSettings, "tenants": TenantSettings}

@@ -54,17 +54,21 @@ def route_path(scope: Scope) -> str:
 
 class Routes:
     def __init__(self, routes: Iterable[str]) -> None:
-        self._patterns: dict[str, list[re.Pattern[str]]] = {}
-        for route in routes:
-            method, path = route.split()
-            only_stars = re.sub(r"[?\[]", r"[\g<0>]", path)
-            self._patterns.setdefault(method, []).append(re.compile(fnmatch.translate(only_stars)))
+        self._pattern = re.compile("|".join(map(_as_pattern, routes)) or "(?!)")
 
     def match(self, scope: Scope) -> bool:
         inner = route_path(scope)
-        outer = scope.get("root_path", "").rstrip("/") + inner
+        paths = {inner, scope.get("root_path", "").rstrip("/") + inner}
+        return any(self.cover(f"{scope['method']} {path}") for path in paths)
+
+    def cover(self, route: str) -> bool:
+        """Whether they match a request's `METHOD /path`, or all requests that a route matches."""
         # A router whose pattern ends in `$` also serves the path with a newline after it.
-        paths = {path.rstrip("/\n") or "/" for path in (inner, outer)}
-        any_method = "*" if scope["method"] != "WS" else ""
-        patterns = (*self._patterns.get(scope["method"], ()), *self._patterns.get(any_method, ()))
-        return any(pattern.match(path) for path in paths for pattern in patterns)
+        method, _, path = route.rstrip("/\n").partition(" ")
+        return self._pattern.match(f"{method} {path or '/'}") is not None
+
+
+def _as_pattern(route: str) -> str:
+    method, path = route.split()
+    only_stars = re.sub(r"[?\[]", r"[\g<0>]", path)
+    return (r"(?!WS )\S+" if method == "*" else method) + " " + fnmatch.translate(only_stars)

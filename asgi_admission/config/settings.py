@@ -5,34 +5,12 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ..gate.rules import DEFAULT, PolicyName
-from . import units
-from .fields import (
-    DURATION,
-    ROUTES,
-    SIZE,
-    TABLES,
-    Bytes,
-    ClassSettings,
-    Count,
-    Duration,
-    Header,
-    Limit,
-    OptionalBytes,
-    OptionalDuration,
-    OptionalRoutes,
-    OptionalTimeout,
-    Switch,
-    TenantSettings,
-    Timeout,
-    choice,
-    one_of,
-    size,
-    whole,
-)
+from . import fields, units
+from .fields import TABLES, Bytes, Count, Duration, Limit, Switch, Timeout, accepts, choice
 from .keys import HOW_TO_DIGEST, is_credential_header, looks_like_key, without_keys
 from .routes import DEFAULT_EXEMPT
 from .sources import PREFIX, KeyPath, SettingsError, Sources, misspelt_variables
@@ -40,6 +18,11 @@ from .sources import PREFIX, KeyPath, SettingsError, Sources, misspelt_variables
 __all__ = ["PREFIX", "Settings", "SettingsError", "load_classify", "unknown_variables"]
 
 _NEVER_SHOWN = ("shared", "admin_token", "consumers", "keys", "tenants", "headers")
+_WEIGHTS = "a weight above zero for each tenant, once, such as gold=4,free=1"
+_STORES = (
+    "file:///dir, redis://host:port/db, rediss://host:port/db or "
+    "redis+sentinel://host:port,host:port/service/db"
+)
 
 
 class Settings(BaseSettings):
@@ -47,16 +30,14 @@ class Settings(BaseSettings):
         env_prefix=PREFIX, frozen=True, extra="forbid", validate_default=False
     )
 
-    config: Annotated[str | None, Field(description="the path of a TOML file")] = None
+    config: Annotated[str | None, accepts("the path of a TOML file")] = None
     observe: Switch = False
-    max_concurrent: Limit = None
+    max_concurrent: Limit | None = None
     max_queue: Count = 16384
-    queue_timeout: OptionalDuration = None
-    reject_status: Annotated[Literal[503, 429], whole] = 503
-    routes: OptionalRoutes = None
-    exempt_routes: Annotated[
-        tuple[str, ...], BeforeValidator(units.routes), Field(description=ROUTES)
-    ] = DEFAULT_EXEMPT
+    queue_timeout: Duration | None = None
+    reject_status: Annotated[Literal[503, 429], accepts("503 or 429", units.whole_number)] = 503
+    routes: fields.SomeRoutes | None = None
+    exempt_routes: Annotated[tuple[str, ...], fields.routes] = DEFAULT_EXEMPT
     on_disconnect: Annotated[Literal["auto", "cancel", "wait", "release"], choice] = "auto"
     disconnect_grace: Duration = 1.0
     max_body: Bytes = 128 << 20
@@ -64,97 +45,66 @@ class Settings(BaseSettings):
     body_timeout: Timeout = 60.0
     send_timeout: Timeout = 60.0
     stall_warning: Timeout = 120.0
-    run_timeout: OptionalTimeout = None
-    keepalive: OptionalTimeout = None
+    run_timeout: Timeout | None = None
+    keepalive: Timeout | None = None
     drain_on_sigterm: Switch = True
-    log: Annotated[
-        str,
-        BeforeValidator(units.log_target),
-        Field(description="stderr, stdout, logging or the path of a file"),
-    ] = "stderr"
+    log: Annotated[str, accepts(fields.LOG_TARGETS, units.log_target)] = "stderr"
     log_format: Annotated[Literal["json", "text"], choice] = "json"
     log_client: Switch = False
     policy: Annotated[PolicyName, choice] = "adaptive"
     overload: Annotated[Literal["auto", "off"], choice] = "auto"
-    ttft_target: OptionalTimeout = None
-    tpot_target: OptionalTimeout = None
+    ttft_target: Timeout | None = None
+    tpot_target: Timeout | None = None
     starvation_timeout: Duration = 120.0
     deadlines: Switch = True
-    priority_header: Header = None
-    tenant_header: Header = None
-    tenant_max_concurrent: Limit = None
-    tenant_weights: Annotated[
-        dict[str, float] | None,
-        BeforeValidator(units.weights),
-        Field(description="a weight above zero for each tenant, once, such as gold=4,free=1"),
-    ] = None
-    classes: dict[str, ClassSettings] = {}  # in the order in which they are tried
-    tenants: dict[str, TenantSettings] = {}
+    priority_header: fields.Header | None = None
+    tenant_header: fields.Header | None = None
+    tenant_max_concurrent: Limit | None = None
+    tenant_weights: Annotated[dict[str, float] | None, accepts(_WEIGHTS, units.weights)] = None
+    classes: dict[str, fields.ClassSettings] = {}  # in the order in which they are tried
+    tenants: dict[str, fields.TenantSettings] = {}
     classify: Annotated[
-        str | None,
-        BeforeValidator(units.function_name),
-        Field(description="module:function, such as my_app.hooks:classify"),
+        str | None, accepts("module:function, such as my_app.hooks:classify", units.function_name)
     ] = None
     cache_tokens: Annotated[
         int | Literal["off"] | None,
-        BeforeValidator(units.tokens_or_off),
-        Field(description="a number of tokens, such as 500000, 500k or 1.5M, or off"),
+        accepts("a number of tokens, such as 500000, 500k or 1.5M, or off", units.tokens_or_off),
     ] = None
-    cache_wait: OptionalDuration = None
-    cached_weight: Annotated[
-        float, BeforeValidator(units.number), Field(le=1, description="a number from 0 to 1")
-    ] = 0.1
-    token_budget: Limit = None
-    memory: Annotated[Literal["off", "nvml", "mlx"], choice] = "off"
-    headroom: Annotated[int, size, Field(description=f"a size, {SIZE}")] = 1 << 30
-    model: Annotated[
-        str | None, Field(description="a config.json, its folder or a cached hub name")
-    ] = None
-    kv_bytes_per_token: OptionalBytes = None
-    request_memory: OptionalBytes = None
-    consumers: Annotated[
-        str | dict[str, Any] | None,
-        Field(repr=False, description="the path of a TOML file, or [consumers.NAME] tables"),
-    ] = None
-    shared: Annotated[
-        SecretStr | None,
-        BeforeValidator(units.store_url),
-        Field(
-            description="file:///dir, redis://host:port/db, rediss://host:port/db or "
-            "redis+sentinel://host:port,host:port/service/db"
-        ),
-    ] = None
-    pool: Annotated[str, Field(max_length=100, description="a name of up to 100 characters")] = (
-        "default"
+    cache_wait: Duration | None = None
+    cached_weight: Annotated[float, Field(le=1), accepts("a number from 0 to 1", units.number)] = (
+        0.1
     )
+    token_budget: Limit | None = None
+    memory: Annotated[Literal["off", "nvml", "mlx"], choice] = "off"
+    headroom: Annotated[int, accepts(f"a size, {fields.SIZE}", units.size)] = 1 << 30
+    model: Annotated[str | None, accepts("a config.json, its folder or a cached hub name")] = None
+    kv_bytes_per_token: Bytes | None = None
+    request_memory: Bytes | None = None
+    consumers: Annotated[
+        str | dict[str, Any] | None, accepts("the path of a TOML file, or [consumers.NAME] tables")
+    ] = Field(None, repr=False)
+    shared: Annotated[SecretStr | None, accepts(_STORES, units.store_url)] = None
+    pool: Annotated[str, Field(max_length=100), accepts("up to 100 characters")] = "default"
     shared_fallback: Annotated[Literal["local", "reject"], choice] = "local"
     shared_lease: Annotated[
-        float,
-        BeforeValidator(units.duration),
-        Field(ge=0.1, description=f"a duration of 100ms or more, {DURATION}"),
+        float, Field(ge=0.1), accepts(f"100ms or more, {fields.DURATION}", units.duration)
     ] = 10.0
     admin_prefix: Annotated[
-        str,
-        BeforeValidator(units.path_prefix),
-        Field(description="a path such as /admission, or off"),
+        str, accepts("a path such as /admission, or off", units.path_prefix)
     ] = "/admission"
     admin_token: Annotated[
-        SecretStr | None,
-        BeforeValidator(units.bearer_token),
-        Field(description="printable ASCII characters with no spaces"),
+        SecretStr | None, accepts("printable ASCII characters with no spaces", units.bearer_token)
     ] = None
 
     def __init__(self, **keywords: Any) -> None:
         try:
             super().__init__(**keywords)
-            places, conflicts = {}, list(self._conflicts())
+            errors, conflicts = [], list(self._conflicts())
         except ValidationError as error:
-            locations = (tuple(map(str, problem["loc"])) for problem in error.errors())
-            places = dict.fromkeys(at[: 3 if at[0] in TABLES else 1] for at in locations)
-            conflicts = []
-        if places or conflicts:  # out here, since pydantic's error holds the values
+            errors, conflicts = error.errors(), []
+        if errors or conflicts:  # out here, since pydantic's error holds the values
             sources = Sources(type(self), keywords)
-            problems = [self._problem(place, sources) for place in places]
+            problems = [_problem(each, sources) for each in errors]
             problems += [f"{sources.describe(place)} {what}" for place, what in conflicts]
             raise SettingsError("\n".join(problems))
 
@@ -178,16 +128,6 @@ class Settings(BaseSettings):
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         return Sources(settings_cls, init_settings()).by_strength
 
-    @classmethod
-    def _problem(cls, place: KeyPath, sources: Sources) -> str:
-        field = TABLES.get(place[0], cls).model_fields.get(place[-1])
-        if field is None:
-            return sources.unknown(place)
-        value = sources.written.get(place)
-        shown = "not usable" if place[-1] in _NEVER_SHOWN else without_keys(repr(value))
-        accepted = field.description or one_of(field.annotation)
-        return f"{sources.describe(place)} is {shown}. It accepts {accepted}."
-
     def _conflicts(self) -> Iterator[tuple[KeyPath, str]]:
         is_key = functools.partial(looks_like_key, may_be_an_id=self.names_tenants)
         a_key = (
@@ -209,6 +149,15 @@ class Settings(BaseSettings):
                 if (owner := owners.setdefault(key, name)) != name:
                     taken = f"holds {key}, which is already the tenant {without_keys(owner)}."
                     yield keys, f"{taken} A key belongs to one tenant."
+
+
+def _problem(error: Any, sources: Sources) -> str:
+    place = error["loc"]
+    if (field := TABLES.get(place[0], Settings).model_fields.get(place[-1])) is None:
+        return sources.unknown(place)
+    value = "not usable" if place[-1] in _NEVER_SHOWN else repr(sources.written[place])
+    accepted = error.get("ctx", {}).get("error") or fields.one_of(field.annotation)
+    return f"{sources.describe(place)} is {without_keys(value)}. It accepts {accepted}."
 
 
 def unknown_variables() -> list[str]:

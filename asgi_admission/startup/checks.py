@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from ..config.fields import LOG_TARGETS
 from ..config.settings import PREFIX, Settings, SettingsError, load_classify
 from ..config.sources import Sources
 from ..gpu.device import Device, MemoryReading, Monitor, NvmlInBackground, open_device
@@ -73,7 +74,7 @@ class Configuration:
         except OSError as error:
             raise SettingsError(
                 f"ADMISSION_LOG is {self.settings.log!r}, which cannot be opened: "
-                f"{error.strerror}. It accepts {Settings.model_fields['log'].description}."
+                f"{error.strerror}. It accepts {LOG_TARGETS}."
             ) from None
 
     def _open_device(self) -> Device | None:

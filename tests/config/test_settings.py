@@ -72,6 +72,7 @@ def test_a_keyword_wins_whole(monkeypatch):
     ("name", "values", "accepts"),
     [
         ("MAX_CONCURRENT", ["0", "-1", "2.5", "many", "1e999", "8 # a note"], "1 or more"),
+        ("MAX_CONCURRENT", ["8\udca0"], "1 or more"),  # a no-break space, saved as Latin-1
         ("MAX_QUEUE", ["-1", "1,024"], "0 or more"),
         ("QUEUE_TIMEOUT", ["-1s", "nan", "inf", "2 weeks", "1,5s"], "500ms"),
         ("SEND_TIMEOUT", ["0"], "above zero"),
@@ -79,7 +80,7 @@ def test_a_keyword_wins_whole(monkeypatch):
         ("REJECT_STATUS", ["500"], "503 or 429"),
         ("CACHE_TOKENS", ["0", "-1", "1.5", "1,5M", "8GiB", "on"], "500k or 1.5M, or off"),
         ("CACHED_WEIGHT", ["-0.1", "1.1", "10%", "0,1"], "from 0 to 1"),
-        ("POLICY", ["lifo"], "fair or adaptive"),
+        ("POLICY", ["lifo", "fair\udca0"], "fair or adaptive"),
         ("ROUTES", [",", "[]", "v1/*", "FETCH /a", "POST /a /b", "[1]", '["/a"'], "POST /v1/*"),
         ("TENANT_WEIGHTS", ["gold", "gold=0", "gold=-1", "=1", "a=1,A=2", "{"], "gold=4"),
         ("LOG", ["off", "None", "-"], "stderr, stdout"),

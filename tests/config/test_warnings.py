@@ -92,5 +92,12 @@ def test_sound_settings_get_no_warning(from_file, text):
     assert list(without_effect(from_file(text), has_classify=False)) == []
 
 
+def test_many_tenants_with_one_mistake_get_one_warning(from_file):
+    text = "".join(f"[tenants.t{number}]\nweight = 2\n" for number in range(100))
+    [warning] = without_effect(from_file(text), has_classify=True)
+    assert warning.startswith("[tenants.t0] weight has no effect")
+    assert warning.endswith("[tenants.t10] weight and 89 more.")
+
+
 def test_a_hook_can_name_any_class_or_tenant(from_file):
     assert list(without_effect(from_file("[classes.a]\n[tenants.t]"), has_classify=True)) == []
