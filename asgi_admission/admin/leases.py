@@ -5,8 +5,7 @@ import secrets
 import threading
 import time
 import weakref
-from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
@@ -21,7 +20,6 @@ from ..telemetry.log import Log
 from ..telemetry.record import milliseconds
 from ..telemetry.status import LeaseRow
 
-MAX_LEASE_BODY = 4096
 _DAY = 86_400
 _OVER = Served("completed")
 
@@ -67,12 +65,11 @@ def read_body(body: bytes, shape: type[LeaseBody]) -> LeaseBody:
         raise ValueError(f"`{name}` {problem}. It accepts {fields[name].description}.") from None
 
 
-@dataclass
-class _Lease:
+class _Lease(NamedTuple):
     ticket: Ticket
     ttl: float
-    expires: float = 0
-    timer: threading.Timer | None = None  # not the loop's: a blocked loop must not keep memory
+    expires: float
+    timer: threading.Timer  # not the loop's: a blocked loop must not keep memory
 
 
 class Leases:
@@ -94,30 +91,28 @@ class Leases:
         if ticket.state is not TicketState.RUNNING:
             self._reclaimer.note_refusal(ticket, None)
             return None
-        lease_id = secrets.token_hex(12)
-        self._held[lease_id] = _Lease(ticket, ttl)
-        return self.renew(lease_id, None)
+        return self._keep(secrets.token_hex(12), ticket, ttl)
 
     def renew(self, lease_id: str, ttl: float | None) -> LeaseRow | None:
         with self._controller.lock:
             if (lease := self._held.get(lease_id)) is None:
                 return None
-            if lease.timer is not None:
-                lease.timer.cancel()
-            lease.ttl = ttl or lease.ttl
-            lease.expires = time.monotonic() + lease.ttl
-            expire = weakly(self._expire, None)
-            lease.timer = threading.Timer(lease.ttl, expire, (lease_id, lease.expires))
-            lease.timer.name, lease.timer.daemon = "admission-lease", True
-            lease.timer.start()
-            return _row(lease_id, lease)
+            lease.timer.cancel()
+            return self._keep(lease_id, lease.ticket, ttl or lease.ttl)
+
+    def _keep(self, lease_id: str, ticket: Ticket, ttl: float) -> LeaseRow:
+        expires = time.monotonic() + ttl
+        timer = threading.Timer(ttl, weakly(self._expire, None), (lease_id, expires))
+        timer.name, timer.daemon = "admission-lease", True
+        lease = self._held[lease_id] = _Lease(ticket, ttl, expires, timer)
+        timer.start()
+        return _row(lease_id, lease)
 
     def release(self, lease_id: str, outcome: str = "released") -> bool:
         with self._controller.lock:
             if (lease := self._held.pop(lease_id, None)) is None:
                 return False
-            if lease.timer is not None:
-                lease.timer.cancel()
+            lease.timer.cancel()
             ticket = lease.ticket
             fields = {"id": lease_id, "name": ticket.lease, "memory_bytes": ticket.claim.memory}
             times = {
@@ -143,8 +138,7 @@ class Leases:
 
 def _cancel_timers(held: dict[str, _Lease]) -> None:
     for lease in held.values():
-        if lease.timer is not None:
-            lease.timer.cancel()
+        lease.timer.cancel()
 
 
 def _row(lease_id: str, lease: _Lease) -> LeaseRow:

@@ -4,9 +4,10 @@ Every series that can be known ahead is there from the start, at 0. Prometheus w
 first value of one that appears later as an increase.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, get_args
+from collections.abc import Callable, Iterable
+from typing import get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
@@ -14,14 +15,10 @@ from prometheus_client.registry import Collector
 
 from ..gate.rules import DEFAULT, ClassRules
 from ..gate.ticket import GateRefusal
-from ..telemetry.status import ConfigWarning, NotHolding
+from ..telemetry.status import CacheStatus, ClassStatus, ConfigWarning, NotHolding, ServerStatus
 from ..telemetry.totals import BUCKETS, ClassTotals, Histogram, TenantTotals
-from .cache import sum_of_mirrors
 from .status import Pool, StatusReader
 from .worker import WorkerStatus, running_and_waiting
-
-Labels = dict[str, str]
-_Sample = tuple[Labels, float | None]  # None: it is left out
 
 _REASONS = {
     "completed": ("",),
@@ -32,28 +29,7 @@ _REASONS = {
     ),
     "rejected": (*get_args(GateRefusal), "body_too_large", "body_timeout"),
 }
-_COUNTERS: dict[str, tuple[str, Callable[[WorkerStatus], float]]] = {
-    "prompt_tokens": ("Prompt tokens of ended requests.", lambda w: w.totals.prompt_tokens),
-    "cached_tokens": ("Those of them that were cached.", lambda w: w.totals.cached_tokens),
-    "recomputed_tokens": ("History that was read again.", lambda w: w.recomputed_tokens),
-    "cache_holds": ("Requests that were held for the cache.", lambda w: w.cache_holds),
-    "cache_held_seconds": ("Time that they were held.", lambda w: w.cache_held_seconds),
-    "completion_tokens": ("Output tokens of ended requests.", lambda w: w.totals.completion_tokens),
-    "abandoned_tokens": ("Output for clients that left.", lambda w: w.totals.abandoned_tokens),
-    "abandoned_seconds": ("Work for clients that left.", lambda w: w.totals.abandoned_seconds),
-    "stalls": ("Requests that got a stalled event.", lambda w: w.totals.stalls),
-    "dropped_log_lines": ("Log lines that were lost.", lambda w: w.dropped_lines),
-}
-_CLASS_COUNTERS: dict[str, tuple[str, Callable[[ClassTotals], int]]] = {
-    "within_target": ("Requests that met their targets.", lambda t: t.within_target),
-    "missed_target": ("Requests that missed a target.", lambda t: t.missed_target),
-    "preemptions": ("Of ended requests.", lambda t: t.preemptions),
-}
-_HISTOGRAMS: dict[str, tuple[str, Callable[[ClassTotals], Histogram]]] = {
-    "wait_seconds": ("Time in the queue.", lambda t: t.wait),
-    "first_token_seconds": ("From admission to the first token.", lambda t: t.first_token),
-    "duration_seconds": ("From arrival to the end.", lambda t: t.duration),
-}
+_NONE_ENDED = dict.fromkeys(_REASONS, 0)
 
 
 class Deferred(Collector):
@@ -62,160 +38,154 @@ class Deferred(Collector):
     def __init__(self, find: Callable[[], StatusReader | None]) -> None:
         self._find = find
 
-    def collect(self) -> Iterator[Metric]:
-        if reader := self._find():
-            yield from Scrape(reader, reader.own_pool()).collect()
+    def collect(self) -> Iterable[Metric]:
+        reader = self._find()
+        return Scrape(reader, reader.own_pool()).collect() if reader else ()
 
 
 class Scrape(Collector):
+    """Of the workers of this server. Only what is said to be the pool's is of other hosts too."""
+
     def __init__(self, reader: StatusReader, pool: Pool) -> None:
-        self._status, self._workers = reader.summary(pool), pool.siblings
-        self._rules, self._settings = reader.rules, reader.services.settings
-        self._shown = reader.services.classifier.shown
+        self._reader, self._workers = reader, pool.siblings
+        self._metrics: dict[str, Metric] = {}
+        server = reader.summary(Pool.of(self._workers))
+        self._add_server(server, reader.summary(pool))
+        if server.cache is not None:
+            self._add_cache(server.cache)
         # One sum would fall when a worker ends, and a counter must never fall.
-        is_one_of_many = bool(reader.link or reader.inner())
-        self._by_worker = [
-            ({"worker": each.worker} if is_one_of_many else {}, each) for each in self._workers
+        is_one_of_many = reader.link or reader.inner()
+        self._labelled = [
+            ({"worker": w.worker} if is_one_of_many else {}, w) for w in self._workers
         ]
+        for labels, worker in self._labelled:
+            self._add_counters(worker, labels)
+        for name, status in server.classes.items():
+            self._add_class(name, status)
+        self._add_tenants()
+
+    def collect(self) -> Iterable[Metric]:
+        return self._metrics.values()
 
     def text(self) -> bytes:
         return generate_latest(self)
 
-    def collect(self) -> Iterator[Metric]:
-        for name, meaning, value in self._gauges():
-            if value is not None:
-                yield _metric("gauge", name, meaning, [({}, value)])
-        yield _metric("counter", "requests", "Ended requests.", self._requests())
-        for name, (meaning, count_of) in _COUNTERS.items():
-            counts = ((labels, count_of(worker)) for labels, worker in self._by_worker)
-            yield _metric("counter", name, meaning, counts)
-        limit = [({"reason": self._status.limit.reason}, self._status.limit.permits)]
-        yield _metric("gauge", "limit", "How many may run now.", limit)
+    def _add_server(self, server: ServerStatus, pool: ServerStatus) -> None:
+        gauge, oldest_wait = self._gauge, (server.oldest_wait_ms or 0) / 1000
+        gauge("in_flight", "Permits out.", server.in_flight)
+        gauge("queued", "Waiters.", server.queued)
+        gauge("stalled", "Requests silent past STALL_WARNING.", server.stalled)
+        gauge("oldest_wait_seconds", "The longest wait under way.", oldest_wait)
+        gauge("tokens_in_flight", "Tokens that count against the budget.", server.tokens_in_flight)
+        gauge("max_concurrent", "The limit on permits.", server.max_concurrent)
+        gauge("max_queue", "The limit on each worker's waiters.", server.max_queue)
+        gauge("token_budget", "The limit on tokens.", server.token_budget)
+        gauge("draining", "1 while newcomers are refused.", server.draining)
+        gauge("observe", "1 while it only observes, and no limit is in force.", server.observe)
+        gauge("buffered_bytes", "Bodies that are held.", server.buffered_bytes)
+        gauge("limit", "How many may run now.", pool.limit.permits, reason=pool.limit.reason)
         codes = [each.rejected_change.code for each in self._workers if each.rejected_change]
-        rejected = (({"reason": code}, code in codes) for code in get_args(ConfigWarning))
-        yield _metric("gauge", "config_rejected", "1 while the file is not in force.", rejected)
-        yield from self._cache()
-        yield from self._classes()
-        yield from self._class_rules()
-        yield from self._tenants()
+        for code in get_args(ConfigWarning):
+            gauge(
+                "config_rejected", "1 while the file is not in force.", code in codes, reason=code
+            )
+        if store := server.shared:
+            gauge("shared_available", "1 while the store decides.", store.available)
+            gauge("pool_in_flight", "Permits out in the whole pool.", pool.in_flight)
+            gauge("pool_queued", "Waiters in the whole pool.", pool.queued)
+        if memory := server.memory:
+            gauge("memory_total_bytes", "Device memory.", memory.total_bytes)
+            gauge("memory_free_bytes", "Device memory that is free.", memory.free_bytes)
+            gauge("memory_promised_bytes", "Promised to requests.", memory.promised_bytes)
+            gauge("memory_leased_bytes", "Leased to other programs.", memory.leased_bytes)
 
-    def _gauges(self) -> Iterator[tuple[str, str, float | None]]:
-        status, workers = self._status, self._workers
-        yield "in_flight", "Permits out.", sum(w.in_flight for w in workers)
-        yield "queued", "Waiters.", sum(w.queued for w in workers)
-        yield "stalled", "Requests silent past STALL_WARNING.", sum(w.stalled for w in workers)
-        oldest = max(w.oldest_wait_ms or 0 for w in workers) / 1000
-        yield "oldest_wait_seconds", "The longest wait under way.", oldest
-        tokens = status.token_budget and sum(w.tokens_in_flight for w in workers)
-        yield "tokens_in_flight", "Tokens that count against the budget.", tokens
-        yield "max_concurrent", "The limit on permits.", status.max_concurrent
-        yield "max_queue", "The limit on each worker's waiters.", status.max_queue
-        yield "token_budget", "The limit on tokens.", status.token_budget
-        yield "draining", "1 while newcomers are refused.", status.draining
-        yield "observe", "1 while it only observes, and no limit is in force.", status.observe
-        yield "buffered_bytes", "Bodies that are held.", sum(w.buffered_bytes for w in workers)
-        if store := status.shared:
-            yield "shared_available", "1 while the store decides.", store.available
-            yield "pool_in_flight", "Permits out in the whole pool.", status.in_flight
-            yield "pool_queued", "Waiters in the whole pool.", status.queued
-        if memory := status.memory:
-            yield "memory_total_bytes", "Device memory.", memory.total_bytes
-            yield "memory_free_bytes", "Device memory that is free.", memory.free_bytes
-            yield "memory_promised_bytes", "Promised to requests.", memory.promised_bytes
-            yield "memory_leased_bytes", "Leased to other programs.", memory.leased_bytes
+    def _add_cache(self, cache: CacheStatus) -> None:
+        gauge, why = self._gauge, cache.not_holding
+        gauge("cache_tokens", "The prefix cache's size, as learned.", cache.tokens)
+        gauge("cache_tokens_in_use", "Tokens likely to be asked for soon.", cache.tokens_in_use)
+        gauge("cache_warm", "Conversations that run, or are expected back soon.", cache.warm)
+        gauge("cache_waiting", "Requests that are held for the cache.", cache.waiting)
+        gauge("cache_cached_share", "Of recent prompt tokens.", cache.cached_share)
+        for each in get_args(NotHolding):
+            gauge("cache_not_holding", "1 while nothing is held for it.", each == why, reason=each)
 
-    def _requests(self) -> Iterator[_Sample]:
-        for labels, worker in self._by_worker:
-            for outcome, reasons in _REASONS.items():
-                counts = dict.fromkeys(reasons, 0) | worker.totals.requests.get(outcome, {})
-                for reason, count in counts.items():
-                    yield {**labels, "outcome": outcome, "reason": reason}, count
+    def _add_counters(self, worker: WorkerStatus, labels: dict[str, str]) -> None:
+        counter, totals = functools.partial(self._counter, **labels), worker.totals
+        for outcome, reasons in _REASONS.items():
+            counts = dict.fromkeys(reasons, 0) | totals.requests.get(outcome, {})
+            for reason, count in counts.items():
+                counter("requests", "Ended requests.", count, outcome=outcome, reason=reason)
+        counter("prompt_tokens", "Prompt tokens of ended requests.", totals.prompt_tokens)
+        counter("cached_tokens", "Those of them that were cached.", totals.cached_tokens)
+        counter("recomputed_tokens", "History that was read again.", worker.recomputed_tokens)
+        counter("cache_holds", "Requests that were held for the cache.", worker.cache_holds)
+        counter("cache_held_seconds", "Time that they were held.", worker.cache_held_seconds)
+        counter("completion_tokens", "Output tokens of ended requests.", totals.completion_tokens)
+        counter("abandoned_tokens", "Output for clients that left.", totals.abandoned_tokens)
+        counter("abandoned_seconds", "Work for clients that left.", totals.abandoned_seconds)
+        counter("stalls", "Requests that got a stalled event.", totals.stalls)
+        counter("dropped_log_lines", "Log lines that were lost.", worker.dropped_lines)
 
-    def _cache(self) -> Iterator[Metric]:
-        if (cache := sum_of_mirrors(each.mirror for each in self._workers)) is None:
-            return
-        for name, meaning, value in (
-            ("tokens", "The prefix cache's size, as learned.", cache.tokens),
-            ("tokens_in_use", "Tokens that are likely to be asked for soon.", cache.tokens_in_use),
-            ("warm", "Conversations that run, or are expected back soon.", cache.warm),
-            ("waiting", "Requests that are held for the cache.", cache.waiting),
-            ("cached_share", "Of recent prompt tokens.", cache.cached_share),
-        ):
-            yield _metric("gauge", f"cache_{name}", meaning, [({}, value)])
-        reasons = (({"reason": why}, why == cache.not_holding) for why in get_args(NotHolding))
-        yield _metric("gauge", "cache_not_holding", "1 while nothing is held for it.", reasons)
+    def _add_class(self, name: str, status: ClassStatus) -> None:
+        rules, gauge = self._reader.rules, functools.partial(self._gauge, **{"class": name})
+        gauge("class_in_flight", "Permits out, by class.", status.running)
+        gauge("class_queued", "Waiters, by class.", status.waiting)
+        # So that an alert can judge each class by its own bounds.
+        own, timeout = rules.of_class(name), rules.classes.get(name, ClassRules()).queue_timeout
+        timeout = self._reader.services.settings.queue_timeout if timeout is None else timeout
+        gauge("class_priority", "As set for the class.", own.priority)
+        gauge("class_ttft_target_seconds", "As set for the class.", own.ttft_target)
+        gauge("class_tpot_target_seconds", "As set for the class.", own.tpot_target)
+        gauge("class_queue_timeout_seconds", "As set for the class.", timeout)
+        for labels, worker in self._labelled:
+            ended, at = worker.totals.classes.get(name) or ClassTotals(), {**labels, "class": name}
+            counter = functools.partial(self._counter, **at)
+            histogram = functools.partial(self._histogram, **at)
+            for outcome, count in (_NONE_ENDED | ended.outcomes).items():
+                counter("class_requests", "Ended requests, by class.", count, outcome=outcome)
+            counter("within_target", "Requests that met their targets.", ended.within_target)
+            counter("missed_target", "Requests that missed a target.", ended.missed_target)
+            counter("preemptions", "Of ended requests.", ended.preemptions)
+            histogram("wait_seconds", "Time in the queue.", ended.wait)
+            histogram(
+                "first_token_seconds", "From admission to the first token.", ended.first_token
+            )
+            histogram("duration_seconds", "From arrival to the end.", ended.duration)
 
-    def _classes(self) -> Iterator[Metric]:
-        names = list(self._status.classes)
-        counts = [each.classes for each in self._workers]
-        yield from _loads("class", {name: running_and_waiting(name, counts) for name in names})
-        ended = [
-            ({**labels, "class": name}, worker.totals.classes.get(name) or ClassTotals())
-            for (labels, worker), name in itertools.product(self._by_worker, names)
-        ]
-        yield _metric("counter", "class_requests", "Ended requests, by class.", _outcomes(ended))
-        for name, (meaning, count_of) in _CLASS_COUNTERS.items():
-            yield _metric("counter", name, meaning, ((at, count_of(each)) for at, each in ended))
-        for name, (meaning, histogram_of) in _HISTOGRAMS.items():
-            yield _histogram(name, meaning, ((at, histogram_of(each)) for at, each in ended))
+    def _add_tenants(self) -> None:
+        in_flight = self._family("tenant_in_flight", "Permits out, by tenant.", "gauge")
+        queued = self._family("tenant_queued", "Waiters, by tenant.", "gauge")
+        requests = self._family("tenant_requests", "Of listed tenants.", "counter")
+        tokens = self._family("tenant_tokens", "Their prompt and output tokens.", "counter")
+        services = self._reader.services
+        for name in (each for each in services.settings.tenants if each != DEFAULT):
+            tenant = services.classifier.shown(name)
+            running, waiting = running_and_waiting(name, (each.tenants for each in self._workers))
+            _add(in_flight, running, tenant=tenant)
+            _add(queued, waiting, tenant=tenant)
+            for labels, worker in self._labelled:
+                ended = worker.totals.tenants.get(name) or TenantTotals()
+                _add(tokens, ended.tokens, **labels, tenant=tenant)
+                for outcome, count in (_NONE_ENDED | ended.outcomes).items():
+                    _add(requests, count, **labels, tenant=tenant, outcome=outcome)
 
-    def _class_rules(self) -> Iterator[Metric]:
-        """So that an alert can judge each class by its own bounds."""
-        gauges: dict[str, Callable[[str], float | None]] = {
-            "priority": lambda name: self._rules.of_class(name).priority,
-            "ttft_target_seconds": lambda name: self._rules.of_class(name).ttft_target,
-            "tpot_target_seconds": lambda name: self._rules.of_class(name).tpot_target,
-            "queue_timeout_seconds": self._queue_timeout,
-        }
-        for gauge, value_of in gauges.items():
-            samples = (({"class": name}, value_of(name)) for name in self._status.classes)
-            yield _metric("gauge", f"class_{gauge}", "As set for the class.", samples)
+    def _gauge(self, name: str, meaning: str, value: float | None, /, **labels: str) -> None:
+        _add(self._family(name, meaning, "gauge"), value, **labels)
 
-    def _queue_timeout(self, request_class: str) -> float | None:
-        own = self._rules.classes.get(request_class, ClassRules()).queue_timeout
-        return self._settings.queue_timeout if own is None else own
+    def _counter(self, name: str, meaning: str, value: float, /, **labels: str) -> None:
+        _add(self._family(name, meaning, "counter"), value, **labels)
 
-    def _tenants(self) -> Iterator[Metric]:
-        names = [name for name in self._settings.tenants if name != DEFAULT]
-        counts = [each.tenants for each in self._workers]
-        shown = self._shown
-        yield from _loads("tenant", {shown(n): running_and_waiting(n, counts) for n in names})
-        ended = [
-            ({**labels, "tenant": shown(name)}, worker.totals.tenants.get(name) or TenantTotals())
-            for (labels, worker), name in itertools.product(self._by_worker, names)
-        ]
-        yield _metric("counter", "tenant_requests", "Of listed tenants.", _outcomes(ended))
-        tokens = ((labels, totals.tokens) for labels, totals in ended)
-        yield _metric("counter", "tenant_tokens", "Their prompt and output tokens.", tokens)
-
-
-def _loads(label: str, loads: dict[str, tuple[int, int]]) -> Iterator[Metric]:
-    running = (({label: name}, count) for name, (count, _) in loads.items())
-    yield _metric("gauge", f"{label}_in_flight", f"Permits out, by {label}.", running)
-    waiting = (({label: name}, count) for name, (_, count) in loads.items())
-    yield _metric("gauge", f"{label}_queued", f"Waiters, by {label}.", waiting)
-
-
-def _outcomes(groups: Iterable[tuple[Labels, ClassTotals | TenantTotals]]) -> Iterator[_Sample]:
-    for (labels, totals), outcome in itertools.product(groups, _REASONS):
-        yield {**labels, "outcome": outcome}, totals.outcomes.get(outcome, 0)
-
-
-def _metric(
-    kind: Literal["gauge", "counter"], name: str, meaning: str, samples: Iterable[_Sample]
-) -> Metric:
-    metric = Metric(f"admission_{name}", meaning, kind)
-    for labels, value in samples:
-        if value is not None:
-            metric.add_sample(metric.name + ("_total" if kind == "counter" else ""), labels, value)
-    return metric
-
-
-def _histogram(name: str, meaning: str, samples: Iterable[tuple[Labels, Histogram]]) -> Metric:
-    metric, bounds = Metric(f"admission_{name}", meaning, "histogram"), (*BUCKETS, "+Inf")
-    for labels, histogram in samples:
-        for bound, count in zip(bounds, itertools.accumulate(histogram.counts), strict=False):
+    def _histogram(self, name: str, meaning: str, of: Histogram, /, **labels: str) -> None:
+        metric = self._family(name, meaning, "histogram")
+        for bound, count in zip((*BUCKETS, "+Inf"), itertools.accumulate(of.counts), strict=False):
             metric.add_sample(f"{metric.name}_bucket", {**labels, "le": str(bound)}, count)
-        metric.add_sample(f"{metric.name}_count", labels, sum(histogram.counts))
-        metric.add_sample(f"{metric.name}_sum", labels, histogram.seconds)
-    return metric
+        metric.add_sample(f"{metric.name}_count", labels, sum(of.counts))
+        metric.add_sample(f"{metric.name}_sum", labels, of.seconds)
+
+    def _family(self, name: str, meaning: str, kind: str) -> Metric:
+        return self._metrics.setdefault(name, Metric(f"admission_{name}", meaning, kind))
+
+
+def _add(metric: Metric, value: float | None, /, **labels: str) -> None:
+    if value is not None:
+        metric.add_sample(metric.name + "_total" * (metric.type == "counter"), labels, value)

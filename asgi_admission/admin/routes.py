@@ -5,6 +5,7 @@ import functools
 import hashlib
 import hmac
 import importlib
+import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -22,12 +23,12 @@ from ..host.concurrency import off_the_loop
 from ..protocols.refusal import refusal
 from ..telemetry.record import MAX_TEXT
 from .commands import Commands
-from .leases import MAX_LEASE_BODY, LeaseBody, NewLease, Renewal, read_body
-from .probes import Probes
+from .leases import LeaseBody, NewLease, Renewal, read_body
 from .status import StatusReader, as_json
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
+_MAX_BODY = 4096
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -41,7 +42,7 @@ class Admin:
     def __init__(self, status: StatusReader, commands: Commands) -> None:
         settings = status.services.settings
         self._status, self._commands = status, commands
-        self._probes = Probes(status.services)
+        self._engine_progress, self._engine_progressed_at = 0, -math.inf
         self._inner: Callable[[], list[Admin]] = list
         self._token = settings.admin_token and _digest(settings.admin_token.get_secret_value())
         self._open: dict[str, Endpoint] = {
@@ -105,9 +106,7 @@ class Admin:
         if route in self._open:
             handlers = dict.fromkeys(("GET", "HEAD"), self._open[route])
         elif self._token is None:
-            raise _Problem(
-                404, "not_found", "This route is off until ADMISSION_ADMIN_TOKEN is set."
-            )
+            raise _Problem(404, "not_found", "This route is off without ADMISSION_ADMIN_TOKEN.")
         elif self._is_authorized(request):
             handlers = self._guarded[route]
         else:
@@ -130,12 +129,27 @@ class Admin:
         return _json(self._status.summary(await self._status.pool()))
 
     async def _show_readiness(self, request: Request) -> Response:
-        is_ready = self._probes.is_ready()
+        is_ready = not (self._status.is_draining or self._status.services.engine.is_dead)
         return _json({"ready": is_ready}, 200 if is_ready else 503)
 
     async def _show_liveness(self, request: Request) -> Response:
-        reason = next(filter(None, (each._probes.why_not_live() for each in self._all)), None)
+        reason = next(filter(None, (each._why_not_live() for each in self._all)), None)
         return _json({"live": reason is None, "reason": reason}, 503 if reason else 200)
+
+    def _why_not_live(self) -> str | None:
+        services, now = self._status.services, self._status.services.now()
+        if services.engine.is_dead and not services.engine.engine.is_apart:
+            return "engine_dead"
+        progress = services.engine.progress()
+        is_resting = services.engine.is_asleep or services.engine.engine.is_paused()
+        if progress != self._engine_progress or is_resting:
+            self._engine_progress, self._engine_progressed_at = progress, now
+        requests, past = list(services.live.requests), services.live.progress
+        times = (past.last_at, self._engine_progressed_at, *(r.progressed_at for r in requests))
+        if now - max(times) < (limit := services.settings.stall_warning):
+            return None
+        is_stuck = past.has_been_silent(limit, now) or any(r.is_stuck(now) for r in requests)
+        return "stalled" if is_stuck else None
 
     async def _show_metrics(self, request: Request) -> Response:
         return Response(await self.metrics(), headers={"content-type": _METRICS_TYPE})
@@ -158,9 +172,8 @@ class Admin:
         return await self._cancel(None, self._named(request, "tenant")[1])
 
     async def _cancel_request(self, request: Request) -> Response:
-        return await self._cancel(
-            route_path(request.scope)[len(f"{self._prefix}/requests/") :], None
-        )
+        request_id = route_path(request.scope).removeprefix(f"{self._prefix}/requests/")
+        return await self._cancel(request_id, None)
 
     async def _cancel(self, request_id: str | None, tenant: str | None) -> Response:
         count = sum([await each._commands.cancel(request_id, tenant) for each in self._all])
@@ -215,9 +228,8 @@ class Admin:
         body = b""
         with anyio.move_on_after(self._settings.body_timeout) as reading:
             async for chunk in request.stream():
-                if len(body := body + chunk) > MAX_LEASE_BODY:
-                    limit = f"The body is over {MAX_LEASE_BODY} bytes."
-                    raise _Problem(413, "body_too_large", limit)
+                if len(body := body + chunk) > _MAX_BODY:
+                    raise _Problem(413, "body_too_large", f"The body is over {_MAX_BODY} bytes.")
         if reading.cancelled_caught:
             raise _Problem(408, "body_timeout", "The body stopped arriving.")
         try:

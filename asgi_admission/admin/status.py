@@ -35,10 +35,8 @@ from ..telemetry.status import (
     StoreStatus,
     TenantStatus,
 )
-from .cache import sum_of_mirrors
 from .leases import Leases
-from .probes import is_draining
-from .worker import RejectedChange, WorkerStatus, read_worker, running_and_waiting
+from .worker import RejectedChange, WorkerStatus, read_worker, running_and_waiting, sum_of_mirrors
 
 MAX_ROWS = 500
 _MAX_SHARED_ROWS = 100
@@ -50,6 +48,11 @@ class Pool:
     workers: list[WorkerStatus]  # this one comes first
     in_flight: int
     tokens: int
+
+    @classmethod
+    def of(cls, workers: list[WorkerStatus]) -> "Pool":
+        permits = sum(each.in_flight for each in workers)
+        return cls(workers, permits, sum(each.tokens_in_flight for each in workers))
 
     @property
     def siblings(self) -> list[WorkerStatus]:
@@ -88,17 +91,13 @@ class StatusReader:
         census, here = await self._census(), self.own_pool(with_details)
         if census is None:
             return here
-        workers, inner = list(here.workers), here.workers[1:]
+        workers, inner = here.workers, Pool.of(here.workers[1:])
         for encoded in census.reports:
             with contextlib.suppress(msgspec.DecodeError):  # a later release's
                 workers.append(msgspec.json.decode(encoded, type=WorkerStatus))
         if with_details and any(each.tokens_left for each in workers):
             await off_the_loop("quotas", lambda: self._read_quotas(workers))
-        return Pool(
-            workers,
-            census.permits + sum(each.in_flight for each in inner),
-            census.tokens + sum(each.tokens_in_flight for each in inner),
-        )
+        return Pool(workers, census.permits + inner.in_flight, census.tokens + inner.tokens)
 
     def own_pool(self, with_details: bool = False) -> Pool:
         """Without the store. An inner middleware that shares ours is in the store's count."""
@@ -106,8 +105,7 @@ class StatusReader:
         workers = [each._read(MAX_ROWS if with_details else 0) for each in (self, *inner)]
         for number, each in enumerate(workers[1:], 2):
             each.worker += f"#{number}"
-        permits = sum(each.in_flight for each in workers)
-        return Pool(workers, permits, sum(each.tokens_in_flight for each in workers))
+        return Pool.of(workers)
 
     def _read(self, rows: int) -> WorkerStatus:
         return read_worker(self.services, self.identity, self.leases, self.rejected_change, rows)
@@ -148,6 +146,11 @@ class StatusReader:
     def rules(self) -> Rules:
         return self.services.controller.gate.rules
 
+    @property
+    def is_draining(self) -> bool:
+        """While it only observes, a drain refuses nobody."""
+        return self.services.controller.gate.draining and not self.services.settings.observe
+
     def summary(self, pool: Pool) -> ServerStatus:
         settings, workers = self.services.settings, pool.workers
         gates = [each._gate() for each in (self, *self.inner())]
@@ -165,7 +168,7 @@ class StatusReader:
             tokens_in_flight=self.rules.token_budget and pool.tokens,
             token_budget=self.rules.token_budget,
             policy=self.rules.policy,
-            draining=is_draining(self.services),
+            draining=self.is_draining,
             oldest_wait_ms=max(waits, default=None),
             stalled=sum(each.stalled for each in workers),
             engine=self.services.engine.engine.name,

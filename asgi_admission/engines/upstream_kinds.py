@@ -2,22 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Annotated, Protocol
+from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
 from prometheus_client.parser import text_string_to_metric_families
 
 from .base import Capacity
 
-_Count = Annotated[int, Meta(gt=0, lt=2**40)]
-
-
-class Get(Protocol):
-    def __call__(self, path: str, key: str | None = None) -> Awaitable[tuple[int, str, bytes]]:
-        """The status, the `Server` header and the body."""
+# From a path and perhaps a key, to the status, the `Server` header and the body.
+Get = Callable[..., Awaitable[tuple[int, str, bytes]]]
+_NOT_THAT_KIND = (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError)
 
 
 class StillLoading(Exception):
@@ -48,19 +44,9 @@ UNKNOWN = Told("upstream")
 
 async def identify(get: Get) -> Told:
     for ask in (_llama_cpp, _vllm, _sglang, _ollama):
-        with contextlib.suppress(msgspec.DecodeError, ValueError, LookupError):  # not that kind
+        with contextlib.suppress(*_NOT_THAT_KIND):
             return await ask(get)
     return UNKNOWN
-
-
-class _Slot(Struct):
-    n_ctx: _Count
-
-
-class _Props(Struct):
-    total_slots: _Count
-    default_generation_settings: _Slot
-    build_info: str | None = None
 
 
 async def _llama_cpp(get: Get) -> Told:
@@ -73,65 +59,45 @@ async def _llama_cpp(get: Get) -> Told:
         if status == 401:
             warning = "llama.cpp tells its slots only for a key. Give the proxy LLAMA_API_KEY too."
             return Told("llama.cpp", warning=warning)
-    props = msgspec.json.decode(body, type=_Props)
+    props = msgspec.json.decode(body)
     # It does not tell whether the slots share one context, nor what it keeps in host memory.
     # The mirror learns that from the cached tokens in its replies.
-    tokens = props.total_slots * props.default_generation_settings.n_ctx
-    capacity = Capacity(props.total_slots, prefix_cache_tokens=tokens)
-    return Told("llama.cpp", props.build_info, capacity)
-
-
-class _CacheConfig(Struct):
-    block_size: _Count
-    enable_prefix_caching: bool
-    kv_cache_size_tokens: _Count
+    slots = _count(props["total_slots"])
+    tokens = slots * _count(props["default_generation_settings"]["n_ctx"])
+    version = msgspec.convert(props.get("build_info"), str | None)
+    return Told("llama.cpp", version, Capacity(slots, prefix_cache_tokens=tokens))
 
 
 async def _vllm(get: Get) -> Told:
     """Its metrics have the cache, with a series for each engine, but not the batch's size."""
     lines = (await get("/metrics"))[2].decode().splitlines()
     series = [line for line in lines if line.startswith("vllm:cache_config_info{")]
-    labels = [each.samples[0].labels for each in text_string_to_metric_families(series[0])]
+    labels = list(text_string_to_metric_families(series[0]))[-1].samples[0].labels
     try:
-        cache = msgspec.convert(labels[0], _CacheConfig, strict=False)
-    except msgspec.ValidationError:
+        tokens, block = _count(labels["kv_cache_size_tokens"]), _count(labels["block_size"])
+        cached = tokens if labels["enable_prefix_caching"].lower() == "true" else None
+    except _NOT_THAT_KIND:
         return Told("vllm")
     capacity = Capacity(
-        batch_size=0,
-        data_parallel_size=len(series),
-        kv_cache_tokens=cache.kv_cache_size_tokens,
-        prefix_cache_tokens=cache.kv_cache_size_tokens if cache.enable_prefix_caching else None,
-        cache_block=cache.block_size,
+        0, len(series), kv_cache_tokens=tokens, prefix_cache_tokens=cached, cache_block=block
     )
     return Told("vllm", capacity=capacity)
 
 
-class _Load(Struct):
-    max_running_requests: _Count
-    max_total_num_tokens: _Count
-
-
-class _Loads(Struct):
-    loads: list[_Load]
-
-
 async def _sglang(get: Get) -> Told:
-    ranks = msgspec.json.decode((await get("/v1/loads"))[2], type=_Loads).loads
-    capacity = Capacity(
-        batch_size=ranks[0].max_running_requests,
-        data_parallel_size=len(ranks),
-        kv_cache_tokens=ranks[0].max_total_num_tokens,
-        prefix_cache_tokens=ranks[0].max_total_num_tokens,
-    )
+    ranks = msgspec.json.decode((await get("/v1/loads"))[2])["loads"]
+    seats = _count(ranks[0]["max_running_requests"])
+    tokens = _count(ranks[0]["max_total_num_tokens"])
+    capacity = Capacity(seats, len(ranks), kv_cache_tokens=tokens, prefix_cache_tokens=tokens)
     return Told("sglang", capacity=capacity)
-
-
-class _Version(Struct):
-    version: str
 
 
 async def _ollama(get: Get) -> Told:
     """It tells no size: that depends on which models are loaded."""
-    return Told(
-        "ollama", msgspec.json.decode((await get("/api/version"))[2], type=_Version).version
-    )
+    version = msgspec.json.decode((await get("/api/version"))[2])["version"]
+    return Told("ollama", msgspec.convert(version, str))
+
+
+def _count(value: object) -> int:
+    count: int = msgspec.convert(value, Annotated[int, msgspec.Meta(gt=0, lt=2**40)], strict=False)
+    return count

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from asgi_admission.admin.cache import MirrorStatus, sum_of_mirrors
+from asgi_admission.admin.worker import MirrorStatus, sum_of_mirrors
 from asgi_admission.simulation.batch import H100, Batch
 from asgi_admission.simulation.engine import SimulatedEngine
 from asgi_admission.simulation.playback import converse
