@@ -15,7 +15,6 @@ from .load import Gauge
 from .server_state import Waiting
 
 STANDING_SECONDS = 0.5  # a queue that lasts this long is more than a pause between steps
-SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long
 
 HasEmptied = Callable[[dict[str, Any], Any], object]  # given a call's arguments and its result
 

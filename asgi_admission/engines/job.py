@@ -13,6 +13,7 @@ from ..host.holds import Hold
 from ..protocols.tokens import Usage
 from .hooks import Faults, now
 
+_SUBMITTING_SECONDS = 1.0  # an admitted request is taken to be tokenizing for at most this long
 _STOP_EVERY = 0.02
 _STOP_TIMEOUT = 60  # far beyond any engine step: an engine that is silent this long has died
 
@@ -38,8 +39,11 @@ class Job(abc.ABC):
 
     def admit(self, jobs: set["Job"], faults: Faults, hold: Callable[[], Hold]) -> None:
         """It is one of `jobs` until it ends."""
-        self.admitted, self._jobs, self._faults, self._hold = now(), jobs, faults, hold
+        self._admitted, self._jobs, self._faults, self._hold = now(), jobs, faults, hold
         jobs.add(self)
+
+    def is_submitting(self, time: float) -> bool:
+        return self.submitted is None and time - self._admitted < _SUBMITTING_SECONDS
 
     def make_current(self) -> None:
         self._token = current_job.set(self)

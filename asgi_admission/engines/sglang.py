@@ -16,15 +16,7 @@ from typing import Any
 from starlette.types import Scope
 
 from ..gate.limits import EngineQueue
-from .base import (
-    STANDING_SECONDS,
-    SUBMITTING_SECONDS,
-    Capacity,
-    Engine,
-    HasEmptied,
-    Options,
-    Priorities,
-)
+from .base import STANDING_SECONDS, Capacity, Engine, HasEmptied, Options, Priorities
 from .hooks import Faults, now
 from .load import Gauge, part_of
 from .server_state import Waiting
@@ -209,10 +201,9 @@ class SGLang(Engine):
         # A load is some steps old: what was sent since then is not in it.
         taken_at = read_at - age
         unseen = sum(
-            read_at - job.admitted < SUBMITTING_SECONDS if job.submitted is None
-            else job.submitted > taken_at
+            job.is_submitting(read_at) if job.submitted is None else job.submitted > taken_at
             for job in self.jobs
-        )  # fmt: skip
+        )
         waiting = sum(load.num_waiting_reqs for load in loads) / capacity.api_processes
         has_room = any(load.num_running_reqs < load.max_running_requests for load in loads)
         standing = has_room and read_at - self._last_seen_empty > STANDING_SECONDS

@@ -14,15 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..gate.limits import EngineQueue
 from ..host.layers import inner_layer
 from ..protocols.tokens import first_count
-from .base import (
-    STANDING_SECONDS,
-    SUBMITTING_SECONDS,
-    Capacity,
-    Engine,
-    HasEmptied,
-    Options,
-    Priorities,
-)
+from .base import STANDING_SECONDS, Capacity, Engine, HasEmptied, Options, Priorities
 from .hooks import Faults, now, require
 from .job import current_job
 from .load import Gauge, part_of
@@ -195,7 +187,7 @@ class VLLM(Engine):
         waiting_since = []
         for job in self.jobs:
             if job.submitted is None:
-                submitting += time - job.admitted < SUBMITTING_SECONDS
+                submitting += job.is_submitting(time)
             elif job.is_waiting():
                 waiting_since.append(job.submitted)
             else:

@@ -3,13 +3,14 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from importlib import metadata
 
 from starlette.types import ASGIApp
 
 from ..config.routes import WELL_KNOWN_INFERENCE, Routes
 from ..config.shown import shown
-from ..config.warnings import ONLY_OBSERVES, without_a_reading, without_effect
+from ..config.warnings import ONLY_OBSERVES, some, without_a_reading, without_effect
 from ..engines.link import EngineLink
 from ..gate.rules import Rules
 from ..host.layers import routes_of
@@ -25,7 +26,6 @@ _SOUNDS_LIKE_INFERENCE = re.compile(
     "|(?<![a-z])(scor|tts|ocr|v?llm|(ask|run|runsync)(?![a-z]))",
     re.IGNORECASE,
 )
-_MOST_NAMED = 10
 
 
 def announce(
@@ -54,8 +54,6 @@ def announce(
         sources["routes"] = "engine"
     if rules.policy != settings.policy:
         sources["policy"] = "engine"
-    if rules.cache_tokens and settings.cache_tokens is None:
-        sources["cache_tokens"] = "engine"
     if drains != settings.drain_on_sigterm:
         sources["drain_on_sigterm"] = "server"
     scopes = {
@@ -98,7 +96,7 @@ def _of_limits(
         rules.handles_overload and "fewer run under overload",
         rules.ttft_target and f"the first token is due in {rules.ttft_target:g} s",
         rules.tpot_target and f"each token is due in {rules.tpot_target * 1000:g} ms",
-        rules.classes and f"the classes are {_some(list(rules.classes))}",
+        rules.classes and f"the classes are {some(list(rules.classes))}",
     ]
     return "; ".join(part for part in parts if isinstance(part, str)) + "."
 
@@ -108,11 +106,6 @@ def _of_cache(rules: Rules) -> Iterator[str]:
         yield f"A prefix cache of {rules.cache_tokens} tokens is mirrored."
     if why := rules.why_cache_holds_nothing:
         yield f"Nothing is held for the prefix cache. {why}"
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
 def _about_routes(configuration: Configuration, engine: EngineLink, app: ASGIApp) -> Iterator[str]:
@@ -131,47 +124,44 @@ def _may_overlap(route: str, method: str, path: str) -> bool:
     wanted_method, wanted = route.split()
     if method not in ("*", wanted_method) and (wanted_method != "*" or method == "WS"):
         return False
-    if Routes([f"POST {wanted}"]).match({"method": "POST", "path": path}):
-        return True
-    if "*" in wanted and "{" in path:  # each has a gap, which the other may fill
-        before, other = wanted.partition("*")[0], path.partition("{")[0]
+    # A parameter is a gap, and so is the rest of a mount's path.
+    served = re.sub(r"/\{path\}$|\{[^/]*\}", "*", path).rstrip("/") or "/"
+    if "*" in wanted and "*" in served:  # each has a gap, which the other may fill
+        before, other = wanted.partition("*")[0], served.partition("*")[0]
         if before.startswith(other) or other.startswith(before):
             return True
-    if method == "*":  # the mount itself too
-        path = path.removesuffix("/{path}") + "{path}"
-    # The app's own path may have parameters, and the app may be mounted under a prefix.
-    pattern = ".*".join(map(re.escape, re.split(r"\{[^/]*\}", path.rstrip("/"))))
-    return bool(re.search(f"{pattern}$", wanted.rstrip("/"))) and bool(pattern)
+    # The app may be mounted under a prefix.
+    return fnmatchcase(served, wanted) or fnmatchcase(wanted, f"*{served}")
 
 
 def _gated_by_accident(configuration: Configuration, app: ASGIApp) -> Iterator[str]:
-    exempt = Routes(configuration.settings.exempt_routes)
-    served = routes_of(app)
-    queues = [path for method, path in served if method == "POST" and path.endswith("/queue/join")]
-    if any(not exempt.match({"method": "POST", "path": path}) for path in queues):
+    exempt, served = Routes(configuration.settings.exempt_routes), routes_of(app)
+    posts = (path for method, path in served if method == "POST")
+    gated = [path for path in posts if not exempt.cover(f"POST {path}")]
+    if any(path.endswith("/queue/join") for path in gated):
         yield (
             "Gradio's POST only puts a job in its own queue, so gating it limits nothing. "
             "Use admit() in the function, and list Gradio's routes in ADMISSION_EXEMPT_ROUTES."
         )
         return
-    scopes = [{"method": method, "path": path} for method, path in served]
-    inference: list[str] = []
-    others: list[str] = []
-    for scope in (each for each in scopes if each["method"] == "POST" and not exempt.match(each)):
-        is_inference = _WELL_KNOWN.match(scope) or _SOUNDS_LIKE_INFERENCE.search(scope["path"])
-        (inference if is_inference else others).append(scope["path"])
+    inference = list(filter(_is_inference, gated))
+    others = [path for path in gated if path not in inference]
     # A mounted app that does not show its routes may be the model's, so it has to stay gated.
     inference += [path.removesuffix("{path}") + "*" for method, path in served if method == "*"]
     if inference and others and "/*" not in inference:
         yield (
-            f"Every POST route is gated, so these also wait behind the model: {_some(others)}. "
+            f"Every POST route is gated, so these also wait behind the model: {some(others)}. "
             f"To leave them out, set ADMISSION_ROUTES='{','.join(inference)}'."
         )
     elif len(others) > 1 or (others and inference):
         yield (
-            f"Every POST route is gated, so all of these wait behind the model: {_some(others)}. "
+            f"Every POST route is gated, so all of these wait behind the model: {some(others)}. "
             "Name those that run it in ADMISSION_ROUTES, to leave the others out."
         )
+
+
+def _is_inference(path: str) -> bool:
+    return bool(_WELL_KNOWN.cover(f"POST {path}") or _SOUNDS_LIKE_INFERENCE.search(path))
 
 
 def _warnings(
