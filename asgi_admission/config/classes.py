@@ -1,11 +1,14 @@
-"""Which tenant and which class a request belongs to."""
+"""Which tenant and which class a request belongs to.
 
-from collections.abc import Callable
+A set of classes is an integer, in which bit n stands for the nth class. Each kind of condition
+then takes one look-up, however many classes there are.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 
 from starlette.types import Scope
 
 from ..gate.rules import DEFAULT
-from .fields import ClassSettings
 from .keys import (
     PROCESS_SECRET,
     has_address,
@@ -17,7 +20,8 @@ from .keys import (
 from .routes import Routes
 from .settings import Settings
 
-Header = Callable[[bytes], bytes | None]  # by its name in lower case
+_REMEMBERED_PATHS = 1024
+_LONGEST_REMEMBERED_PATH = 256
 
 
 class Classifier:
@@ -34,11 +38,19 @@ class Classifier:
             if name == tenant and has_address(name):
                 self._hide(name)
         # A class with no condition is only for `classify` to name.
-        self.classes = {
-            name: Conditions(each, self.tenant_of)
-            for name, each in settings.classes.items()
-            if each.has_conditions
-        }
+        self._names = [name for name, each in settings.classes.items() if each.has_conditions]
+        classes = [settings.classes[name] for name in self._names]
+        self._by_model = _Condition([each.models for each in classes])
+        self._by_tier = _Condition([each.service_tiers for each in classes])
+        self._by_tenant = _Condition(
+            [each.tenants and map(self.tenant_of, each.tenants) for each in classes]
+        )
+        headers = [each.headers or {} for each in classes]
+        self._by_header = [
+            _HeaderCondition(name, [[each[name]] if name in each else None for each in headers])
+            for name in dict.fromkeys(name for each in headers for name in each)
+        ]
+        self._by_route = _RouteCondition([each.routes for each in classes])
 
     def renewed(self, settings: Settings, secret: bytes) -> "Classifier":
         """What was private stays so: requests under way may still have that name."""
@@ -69,49 +81,68 @@ class Classifier:
     def class_of(
         self,
         scope: Scope,
-        header: Header,
+        header: Callable[[bytes], bytes | None],
         model: str | None,
         tenant: str | None,
         service_tier: str | None,
     ) -> str:
-        """`tenant` is what `tenant_of` gave."""
-        facts = model, tenant, service_tier
-        for name, conditions in self.classes.items():
-            if conditions.hold(scope, header, facts):
-                return name
-        return DEFAULT
+        """`header` is asked for lower-case names, and `tenant` is what `tenant_of` gave."""
+        if not self._names:
+            return DEFAULT
+        left = self._by_model.met_by(model) & self._by_tenant.met_by(tenant)
+        left &= self._by_tier.met_by(service_tier)
+        if left & ~self._by_route.indifferent:
+            left &= self._by_route.met_by(scope)
+        for condition in self._by_header:
+            if left & ~condition.indifferent:
+                left &= condition.met_by(condition.value(header))
+        return self._names[(left & -left).bit_length() - 1] if left else DEFAULT
 
 
-class Conditions:
-    """Of one class."""
+class _Condition:
+    """Made from what each class accepts, which is None if it accepts anything."""
 
-    def __init__(self, given: ClassSettings, tenant_of: Callable[[str], str]) -> None:
-        names = given.models, map(tenant_of, given.tenants or ()), given.service_tiers
-        self._names = [set(each or ()) for each in names]  # an empty one accepts anything
-        self._headers = (given.headers or {}).items()
-        self._listed_routes, self._routes = given.routes, given.routes and Routes(given.routes)
+    def __init__(self, accepted: Sequence[Iterable[str] | None]) -> None:
+        self.indifferent = sum(1 << n for n, values in enumerate(accepted) if values is None)
+        self._classes: dict[str, int] = {}
+        for n, values in enumerate(accepted):
+            for value in values or ():
+                self._classes[value] = self._classes.get(value, self.indifferent) | 1 << n
 
-    def hold(self, scope: Scope, header: Header, facts: tuple[str | None, ...]) -> bool:
-        """The facts are a request's model, tenant and service tier."""
-        for accepted, fact in zip(self._names, facts, strict=True):
-            if accepted and (fact or "").lower() not in accepted:
-                return False
-        if any(_value_of(name, header) != wanted for name, wanted in self._headers):
-            return False
-        return not self._routes or ("method" in scope and self._routes.match(scope))
-
-    def follow_from(self, other: "Conditions") -> bool:
-        """Whether they hold for every request for which the other's do."""
-        names = zip(self._names, other._names, strict=True)
-        return (
-            all(not ours or (theirs and theirs <= ours) for ours, theirs in names)
-            and self._headers <= other._headers
-            and (not self._routes or all(map(self._routes.cover, other._listed_routes or ["* /*"])))
-        )
+    def met_by(self, value: str | None) -> int:
+        if value and self._classes:
+            return self._classes.get(value.lower(), self.indifferent)
+        return self.indifferent
 
 
-def _value_of(name: str, header: Header) -> str:
-    # The setting cannot tell `-` from `_`. The usual spelling wins.
-    found = (header(name.encode()) or header(name.replace("-", "_").encode()) or b"").strip()
-    is_secret = found and is_credential_header(name)
-    return key_digest(found) if is_secret else found.decode(errors="replace").lower()
+class _HeaderCondition(_Condition):
+    def __init__(self, name: str, accepted: Sequence[Iterable[str] | None]) -> None:
+        super().__init__(accepted)
+        # The setting cannot tell `-` from `_`. The usual spelling wins.
+        self._usual, self._other = name.encode(), name.replace("-", "_").encode()
+        self._is_credential = is_credential_header(name)
+
+    def value(self, header: Callable[[bytes], bytes | None]) -> str | None:
+        if not (found := header(self._usual) or header(self._other)):
+            return None
+        found = found.strip()
+        return key_digest(found) if self._is_credential else found.decode(errors="replace")
+
+
+class _RouteCondition:
+    def __init__(self, accepted: Sequence[Sequence[str] | None]) -> None:
+        self.indifferent = sum(1 << n for n, routes in enumerate(accepted) if routes is None)
+        self._routes = {1 << n: Routes(routes) for n, routes in enumerate(accepted) if routes}
+        self._remembered: dict[tuple[str, str, str], int] = {}
+
+    def met_by(self, scope: Scope) -> int:
+        if "method" not in scope:
+            return self.indifferent
+        key = scope["method"], scope["path"], scope.get("root_path", "")
+        if (met := self._remembered.get(key)) is None:
+            met = self.indifferent | sum(n for n, each in self._routes.items() if each.match(scope))
+            if len(self._remembered) >= _REMEMBERED_PATHS:
+                self._remembered.clear()
+            if sum(map(len, key)) <= _LONGEST_REMEMBERED_PATH:
+                self._remembered[key] = met
+        return met

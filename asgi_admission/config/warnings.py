@@ -1,7 +1,7 @@
 """Settings that are valid, but can have no effect or are probably not what was meant."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..gate.rules import DEFAULT, Rules
@@ -195,13 +195,30 @@ def _nameless_tenants(settings: Settings) -> Iterator[str]:
 
 
 def _never_matching(settings: Settings) -> Iterator[str]:
-    tried = Classifier(settings).classes
+    tenant_of = Classifier(settings).tenant_of
+    tried = {name: each for name, each in settings.classes.items() if each.has_conditions}
     for name in (each for each in settings.classes if each != DEFAULT):
         never = f"[classes.{name}] can match no request"
+        takers = (other for other in tried if _covers(tried[other], tried[name], tenant_of))
         if name not in tried:
             yield f"{never}: it has no condition, and there is no classify."
-        elif (first := next(n for n in tried if tried[n].follow_from(tried[name]))) != name:
+        elif (first := next(takers, name)) != name:
             yield f"{never}: [classes.{first}] takes them all first."
+
+
+def _covers(one: ClassSettings, other: ClassSettings, tenant_of: Callable[[str], str]) -> bool:
+    """Whether all that meets the other class's conditions also meets this one's."""
+
+    def within(narrow: Iterable[str] | None, wide: Iterable[str] | None) -> bool:
+        return wide is None or (narrow is not None and set(narrow) <= set(wide))
+
+    return (
+        within(other.models, one.models)
+        and within(other.service_tiers, one.service_tiers)
+        and within(*(c.tenants and map(tenant_of, c.tenants) for c in (other, one)))
+        and (one.headers or {}).items() <= (other.headers or {}).items()
+        and (not one.routes or all(map(Routes(one.routes).cover, other.routes or ["* /*"])))
+    )
 
 
 def _class_limits(settings: Settings, rules: Rules | None) -> Iterator[str]:
