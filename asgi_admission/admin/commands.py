@@ -138,8 +138,7 @@ class Commands:
             key: held for note in notes for key, held in note.leases.items() if key not in released
         }
         for note in notes:
-            self._follow_draining(note)
-            self._follow_pauses(note)
+            self._follow(note)
         cancels = {command for note in notes for command in note.cancels}
         for cancel in () if self._cancelled is None else cancels - self._cancelled:
             self._cancel(cancel)
@@ -155,15 +154,13 @@ class Commands:
                 self._leases.renew(lease_id, command.ttl)
         self._obeyed = {(lease_id, command.at) for lease_id, command in commands}
 
-    def _follow_draining(self, theirs: _Note) -> None:
+    def _follow(self, theirs: _Note) -> None:
+        """A drain is of one server, and a pause of the whole pool."""
         ours = self._note
         with self._controller.lock:
             if theirs.server == ours.server and theirs.draining_set_at > ours.draining_set_at:
                 ours.draining, ours.draining_set_at = theirs.draining, theirs.draining_set_at
                 self._controller.set_draining(ours.draining)
-
-    def _follow_pauses(self, theirs: _Note) -> None:
-        with self._controller.lock:
-            if theirs.paused_set_at > self._note.paused_set_at:
-                self._note.paused, self._note.paused_set_at = theirs.paused, theirs.paused_set_at
+            if theirs.paused_set_at > ours.paused_set_at:
+                ours.paused, ours.paused_set_at = theirs.paused, theirs.paused_set_at
                 self.on_pause()

@@ -161,11 +161,7 @@ def _problem(error: Any, sources: Sources) -> str:
 
 
 def unknown_variables() -> list[str]:
-    """A warning for each `ADMISSION_*` that is no setting."""
-    return [
-        f"{wrong} is not a setting, and is ignored. The nearest is {right}."
-        for wrong, right in misspelt_variables(Settings.model_fields)
-    ]
+    return list(misspelt_variables(Settings.model_fields))
 
 
 def load_classify(name: str) -> Callable[..., Any]:

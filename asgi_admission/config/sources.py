@@ -176,15 +176,17 @@ def _read_config(path: str) -> dict[str, Any]:
         raise SettingsError(f"{path} ({PREFIX}CONFIG) {error}.") from None
 
 
-def misspelt_variables(known: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Each `ADMISSION_*` that is no setting, and the nearest that is."""
+def misspelt_variables(known: Collection[str]) -> Iterator[str]:
+    """A warning for each `ADMISSION_*` that is no setting."""
     for place in _variables():
         if not _is_known(place, known):
             right = [_nearest(place[0] if place[2:] else "_".join(place), known)]
             if right[0] in TABLES and place[1:]:
                 right += [place[1], _nearest(place[-1], TABLES[right[0]].model_fields)]
-            wrong, meant = ("__".join(map(without_keys, parts)).upper() for parts in (place, right))
-            yield PREFIX + wrong, PREFIX + meant
+            wrong, meant = (
+                PREFIX + "__".join(map(without_keys, p)).upper() for p in (place, right)
+            )
+            yield f"{wrong} is not a setting, and is ignored. The nearest is {meant}."
 
 
 def _nearest(name: str, known: Collection[str]) -> str:

@@ -1,13 +1,17 @@
-"""The server behind the proxy, as an engine: the way to it, and whether it is up."""
+"""The server behind the proxy, as an engine: the way to it, what it is, and whether it is up."""
 
 import asyncio
 import contextlib
 import errno
 import math
+import os
 from collections.abc import AsyncIterator, Callable
 from contextvars import Context
+from typing import Annotated, NamedTuple
 
 import aiohttp
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 from starlette.types import Message, Scope
 from yarl import URL
 
@@ -17,7 +21,6 @@ from . import sglang
 from .base import Capacity, Engine
 from .hooks import Faults, now
 from .load import Gauge
-from .upstream_kinds import UNKNOWN, StillLoading, identify
 from .vllm import VLLM
 
 LOOK_EVERY = 1.0
@@ -29,10 +32,28 @@ _OF_LLAMA_CPP = (
     *("/completion", "/completions", "/responses", "/infill", "/predict"),
     *("/embedding", "/embeddings", "/reranking", "/v1/reranking"),
 )
+_NEEDS_A_KEY = "llama.cpp tells its slots only for a key. Give the proxy LLAMA_API_KEY too."
+_NOT_THAT_KIND = (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError)
+
+
+class _Told(NamedTuple):
+    name: str
+    version: str | None = None
+    capacity: Capacity | None = None
+    warning: str | None = None
+
+    def summary(self) -> str:
+        capacity = self.capacity or Capacity(0)
+        facts = (
+            self.name != Upstream.name and f"is {self.name}",
+            capacity.share and f"runs {capacity.share} requests at once",
+            capacity.prefix_cache_tokens and f"caches {capacity.prefix_cache_tokens} tokens",
+        )
+        return f"It {', '.join(map(str, filter(None, facts))) or 'tells no size'}."
 
 
 class Upstream(Engine):
-    name = UNKNOWN.name
+    name = "upstream"
     is_apart = True
     # Of all kinds, since it may not be up yet to say which it is.
     routes = tuple(
@@ -57,7 +78,7 @@ class Upstream(Engine):
         super().__init__()
         self.address = str(url.with_user(None)).rstrip("/")  # as it may be shown
         self._url = url
-        self._told = UNKNOWN
+        self._told = _Told(self.name)
         self._is_down = False
         self._ask_at = -math.inf
         self._looking: asyncio.Task[None] | None = None
@@ -145,9 +166,9 @@ class Upstream(Engine):
             if self._is_down or now() >= self._ask_at:
                 self._ask_at = now() + _ASK_AGAIN
                 with contextlib.suppress(_NoAnswer):
-                    told = await identify(self._get)
+                    told = await self._identify()
                     self._ask_at = now() + _ASK_EVERY
-        except (OSError, asyncio.TimeoutError, StillLoading) as error:
+        except (OSError, asyncio.TimeoutError) as error:
             if getattr(error, "errno", None) != errno.EMFILE:  # that is our own trouble
                 self._went_down(error)
             return
@@ -167,7 +188,61 @@ class Upstream(Engine):
             message = f"{self.address} is not up ({_cause(error)}), so requests are refused."
             self._log.warn_again("upstream_unavailable", message)
 
+    # Asking what it is, and how much it can run and cache
+
+    async def _identify(self) -> _Told:
+        for ask in (self._as_llama_cpp, self._as_vllm, self._as_sglang, self._as_ollama):
+            with contextlib.suppress(*_NOT_THAT_KIND):
+                return await ask()
+        return _Told(Upstream.name)
+
+    async def _as_llama_cpp(self) -> _Told:
+        status, server, body = await self._get("/props")
+        if server == "llama.cpp":
+            keys = os.environ.get("LLAMA_API_KEY")  # the server's own variable
+            if status == 401 and keys:
+                status, _, body = await self._get("/props", keys.split(",")[0].strip())
+            if status == 503:
+                raise OSError("it is loading its model")
+            if status == 401:
+                return _Told("llama.cpp", warning=_NEEDS_A_KEY)
+        props = msgspec.json.decode(body)
+        # It does not tell whether the slots share one context, nor what it keeps in host memory.
+        # The mirror learns that from the cached tokens in its replies.
+        slots = _count(props["total_slots"])
+        tokens = slots * _count(props["default_generation_settings"]["n_ctx"])
+        version = msgspec.convert(props.get("build_info"), str | None)
+        return _Told("llama.cpp", version, Capacity(slots, prefix_cache_tokens=tokens))
+
+    async def _as_vllm(self) -> _Told:
+        """Its metrics have the cache, with a series for each engine, but not the batch's size."""
+        lines = (await self._get("/metrics"))[2].decode().splitlines()
+        series = [line for line in lines if line.startswith("vllm:cache_config_info{")]
+        labels = list(text_string_to_metric_families(series[0]))[-1].samples[0].labels
+        try:
+            tokens, block = _count(labels["kv_cache_size_tokens"]), _count(labels["block_size"])
+            cached = tokens if labels["enable_prefix_caching"].lower() == "true" else None
+        except _NOT_THAT_KIND:
+            return _Told("vllm")
+        capacity = Capacity(
+            0, len(series), kv_cache_tokens=tokens, prefix_cache_tokens=cached, cache_block=block
+        )
+        return _Told("vllm", capacity=capacity)
+
+    async def _as_sglang(self) -> _Told:
+        ranks = msgspec.json.decode((await self._get("/v1/loads"))[2])["loads"]
+        seats = _count(ranks[0]["max_running_requests"])
+        tokens = _count(ranks[0]["max_total_num_tokens"])
+        capacity = Capacity(seats, len(ranks), kv_cache_tokens=tokens, prefix_cache_tokens=tokens)
+        return _Told("sglang", capacity=capacity)
+
+    async def _as_ollama(self) -> _Told:
+        """It tells no size: that depends on which models are loaded."""
+        version = msgspec.json.decode((await self._get("/api/version"))[2])["version"]
+        return _Told("ollama", msgspec.convert(version, str))
+
     async def _get(self, path: str, key: str | None = None) -> tuple[int, str, bytes]:
+        """The status, the `Server` header and the body."""
         has_login = self._url.user or self._url.password
         try:
             async with self.session.get(
@@ -199,6 +274,11 @@ async def _only_once(
         raise
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
         raise aiohttp.ClientConnectionError from error
+
+
+def _count(value: object) -> int:
+    count: int = msgspec.convert(value, Annotated[int, msgspec.Meta(gt=0, lt=2**40)], strict=False)
+    return count
 
 
 def _cause(error: Exception) -> str:

@@ -6,7 +6,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..config.fields import LOG_TARGETS
 from ..config.settings import PREFIX, Settings, SettingsError, load_classify
@@ -20,10 +20,6 @@ from ..stores.base import Membership, Store
 from ..stores.opening import open_store
 from ..telemetry.log import Log
 from ..telemetry.sinks import open_sink
-
-if TYPE_CHECKING:
-    from ..gpu.need import Need
-    from ..gpu.neighbours import Consumer
 
 _LONGEST_STORE_CALL = 1.0
 
@@ -50,9 +46,19 @@ class Configuration:
         self.hooks = hooks
         self.origins = Sources(Settings, keywords).origins
         self.log = self._open_log()
-        self.device = self._open_device()
-        self.need = self._read_need()
-        self.consumers = self._read_consumers()
+        with _blaming("memory", DeviceError):
+            self.device = self._open_device()
+        self.need = self.consumers = None
+        if self.device is not None or self.settings.model is not None:
+            from ..gpu.need import Need
+
+            with _blaming("model", ValueError):
+                self.need = Need.from_settings(self.settings)
+        if self.settings.consumers is not None:
+            from ..gpu.neighbours import load_consumers
+
+            with _blaming("consumers", ValueError):
+                self.consumers = load_consumers(self.settings.consumers)
         self.open_store()
 
     def open_store(self) -> tuple[Store, Membership] | None:
@@ -84,29 +90,12 @@ class Configuration:
             return None
         if self.settings.memory == "nvml" and running_loop() is not None:
             return NvmlInBackground()
-        with _blaming("memory", DeviceError):
-            return open_device(self.settings.memory)
+        return open_device(self.settings.memory)
 
     async def check_device(self, patience: float) -> None:
         if isinstance(self.device, NvmlInBackground):
             with _blaming("memory", DeviceError):
                 await self.device.check(patience)
-
-    def _read_need(self) -> "Need | None":
-        if self.device is None and self.settings.model is None:
-            return None
-        from ..gpu.need import Need
-
-        with _blaming("model", ValueError):
-            return Need.from_settings(self.settings)
-
-    def _read_consumers(self) -> "tuple[Consumer, ...] | None":
-        if self.settings.consumers is None:
-            return None
-        from ..gpu.neighbours import load_consumers
-
-        with _blaming("consumers", ValueError):
-            return load_consumers(self.settings.consumers)
 
 
 @contextlib.contextmanager
