@@ -93,6 +93,18 @@ async def flood(request):
     return StreamingResponse(chunks(Generation()))
 
 
+async def until_told(request):
+    """The test creates a file. It then goes on for longer than a server takes to stop."""
+
+    async def chunks(generation):
+        while generation.goes_on() and generation.late_steps < 30:
+            await asyncio.sleep(STEP_SECONDS)
+            yield b"token"
+        yield b"[DONE]"
+
+    return StreamingResponse(chunks(Generation()))
+
+
 async def cleans_up(request):
     generation = Generation()
 
@@ -134,7 +146,7 @@ async def pass_on(request, call_next):
 
 def gated(position=None, **settings):
     endpoints = (async_generator, sync_generator, blocking_generator, def_endpoint, thread)
-    endpoints += (echo_size, flood, cleans_up)
+    endpoints += (echo_size, flood, until_told, cleans_up)
     routes = [Route(f"/{e.__name__}", e, methods=["POST"]) for e in endpoints]
     routes.append(Route("/api/v1/{name:path}", api, methods=["POST"]))
     routes.append(Mount("", SimulatedEngine(Batch(H100, seats=8))))

@@ -1,6 +1,7 @@
 import json
 import sys
 
+import httpx
 import pytest
 
 from tests.processes import ServerProcess, eventually
@@ -11,6 +12,7 @@ COMMANDS = {
     "hypercorn": "hypercorn --bind 127.0.0.1:{port}",
     "granian": "granian --interface asgi --port {port}",
 }
+PLAIN_HTTP = {"trust_env": False, "verify": False}  # loading certificates takes longer than a test
 
 
 class Server(ServerProcess):
@@ -19,6 +21,9 @@ class Server(ServerProcess):
         (folder / "seen").touch()
         command = [sys.executable, "-m", *COMMANDS[name].split(), f"tests.servers.app:{app}"]
         super().__init__(command, folder, {"SEEN": str(folder), **environment})
+        # Each request has a connection of its own, so none finds one that the server has closed.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(base_url=self.url, limits=limits, **PLAIN_HTTP)
 
     def seen(self, event):
         """What the app noted, by request id."""

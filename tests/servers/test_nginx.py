@@ -9,7 +9,7 @@ import pytest
 from tests.processes import RawClient, ServerProcess
 from tests.programs import needs_program
 
-from .conftest import Server
+from .conftest import PLAIN_HTTP, Server
 from .test_sockets import occupy
 
 CONFIGURATION = """
@@ -46,7 +46,7 @@ def proxy(server, tmp_path_factory):
 
 def client_of(library, url):
     kind = openai.OpenAI if library is openai else anthropic.Anthropic
-    http = library.DefaultHttpxClient(trust_env=False)
+    http = library.DefaultHttpxClient(**PLAIN_HTTP)
     return kind(base_url=url, api_key="k", max_retries=0, http_client=http)
 
 

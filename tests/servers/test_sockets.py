@@ -3,15 +3,15 @@
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
-import httpx
 import openai
 import pytest
 
 from tests.processes import RawClient, ServerProcess, eventually
 
 from .app import STEP_SECONDS
-from .conftest import COMMANDS, Server
+from .conftest import COMMANDS, PLAIN_HTTP, Server
 
 KINDS = ("async_generator", "sync_generator", "blocking_generator", "def_endpoint", "thread")
 
@@ -49,12 +49,12 @@ def test_nineteen_of_twenty_waiters_leave(server, position):
     names = [f"{position}-leaver-{number}" for number in range(19)]
     survivor = RawClient(server.port, path, b"x" * 2_000_000, f"{position}-survivor")
     leavers = [RawClient(server.port, path, b"x" * 200_000, name) for name in names]
-    httpx.get(server.url + "/health", trust_env=False)
+    server.http.get("/health")
     for leaver in leavers:
         leaver.leave()
     assert {server.line(name)["outcome"] for name in names} == {"disconnected"}
     probe = RawClient(server.port, path, b"", f"{position}-probe")
-    httpx.get(server.url + "/health", trust_env=False)
+    server.http.get("/health")
     assert f"{position}-survivor" not in server.seen("started")
     holder.leave()
     survivor.read_until(b"size=2000000;").leave()
@@ -76,7 +76,7 @@ def test_a_client_that_stops_reading_loses_its_permit(server):
 )
 def test_a_large_body_gets_its_413(server, content):
     content = content if isinstance(content, bytes) else iter(content)
-    response = httpx.post(server.url + "/strict/echo_size", content=content, trust_env=False)
+    response = server.http.post("/strict/echo_size", content=content)
     assert (response.status_code, response.json()["error"]["code"]) == (413, "body_too_large")
 
 
@@ -118,22 +118,25 @@ def test_a_declared_length_past_the_limit_is_refused_without_the_body(server):
     assert RawClient(server.port, "/strict/echo_size", length=10**12).status() == 413
 
 
-def test_the_openai_client_streams_and_succeeds_by_its_own_retry(server):
-    holder, statuses = occupy(server, "/strict", "before-openai"), []
+def test_the_openai_client_streams_and_succeeds_by_its_own_retry(server, monkeypatch):
+    holder, responses, pauses = occupy(server, "/strict", "before-openai"), [], []
 
-    def leave_after_refusal(response):
-        statuses.append(response.status_code)
+    def pause(seconds):
+        pauses.append(seconds)
         holder.leave()
+        server.line("before-openai")
 
-    http = openai.DefaultHttpxClient(
-        event_hooks={"response": [leave_after_refusal]}, trust_env=False
+    monkeypatch.setattr(
+        "openai._base_client.time", SimpleNamespace(**vars(time) | {"sleep": pause})
     )
+    http = openai.DefaultHttpxClient(event_hooks={"response": [responses.append]}, **PLAIN_HTTP)
     with openai.OpenAI(base_url=server.url + "/strict/v1", api_key="k", http_client=http) as client:
         stream = client.chat.completions.create(
             model="m", messages=[{"role": "user", "content": "Hi"}], max_tokens=3, stream=True
         )
         text = "".join(c.choices[0].delta.content or "" for c in stream if c.choices)
-    assert (statuses, text) == ([503, 200], " The permit covers")
+    assert ([each.status_code for each in responses], text) == ([503, 200], " The permit covers")
+    assert pauses == [int(responses[0].headers["retry-after-ms"]) / 1000]
     line = server.line(stream.response.headers["x-request-id"])
     assert (line["outcome"], line["completion_tokens"]) == ("completed", 3)
 
@@ -142,20 +145,20 @@ def test_the_openai_client_streams_and_succeeds_by_its_own_retry(server):
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name != "hypercorn"])
 def test_sigterm_refuses_waiters_and_lets_the_running_request_finish(name, tmp_path):
     with Server(name, tmp_path, app="alone") as server:
-        body = {"messages": [], "stream": True, "max_tokens": 200, "ignore_eos": True}
-        running = RawClient(server.port, "/v1/chat/completions", body, "running")
-        running.read_until(b"content")
+        running = RawClient(server.port, "/until_told", request_id="running").read_until(b"token")
         waiter = RawClient(server.port, "/echo_size", request_id="waiter")
-        httpx.get(server.url + "/health", trust_env=False)
+        server.http.get("/health")
         server.process.send_signal(signal.SIGTERM)
         assert waiter.status() == 503
+        (tmp_path / "running").touch()
         running.read_until(b"[DONE]")
         server.process.wait(20)
     endings = {line["request_id"]: (line["outcome"], line["reason"]) for line in server.lines()}
     assert endings == {"running": ("completed", None), "waiter": ("rejected", "draining")}
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+# It never gets as far as parsing HTTP, so one uvicorn stands for both.
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "uvicorn-h11"])
 def test_a_bad_setting_stops_the_server(name, tmp_path):
     command = [sys.executable, "-m", *COMMANDS[name].split(), "tests.servers.app:alone"]
     server = ServerProcess(command, tmp_path, {"ADMISSION_MAX_QUEUE": "lots"})
