@@ -16,8 +16,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from pydantic import BaseModel, SecretStr
-from pydantic.fields import FieldInfo
-from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource
+from pydantic_settings import BaseSettings, InitSettingsSource
 
 from . import units
 from .fields import TABLES
@@ -49,7 +48,7 @@ class Sources:
         self.written: dict[KeyPath, object] = {}
         self._known = model.model_fields
         self._spellings: dict[KeyPath, str] = {}
-        variables = _Environment(model)()
+        variables = _environment(self._known)
         self.file = _clean(keywords.get("config")) or variables.get("config")
         document = _read_config(self.file) if isinstance(self.file, str) else {}
         # The weakest first, so that a class keeps the name that the file gives it.
@@ -135,19 +134,16 @@ class Sources:
         raise SettingsError(f"{self.describe(place, origin)} needs {wanted}, as in {example}.")
 
 
-class _Environment(EnvSettingsSource):
-    """It takes names and values as people type them, and JSON only for tables."""
-
-    def __init__(self, model: type[BaseSettings]) -> None:
-        super().__init__(model, env_nested_delimiter="__")
-        self.env_vars = {
-            PREFIX.lower() + "__".join(place): text
-            for place, value in sorted(_variables().items())
-            if _is_known(place, model.model_fields) and (text := units.unquoted(value))
-        }
-
-    def decode_complex_value(self, field_name: str, field: FieldInfo | None, value: Any) -> Any:
-        return _decoded(value) if field is None or field_name in TABLES else value
+def _environment(known: Collection[str]) -> dict[str, Any]:
+    """The library's reader takes neither names as people type them, nor JSON only for tables."""
+    nested: dict[str, Any] = {}
+    for place, value in sorted(_variables().items()):
+        if _is_known(place, known) and (text := units.unquoted(value)):
+            table = nested
+            for name in place[:-1]:  # past a bad table, which is reported, the value is dropped
+                table = inner if isinstance(inner := table.setdefault(name, {}), dict) else {}
+            table[place[-1]] = _decoded(text) if place[0] in TABLES and len(place) < 3 else text
+    return nested
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -128,6 +128,13 @@ def test_variables_may_each_hold_a_part_of_one_class(monkeypatch):
     }
 
 
+def test_a_variable_that_is_no_table_is_named_though_another_adds_to_it(monkeypatch):
+    monkeypatch.setenv("ADMISSION_CLASSES__BATCH", "10")
+    monkeypatch.setenv("ADMISSION_CLASSES__BATCH__PRIORITY", "10")
+    with pytest.raises(SettingsError, match=r"^ADMISSION_CLASSES__BATCH needs a table"):
+        Settings()
+
+
 def test_json_in_a_variable_that_takes_text_stays_text(monkeypatch):
     monkeypatch.setenv("ADMISSION_ADMIN_TOKEN", '{"a":1}')
     assert Settings().admin_token.get_secret_value() == '{"a":1}'
