@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp
 
-from .admin.engine_metrics import with_our_metrics
 from .admin.routes import Admin
 from .config.routes import Routes, route_path
+from .engines.load import with_our_metrics
 from .host.workers import litserve_index
 from .protocols.refusal import id_headers
 from .request.services import Route, Services
