@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
 
 from ..gate.rules import DEFAULT, PolicyName
 from . import fields, units
@@ -126,7 +131,8 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return Sources(settings_cls, init_settings()).by_strength
+        tables = Sources(settings_cls, init_settings()).by_strength
+        return tuple(InitSettingsSource(settings_cls, each) for each in tables)
 
     def _conflicts(self) -> Iterator[tuple[KeyPath, str]]:
         is_key = functools.partial(looks_like_key, may_be_an_id=self.names_tenants)

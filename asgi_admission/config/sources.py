@@ -16,7 +16,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from pydantic import BaseModel, SecretStr
-from pydantic_settings import BaseSettings, InitSettingsSource
+from pydantic_settings import BaseSettings
 
 from . import units
 from .fields import TABLES
@@ -57,7 +57,7 @@ class Sources:
             self._respelt((), variables, "environment"),
             self._respelt((), keywords, "keyword"),
         )
-        self.by_strength = tuple(InitSettingsSource(model, each) for each in weakest_first[::-1])
+        self.by_strength = weakest_first[::-1]
 
     def describe(self, place: KeyPath, origin: Origin | None = None) -> str:
         """The subject of a sentence: what to look for, where it was written."""

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from starlette.types import Scope
 
-from ..engines.job import Job as LinkedJob
+from ..engines.job import Job
 from ..gate.rules import DEFAULT
 from ..gate.ticket import Ticket, TicketState
 from ..protocols.prompt import Prompt
@@ -52,7 +52,7 @@ class Account(Struct, eq=False):
     told_at: float = math.inf  # to stop
     stopped_at: float | None = None
     request: LiveRequest | None = None  # once it runs
-    job: LinkedJob | None = None
+    job: Job | None = None
     stalled: bool = False
     kept_alive: bool = False  # a 200 has gone out, whatever the answer
     # Of a WebSocket.

@@ -1,6 +1,7 @@
 """The `started` line, and warnings about settings that will not do what they seem to."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -197,6 +198,7 @@ def _warnings(
         )
 
 
+@functools.cache
 def installed_version() -> str | None:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version("asgi-admission")

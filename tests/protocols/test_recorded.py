@@ -117,16 +117,17 @@ async def test_it_is_logged_right_and_passes_unchanged(log, name):
     forms = [([piece.encode() for piece in recording["chunks"]], [])]
     forms += [([variant(text).encode()], []) for variant in VARIANTS.values()]
     forms += [([gzip.compress(text.encode())], [("content-encoding", "gzip")])]
-    for number, (pieces, more_headers) in enumerate(forms):
+
+    async def replay(scope, receive, send):
+        pieces, more_headers = forms[int(dict(scope["headers"])[b"x-request-id"])]
         headers = [("content-type", dict(recording["headers"])["content-type"]), *more_headers]
+        await send(start(recording["status"], [(k.encode(), v.encode()) for k, v in headers]))
+        for piece in pieces:
+            await send(chunk(piece))
+        await send(chunk(more=False))
 
-        async def replay(scope, receive, send, pieces=pieces, headers=headers):
-            await send(start(recording["status"], [(k.encode(), v.encode()) for k, v in headers]))
-            for piece in pieces:
-                await send(chunk(piece))
-            await send(chunk(more=False))
-
-        app = AdmissionMiddleware(replay)
+    app = AdmissionMiddleware(replay)
+    for number, (pieces, _) in enumerate(forms):
         call = await Call(app, str(number), recording["path"], recording["request"])
         assert [message["body"] for message in call.sent[1:-1]] == pieces
         line = log.only(request_id=str(number))

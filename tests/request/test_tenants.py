@@ -33,7 +33,7 @@ DIGEST = key_digest(LOGIN.encode())
 async def test_no_address_or_login_shows_in_the_log_status_or_metrics(
     log, headers, settings, secret
 ):
-    async with serving(**settings) as app:
+    async with serving(disconnect_grace=0, **settings) as app:
         calls = [Call(app, name, headers=headers) for name in "ab"]
         await turns()
         assert len(app.app.running) == (1 if "tenants" in settings else 2)

@@ -117,7 +117,8 @@ class Conversations(Listener):
         if not (ticket.pieces and self.is_in_use):
             return
         outlook = self.outlook(ticket.pieces)
-        earlier, matched = outlook.matches[-1] if outlook.matches else (None, 0)
+        last = outlook.matches[-1] if outlook.matches else None
+        earlier, matched = (last.use, last.end) if last else (None, 0)
         length = ticket.size.text + ticket.size.token_ids + (ticket.context or 0)
         turn = SeenTurn(secrets.token_hex(6), matched, len(ticket.pieces), length)
         if continues := earlier is not None and earlier.turn.is_continued_by(matched, length):
@@ -179,7 +180,7 @@ class Conversations(Listener):
         """Only its own text tells: what it shares may have been kept by others."""
         if not outlook.matches:
             return None
-        use, end = outlook.matches[-1]
+        use, end = outlook.matches[-1].use, outlook.matches[-1].end
         own_from = max(use.start, turn.shared)
         if (end - own_from) * use.piece_tokens < self.small / 2:
             return None

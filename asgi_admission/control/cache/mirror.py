@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 # Sums are kept for each batch of uses, so that a depth takes a bounded number of steps.
@@ -40,7 +40,8 @@ class _Batch(Generic[T]):
     tokens: float = 0
 
 
-class Match(NamedTuple, Generic[T]):
+@dataclass(slots=True)
+class Match(Generic[T]):
     """Of a prompt's pieces, those from `use.start` to `end` were last used by `use`."""
 
     use: Use[T]
