@@ -151,7 +151,7 @@ class CacheLimit(Limit):
     def _set_due(self, ticket: Ticket, now: float) -> None:
         due = self._patience.last_start(ticket, now)
         if not self._has_overflowed:
-            due = min(due, ticket.arrived + max(_ON_SUSPICION, 2 * self._patience.run(0.5)))
+            due = min(due, ticket.arrived + max(_ON_SUSPICION, 2 * self._patience.usual_run))
         self._by_due.put(ticket, (due, ticket.number))
         if self._queue.aside.get(ticket) == self.name:
             self.held.put(ticket, (*rank_of(ticket), due, ticket.number))

@@ -36,6 +36,7 @@ class Patience:
 
     def __init__(self) -> None:
         self.cold_start = _UNDECLARED  # the usual seconds until a held request begins to answer
+        self.usual_run = self._long_run = 0.0  # the seconds that a large request takes
         self._cold_starts: deque[float] = deque(maxlen=64)
         self._first_tokens: deque[float] = deque([0], maxlen=64)  # of those that stream
         self._runs: deque[float] = deque([0], maxlen=256)
@@ -48,7 +49,7 @@ class Patience:
         rules = ticket.line.request_class.rules
         # Another cold prompt may be read before its own.
         cold_start = self.cold_start if self._cold_starts else 0
-        to_end = max(self.run(_LONG_RUN), 2 * min(self._cold_starts, default=0))
+        to_end = max(self._long_run, 2 * min(self._cold_starts, default=0))
         to_first_token = max(_SLOWER * max(self._first_tokens), 2.5 * cold_start)
         to_answer = to_first_token if ticket.streams else to_end
         unset = math.inf if ticket.deadline < math.inf else _in_time(_UNDECLARED, to_answer)
@@ -62,12 +63,10 @@ class Patience:
         earlier = self._sent_before(ticket)
         return min((earlier.first_arrived if earlier else ticket.arrived) + hold, ticket.last_start)
 
-    def run(self, percentile: float) -> float:
-        """The seconds that a large request takes."""
-        return sorted(self._runs)[int(percentile * len(self._runs))]
-
     def note_run(self, ticket: Ticket, served: Served, was_held: bool, now: float) -> None:
         self._runs.append(seconds := now - ticket.started)
+        runs = sorted(self._runs)
+        self.usual_run, self._long_run = runs[len(runs) // 2], runs[int(_LONG_RUN * len(runs))]
         if was_held:
             self._outlasted.append(ticket.waited)
         if was_held and ticket.cost.uncached > ticket.cost.cached:
