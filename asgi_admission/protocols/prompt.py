@@ -110,8 +110,13 @@ class Prompt(Struct, frozen=True, gc=False):
 
 
 def bytes_to_read(body: bytes, content_encoding: str) -> int:
-    """At most. Up to `MAX_DECODED`, reading is too quick to be worth a thread."""
+    """At most."""
     return len(body) * _MAX_INFLATION if content_encoding else len(body)
+
+
+def is_quick_to_read(body: bytes, content_encoding: str) -> bool:
+    """Too quick to be worth a thread."""
+    return bytes_to_read(body, content_encoding) <= MAX_DECODED
 
 
 def read_prompt(body: bytes, path: str, content_encoding: str = "", hashes: bool = False) -> Prompt:
@@ -197,7 +202,8 @@ def _read_json(
 
 def _read_fields(json: bytes, path: str, hashes: bool, left_out: Amount | None) -> Prompt:
     most_objects = _FREE_OBJECTS + len(json) // _BYTES_AN_OBJECT
-    if not (path.endswith(_GENERATE_NOTHING) or large_json.has_more_objects(json, most_objects)):
+    is_crowded = len(json) > most_objects and large_json.has_more_objects(json, most_objects)
+    if not (is_crowded or path.endswith(_GENERATE_NOTHING)):
         try:
             return _Body(json, left_out).read(_decode_conversation(json), path, hashes)
         except msgspec.ValidationError:
@@ -311,9 +317,10 @@ def _prompt(
                 each = max(each, _integer(value) or 0)
             elif name == "ignore_eos":
                 runs_to_cap |= value in (True, "true")
-    kept = prompts * (_integer(options.get("truncate_prompt_tokens")) or 0)
-    if 0 < kept < whole.text + whole.non_ascii + whole.token_ids:
-        whole = Amount(token_ids=kept)
+    if "truncate_prompt_tokens" in options:
+        kept = prompts * (_integer(options["truncate_prompt_tokens"]) or 0)
+        if 0 < kept < whole.text + whole.non_ascii + whole.token_ids:
+            whole = Amount(token_ids=kept)
     size = Size(
         text=whole.text,
         non_ascii=whole.non_ascii,
@@ -329,7 +336,8 @@ def _prompt(
     model, stream, tier = options.get("model"), options.get("stream"), options.get("service_tier")
     if stream is None:
         stream = path.endswith(_STREAM_UNLESS_TOLD)
-    priority, previous = _integer(options.get("priority")), options.get("previous_response_id")
+    priority = _integer(options["priority"]) if "priority" in options else None
+    previous = options.get("previous_response_id")
     return Prompt(
         size,
         model=model if isinstance(model, str) else None,

@@ -7,11 +7,11 @@ from typing import Any
 from msgspec import Struct
 from starlette.types import Scope
 
-from ..engines.job import LinkedJob
+from ..engines.job import Job
 from ..gate.rules import DEFAULT
 from ..gate.ticket import Ticket, TicketState
 from ..protocols.prompt import Prompt
-from ..protocols.refusal import Headers, closing_events, id_headers, with_quota
+from ..protocols.refusal import Headers, closing_events, with_quota
 from ..protocols.tokens import Usage
 from ..telemetry import spans
 from ..telemetry.record import MAX_TEXT, milliseconds
@@ -20,7 +20,7 @@ from .classify import Demand
 from .context import LiveRequest
 from .headers import Caller, sane_id
 from .response import Response
-from .services import Services
+from .services import Route, Services
 from .state import Lifecycle
 
 _STALL_FIELDS = ("request_id", "method", "path", "model", "tenant")
@@ -36,6 +36,7 @@ class Account(Struct, eq=False):
     ticket: Ticket
     response: Response
     span: Any
+    route: Route
     is_http: bool
     request_id: str
     method: str
@@ -44,16 +45,14 @@ class Account(Struct, eq=False):
     stream: bool | None = None
     in_background: bool = False
     status: int | None = None
-    bytes_sent: int = 0
     error_type: str | None = None
     peak_in_flight: int | None = None
     ended_at: float | None = None  # when the last chunk had gone out
     left_at: float | None = None
     told_at: float = math.inf  # to stop
     stopped_at: float | None = None
-    silent_since: float | None = None
     request: LiveRequest | None = None  # once it runs
-    job: LinkedJob | None = None
+    job: Job | None = None
     stalled: bool = False
     kept_alive: bool = False  # a 200 has gone out, whatever the answer
     # Of a WebSocket.
@@ -63,13 +62,11 @@ class Account(Struct, eq=False):
     may_stream: bool = True
 
     @classmethod
-    def open(
-        cls, services: Services, life: Lifecycle, scope: Scope, route: str, is_http: bool
-    ) -> "Account":
+    def open(cls, services: Services, life: Lifecycle, scope: Scope, route: Route) -> "Account":
         caller, settings = Caller(scope), services.settings
         name, is_private = caller.tenant(settings.tenant_header)
         tenant = services.classifier.tenant_of(name, is_private) if name else ""
-        ticket = Ticket(route, tenant, caller.priority(settings.priority_header))
+        ticket = Ticket(route.name, tenant, caller.priority(settings.priority_header))
         return cls(
             services,
             life,
@@ -78,7 +75,8 @@ class Account(Struct, eq=False):
             ticket,
             _new_response(services, ticket),
             spans.recording_span(services.log),
-            is_http,
+            route,
+            route.app is None,
             caller.request_id(),
             scope["method"][:MAX_TEXT],
             scope["path"][:MAX_TEXT],
@@ -90,8 +88,9 @@ class Account(Struct, eq=False):
         ticket, services, caller = self.ticket, self.services, self.caller
         self.model = prompt.model and prompt.model[:MAX_TEXT]
         self.stream, self.in_background = prompt.stream, prompt.in_background
-        if services.engine.orders_by_priority and services.settings.priority_header is None:
-            ticket.priority = services.engine.priority_of(prompt.priority, caller.header)
+        engine, settings = services.engine, services.settings
+        if not engine.is_generic and engine.orders_by_priority and not settings.priority_header:
+            ticket.priority = engine.priority_of(prompt.priority, caller.header)
         named_class = None if demand is None else self._follow(demand)
         ticket.request_class = named_class or services.classifier.class_of(
             scope, caller.header, prompt.model, ticket.tenant, prompt.service_tier
@@ -101,7 +100,7 @@ class Account(Struct, eq=False):
         ticket.size, ticket.streams = prompt.size, bool(prompt.stream)
         ticket.pieces, ticket.continues = prompt.pieces, prompt.previous_response_id
         self.may_stream = prompt.stream is not False or not prompt.size.prompts
-        if services.settings.deadlines:
+        if settings.deadlines:
             first, last = caller.patience(self.may_stream)
             ticket.answer_by, ticket.finish_by = self.arrived + first, self.arrived + last
 
@@ -142,7 +141,7 @@ class Account(Struct, eq=False):
         self, headers: Headers, given: dict[bytes, bytes] | None = None
     ) -> Headers:
         """`given` is the app's headers, by name."""
-        for name in id_headers(self.path):
+        for name in self.route.id_headers:
             if given is None or name not in given:
                 headers.append((name, self.request_id.encode()))
             elif name == b"x-request-id" and not self.kept_alive:
@@ -154,7 +153,7 @@ class Account(Struct, eq=False):
 
     def closing_events(self, status: int, body: bytes) -> bytes:
         response_id = self.response.facts().response_id or f"resp_{self.request_id}"
-        return closing_events(self.path, status, body, response_id, self.response.last_chunk)
+        return closing_events(self.path, status, body, response_id, self.response.last_read)
 
     # While it runs
 
@@ -171,14 +170,14 @@ class Account(Struct, eq=False):
         self.error_type = type(error).__name__
 
     def note_stop(self) -> None:
-        progress, now = self.services.live.progress, self.services.now()
+        progress, now, response = self.services.live.progress, self.services.now(), self.response
         if self.told_at < math.inf:  # being cut short is no progress
             progress.note(self.progressed_at)
-            if self.life.phase == "streaming" and self.silent_since is not None:
-                progress.note_silence(self.silent_since, now)
+            if self.life.phase == "streaming" and response.silent_since is not None:
+                progress.note_silence(response.silent_since, now)
         else:
             progress.note(now)
-        self.stopped_at, self.silent_since = now, None
+        self.stopped_at, response.silent_since = now, None
 
     @property
     def was_abandoned(self) -> bool:
@@ -187,15 +186,15 @@ class Account(Struct, eq=False):
 
     @property
     def progressed_at(self) -> float:
-        return (self.response.last_chunk_at and self.silent_since) or -math.inf
+        return (self.response.last_chunk_at and self.response.silent_since) or -math.inf
 
     def is_stalled(self, now: float) -> bool:
-        since, limit = self.silent_since, self.services.settings.stall_warning
+        since, limit = self.response.silent_since, self.services.settings.stall_warning
         return self.is_http and since is not None and now - since >= limit
 
     def check_for_stall(self, now: float) -> float:
         """Returns when to check again."""
-        if self.silent_since is None or self.stalled or not self.is_http:
+        if (since := self.response.silent_since) is None or self.stalled or not self.is_http:
             return math.inf
         if self.is_stalled(now):
             self.stalled = True
@@ -203,12 +202,12 @@ class Account(Struct, eq=False):
             stall = {
                 **{name: getattr(self, name) for name in _STALL_FIELDS},
                 "phase": self.life.phase,
-                "bytes_sent": self.bytes_sent,
-                "silent_ms": milliseconds(self.silent_since, now),
+                "bytes_sent": self.response.bytes_sent,
+                "silent_ms": milliseconds(since, now),
                 "disconnected": self.was_abandoned,
             }
             self.services.log.emit("stalled", stall)
-        return self.silent_since + self.services.settings.stall_warning
+        return since + self.services.settings.stall_warning
 
     def row(self, now: float, on_its_loop: bool) -> LiveRow:
         ticket, controller, request = self.ticket, self.services.controller, self.request
@@ -229,7 +228,7 @@ class Account(Struct, eq=False):
             age_ms=milliseconds(self.arrived, now),
             queue_ms=None if ticket.state is TicketState.NEW else milliseconds(0, waited),
             completion_tokens=self.response.tokens_so_far() if reported is None else reported,
-            silent_ms=milliseconds(self.silent_since, now),
+            silent_ms=milliseconds(self.response.silent_since, now),
             waiting_for=waiting_for,
             disconnected=self.was_abandoned,
             stalled=self.is_stalled(now),

@@ -117,16 +117,17 @@ async def test_it_is_logged_right_and_passes_unchanged(log, name):
     forms = [([piece.encode() for piece in recording["chunks"]], [])]
     forms += [([variant(text).encode()], []) for variant in VARIANTS.values()]
     forms += [([gzip.compress(text.encode())], [("content-encoding", "gzip")])]
-    for number, (pieces, more_headers) in enumerate(forms):
+
+    async def replay(scope, receive, send):
+        pieces, more_headers = forms[int(dict(scope["headers"])[b"x-request-id"])]
         headers = [("content-type", dict(recording["headers"])["content-type"]), *more_headers]
+        await send(start(recording["status"], [(k.encode(), v.encode()) for k, v in headers]))
+        for piece in pieces:
+            await send(chunk(piece))
+        await send(chunk(more=False))
 
-        async def replay(scope, receive, send, pieces=pieces, headers=headers):
-            await send(start(recording["status"], [(k.encode(), v.encode()) for k, v in headers]))
-            for piece in pieces:
-                await send(chunk(piece))
-            await send(chunk(more=False))
-
-        app = AdmissionMiddleware(replay)
+    app = AdmissionMiddleware(replay)
+    for number, (pieces, _) in enumerate(forms):
         call = await Call(app, str(number), recording["path"], recording["request"])
         assert [message["body"] for message in call.sent[1:-1]] == pieces
         line = log.only(request_id=str(number))
@@ -156,7 +157,6 @@ def test_it_may_be_cut_at_any_byte(name):
         reader = ReplyReader(content_type, encoding)
         for piece in pieces:
             reader.feed(piece)
-            reader.catch_up()
         reader.close()
         read = reader.facts
         return read.reported(), read.estimated_output(), read.ended, read.failed, read.error_type
@@ -177,7 +177,6 @@ def test_cut_short_at_any_byte_it_claims_no_more_than_it_has_seen(name):
     reader = ReplyReader(dict(recording["headers"])["content-type"], "")
     for byte in "".join(recording["chunks"]).encode():
         reader.feed(bytes([byte]))
-        reader.catch_up()
         reported = reader.facts.reported()
         if name in EXACT:
             assert reported.prompt_tokens in (None, EXACT[name][0])

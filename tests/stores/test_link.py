@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 
 import pytest
 
 from asgi_admission import AdmissionMiddleware, MemoryReading
 from asgi_admission.stores import link
+from asgi_admission.stores.file import MUTEX, Descriptor
 from tests.harness import Call, HeldApp, client_of, until
 
 pytestmark = pytest.mark.anyio
@@ -46,7 +48,7 @@ async def test_with_no_queue_a_release_that_is_on_its_way_counts(log, store_url,
     async with pool(store_url, 2, max_concurrent=1, max_queue=0) as (one, other):
         await running(one, "first")
         second = Call(other, "second")
-        await until(lambda: other._runtime._link._has_places)
+        await until(lambda: other._runtime._link._places)
         one.app.finish("first")
         await second.got_bytes.wait()
         assert second.status == 200
@@ -105,7 +107,8 @@ async def test_promises_of_another_worker_that_have_ended_keep_no_lease_out(log,
         await until(is_granted)
 
 
-async def test_any_worker_renews_and_releases_a_lease(log, store_url):
+async def test_any_worker_renews_and_releases_a_lease(log, store_url, monkeypatch):
+    monkeypatch.setattr(link, "_LONGEST_BEAT", 0.02)
     settings = {"admin_token": "t", "memory_monitor": lambda: MemoryReading(8 << 30, 8 << 30)}
     async with pool(store_url, 2, **settings) as (owner, other):
         for app in (owner, other):
@@ -119,3 +122,18 @@ async def test_any_worker_renews_and_releases_a_lease(log, store_url):
             else:
                 assert (await other.client.put(url, json={"ttl": "1ms"})).status_code == 200
             assert (await log.wait("lease", name=outcome))["outcome"] == outcome
+
+
+async def test_memory_promised_before_an_outage_is_not_promised_after_its_request(log, tmp_path):
+    settings = {"headroom": 0, "request_memory": 6, "shared_lease": "500ms"}
+    settings["memory_monitor"] = lambda: MemoryReading(total=10, free=10)
+    async with pool(tmp_path.as_uri(), 1, **settings) as (one,):
+        first = await running(one, "first")
+        with Descriptor(tmp_path / MUTEX, os.O_RDONLY) as frozen:
+            await until(frozen.try_lock)
+            await log.wait("warning", code="shared_unavailable")
+            one.app.finish_all()
+            await first
+        await until(lambda: one._runtime._link.is_reachable)
+        async with pool(tmp_path.as_uri(), 1, queue_timeout="2s", **settings) as (other,):
+            await running(other, "second")
