@@ -16,8 +16,8 @@ from .wording import counted
 
 _BATCH = 250  # few enough to stay in the processor's cache
 _TO_UTF_8 = (
-    "A log must be UTF-8, plain or under gzip. Convert UTF-16, which PowerShell's > writes, with "
-    "iconv -f UTF-16 -t UTF-8, and unpack other compression with xzcat or the like."
+    "A log must be UTF-8, or UTF-16 with a byte order mark, plain or under gzip. Convert any other "
+    "with iconv, and unpack other compression with xzcat or the like."
 )
 _TO_LINES = (
     "Each entry must end a line, as the middleware writes it. Split one large JSON document: an "

@@ -57,9 +57,11 @@ class InputAccount(msgspec.Struct):
 def read_entries(name: str, file: io.BufferedReader, account: InputAccount) -> Iterator[LogEntry]:
     """In the order of their lines. Of a line over `MAX_LINE`, only its end is looked at."""
     unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-    text = io.TextIOWrapper(unpacked, "utf-8-sig", errors="replace")
+    text = io.TextIOWrapper(unpacked, "utf-8")
     finder, lines, skipped = _Finder(account), account.lines, account.skipped_lines
     try:
+        # Given three bytes, it goes by the byte order mark alone. PowerShell's `>` writes UTF-16.
+        text.reconfigure(encoding=json.detect_encoding(unpacked.peek(3)[:3]), errors="replace")
         while line := text.readline(MAX_LINE):
             if line.startswith('{"time"'):  # as nearly every line of a plain log does
                 try:

@@ -89,7 +89,9 @@ ENCODINGS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "no last newline": lambda text: text.rstrip().encode(),
     "blank lines": lambda text: text.replace("\n", "\n \n").encode(),
     "truncated in place": lambda text: bytes(5000) + text.encode(),
@@ -114,14 +116,13 @@ def test_no_encoding_changes_the_figures(report):
     assert report.json("\n".join(rewritten)) == plain
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_utf_16_is_named_with_its_remedy_also_among_good_files(report, encoding, pack):
-    saved = pack(as_log(ENTRIES).replace("\n", "\r\n").encode(encoding))
+def test_utf_16_with_no_mark_gets_its_remedy_also_among_good_files(report, pack):
+    saved = pack(as_log(ENTRIES).encode("utf-16-be"))
     status, out, err = report.run(saved)
-    assert (status, out, "iconv -f UTF-16" in err) == (1, "", True)
+    assert (status, out, "iconv" in err) == (1, "", True)
     shown = " ".join(report.text(ENTRIES, saved).split())
-    assert ("3 requests" in shown, "iconv -f UTF-16" in shown) == (True, True)
+    assert ("3 requests" in shown, "iconv" in shown) == (True, True)
 
 
 @pytest.mark.parametrize("log_format", ["json", "text"])
