@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Callable
 
@@ -28,7 +27,7 @@ from .gate.sharing import Sharing
 from .gpu.device import open_device
 from .gpu.wiring import GpuParts
 from .host import sigterm, workers
-from .host.concurrency import clock_of, in_background, off_the_loop, weakly
+from .host.concurrency import Threads, clock_of, off_the_loop
 from .host.holds import watch_thread_pools
 from .request.classify import Assessor
 from .request.context import current
@@ -62,7 +61,9 @@ class Runtime:
         warn_of_misses = functools.partial(log.warn, "cache_misses", _CACHE_MISSES)
         self.controller.limits.conversations.on_misses = warn_of_misses
         hook = configuration.hooks.on_memory_pressure
-        gpu = GpuParts(configuration.device, configuration.consumers, hook, self.controller, log)
+        self._threads = threads = Threads()
+        device, consumers = configuration.device, configuration.consumers
+        gpu = GpuParts(device, consumers, hook, self.controller, log, threads)
         self._link, self._gpu = link, gpu
         if link is not None and gpu.watch is not None:
             link.cards = gpu.watch.cards
@@ -96,9 +97,8 @@ class Runtime:
         )
         self.admin = Admin(self.status, self._commands)
         self.destinations = Destinations(self.services, self.admin, self.routes)
-        self._stopped = threading.Event()
         # It must not refer to us, or it would keep the app from being collected.
-        stops = (self._stopped.set, gpu.threads.stop, *([link.stop] if link else []))
+        stops = (threads.stop, link.stop) if link else (threads.stop,)
         self.stop_threads = functools.partial(_call_all, stops)
 
     async def start(self) -> None:
@@ -111,25 +111,15 @@ class Runtime:
         if self._link is not None:
             await asyncio.wrap_future(self._link.start())
             await off_the_loop("secret", self._agree_on_secret)
-            self._repeat("secret", _AGREE_ON_SECRET_EVERY, self._agree_on_secret)
+            self._threads.repeat("secret", self._agree_on_secret)
         if settings.config is not None:
             self._watcher = reload.Watcher(settings.config, configuration.keywords)
-            self._repeat("config", _READ_FILE_EVERY, self._read_file)
+            self._threads.repeat("config", self._read_file)
         drains = settings.drain_on_sigterm and sigterm.listen(controller)
         rules, app = controller.gate.rules, self.services.app
         announce(configuration, self._engine, rules, app, self.routes, drains)
 
-    def _repeat(self, name: str, seconds: float, method: Callable[[], None]) -> None:
-        """In a thread that keeps neither us nor the app alive."""
-        stopped, call = self._stopped, weakly(method, None)
-
-        def repeat() -> None:
-            while not stopped.wait(seconds):
-                call()
-
-        in_background(name, repeat)
-
-    def _agree_on_secret(self) -> None:
+    def _agree_on_secret(self) -> float:
         """So that all workers give a tenant the same pseudonym, and count it as one. A store can
         be down at the start, or lose its data."""
         services, link = self.services, self._link
@@ -139,14 +129,15 @@ class Runtime:
                 if secret != services.classifier.secret:
                     with self.controller.lock:
                         services.classifier = services.classifier.renewed(services.settings, secret)
+        return _AGREE_ON_SECRET_EVERY
 
     async def stop(self) -> None:
         sigterm.stop_listening(self.controller)
         self._engine.stop()
         if self._leases is not None:
             self._leases.release_all()
-        self._gpu.stop()
         self.stop_threads()
+        self._gpu.stop()
         with anyio.CancelScope(shield=True):
             await self._give_up_calls()
             if self._link is not None:
@@ -181,9 +172,10 @@ class Runtime:
 
     # The file
 
-    def _read_file(self) -> None:
+    def _read_file(self) -> float:
         if (read := self._watcher.poll()) is not None:
             self.reload(read)
+        return _READ_FILE_EVERY
 
     def reload(self, read: Settings | SettingsError) -> None:
         if isinstance(read, SettingsError):

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import converse, in_virtual_time
 from asgi_admission.simulation.replay import Replay, default_limits
 from asgi_admission.simulation.traffic import Turn, agent, chat_traffic, ended_between
 
 from .peers.figures import print_table
+from .playback import converse, in_virtual_time
 from .replay import CARDS, gated
 
 PLOT = Path(__file__).parents[1] / "docs" / "agents.svg"

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from asgi_admission import AdmissionMiddleware
 from asgi_admission.simulation import batch
-from asgi_admission.simulation.playback import ask
 from asgi_admission.simulation.replay import PERMITS
 from asgi_admission.simulation.traffic import Request
+
+from .playback import ask
 
 CARDS = {"A100": batch.A100, "H100": batch.H100}
 

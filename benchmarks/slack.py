@@ -5,9 +5,9 @@ import random
 
 from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import in_virtual_time
 from asgi_admission.simulation.traffic import tokens_a_second
 
+from .playback import in_virtual_time
 from .replay import flood, gated
 
 SEATS, CLIENTS = 32, 48

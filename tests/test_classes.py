@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from asgi_admission import AdmissionMiddleware, Demand
 from asgi_admission.config.keys import key_digest
-from asgi_admission.simulation.playback import in_virtual_time
+from benchmarks.playback import in_virtual_time
 
 from .engine_adapters import vllm_double
 from .engine_adapters.conftest import one_quick_server  # noqa: F401

@@ -10,7 +10,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from asgi_admission import AdmissionMiddleware, MemoryReading
-from asgi_admission.simulation.playback import in_virtual_time
+from benchmarks.playback import in_virtual_time
 from tests.harness import QUESTION, Call, HeldApp, client_of
 from tests.processes import ROOT
 from tests.programs import needs_program

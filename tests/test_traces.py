@@ -7,11 +7,11 @@ import pytest
 
 from asgi_admission.simulation.batch import A100, H100, Batch, Sequence
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import in_virtual_time, play
 from asgi_admission.simulation.traffic import Request, tokens_a_second
 from benchmarks.overload.baselines import best_fixed, served
 from benchmarks.overload.classes import beside_a_job
 from benchmarks.overload.one_class import ours
+from benchmarks.playback import in_virtual_time, play
 from benchmarks.replay import arrivals, gated, shuffled
 
 

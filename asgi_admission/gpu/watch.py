@@ -5,14 +5,12 @@ import contextlib
 import math
 import threading
 import time
-import weakref
-from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
 
 import anyio
 
 from ..controller import Controller
-from ..host.concurrency import in_background, running_future
+from ..host.concurrency import Threads, running_future
 from ..telemetry.log import Log
 from .device import Device
 from .sample import DeviceError, Sample
@@ -23,41 +21,6 @@ _IDLE_PAUSE = 1.0  # a newcomer asks for a reading of its own
 _SHORTEST_PAUSE = 0.005
 _NEWCOMERS_PATIENCE = 0.05
 STARTING_PATIENCE = 0.25  # after it, only gated requests wait for the first reading
-
-
-class Threads:
-    """Repeats steps in the background until `stop`.
-
-    A step's object is held only while the step runs. It leads to the app's hooks and so to the
-    app, which must be free to be collected: without a lifespan, that is what calls `stop`.
-    """
-
-    def __init__(self) -> None:
-        self.stopped = threading.Event()
-        self._wakeups: list[threading.Event] = []
-
-    def repeat(
-        self, name: str, step: Callable[[], float | None], wakeup: threading.Event, gap: float = 0
-    ) -> None:
-        """`step` is a method that returns the longest pause. `wakeup` shortens that to `gap`."""
-        self._wakeups.append(wakeup)
-        weak_step = weakref.WeakMethod(step)
-
-        def run() -> None:
-            wakeup.clear()
-            while not self.stopped.is_set() and (method := weak_step()):
-                pause = method()
-                del method
-                wakeup.wait(pause)
-                self.stopped.wait(gap)
-                wakeup.clear()
-
-        in_background(name, run)
-
-    def stop(self) -> None:
-        self.stopped.set()
-        for wakeup in self._wakeups:
-            wakeup.set()
 
 
 class Watch:

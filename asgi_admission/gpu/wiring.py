@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..controller import Controller
+from ..host.concurrency import Threads
 from ..telemetry.log import Log
 from .device import Device, NvmlInBackground
 from .reclaim import Evictor, OnPressure, Reclaimer
-from .watch import Threads, Watch
+from .watch import Watch
 
 if TYPE_CHECKING:
     from .neighbours import Consumer
@@ -21,11 +22,12 @@ class GpuParts:
         hook: OnPressure | None,
         controller: Controller,
         log: Log,
+        threads: Threads,
     ) -> None:
-        memory, self.threads = controller.limits.memory, Threads()
+        memory = controller.limits.memory
         if device is None and consumers is not None:
             device = NvmlInBackground()  # only to show what the neighbours hold
-        watch = self.watch = Watch(device, controller, log, self.threads) if device else None
+        watch = self.watch = Watch(device, controller, log, threads) if device else None
         self.evictor: Evictor | None = None
         self.reclaimer: Reclaimer | None = None
         if watch is not None and consumers is not None:
@@ -43,6 +45,5 @@ class GpuParts:
                 part.start()
 
     def stop(self) -> None:
-        self.threads.stop()
         if self.watch is not None:
             self.watch.release_readers()

@@ -78,6 +78,45 @@ def weakly(method: Callable[..., T], otherwise: T) -> Callable[..., T]:
     return lambda *arguments: alive(*arguments) if (alive := weak()) else otherwise
 
 
+class Threads:
+    """Repeats steps in the background until `stop`.
+
+    A step's object is held only while the step runs. It leads to the app's hooks and so to the
+    app, which must be free to be collected: without a lifespan, that is what calls `stop`.
+    """
+
+    def __init__(self) -> None:
+        self.stopped = threading.Event()
+        self._wakeups: list[threading.Event] = []
+
+    def repeat(
+        self,
+        name: str,
+        step: Callable[[], float | None],
+        wakeup: threading.Event | None = None,
+        gap: float = 0,
+    ) -> None:
+        """`step` is a method that returns the longest pause. `wakeup` shortens that to `gap`."""
+        self._wakeups.append(wakeup := wakeup or threading.Event())
+        weak_step = weakref.WeakMethod(step)
+
+        def run() -> None:
+            wakeup.clear()
+            while not self.stopped.is_set() and (method := weak_step()):
+                pause = method()
+                del method
+                wakeup.wait(pause)
+                self.stopped.wait(gap)
+                wakeup.clear()
+
+        in_background(name, run)
+
+    def stop(self) -> None:
+        self.stopped.set()
+        for wakeup in self._wakeups:
+            wakeup.set()
+
+
 def clock_of(loop: asyncio.AbstractEventLoop) -> Clock:
     """uvloop's own is the same clock, but in whole milliseconds and stopped within a callback."""
     return loop.time if isinstance(loop, asyncio.BaseEventLoop) else time.monotonic

@@ -26,7 +26,7 @@ class Request:
     max_tokens: int | None = None
     pause: float = 0  # after its client's request before
     blocks: Sequence[int] = ()  # as in `batch.Sequence`. With none, it shares nothing
-    # For `playback`; and for `replay`, fields of its ticket.
+    # What it sends to an app; and for `replay`, fields of its ticket.
     headers: dict[str, object] = field(default_factory=dict)
     body: dict[str, object] = field(default_factory=dict)
     ticket: dict[str, Any] = field(default_factory=dict)

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import in_virtual_time, play
 from asgi_admission.simulation.replay import PERMITS
 from asgi_admission.simulation.traffic import ended_between, tokens_a_second
 
+from ..playback import in_virtual_time, play
 from ..replay import CARDS, arrivals, flood, gated, shuffled, spread, usual_capacity
 from .baselines import highest_cap, served
 

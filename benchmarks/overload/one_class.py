@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import in_virtual_time, play
 from asgi_admission.simulation.traffic import ended_between, tokens_a_second
 
+from ..playback import in_virtual_time, play
 from ..replay import CARDS, at_load, capacity, gated, shuffled, spread, usual_capacity
 from .baselines import best_fixed, served
 

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from asgi_admission.simulation.playback import in_virtual_time
-
+from ..playback import in_virtual_time
 from .clients import Clients
 from .networks import InVirtualTime, OverSockets
 from .plans import plans

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from asgi_admission.admin.worker import MirrorStatus, sum_of_mirrors
 from asgi_admission.simulation.batch import H100, Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import converse
 from asgi_admission.simulation.traffic import Turn, agent
+from benchmarks.playback import converse
 from tests.engine_adapters.conftest import one_quick_server  # noqa: F401
 from tests.engine_adapters.test_cache import llama_on_vllm
 from tests.harness import until

@@ -7,8 +7,8 @@ from unittest import mock
 
 from asgi_admission import AdmissionMiddleware
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import converse, in_virtual_time
 from asgi_admission.telemetry.log import FORMATS, Log
+from benchmarks.playback import converse, in_virtual_time
 
 from .logs import event
 

@@ -8,9 +8,9 @@ from asgi_admission import AdmissionMiddleware
 from asgi_admission.cli.report.cache import REMEMBERED_CONVERSATIONS, History
 from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import converse, in_virtual_time
 from asgi_admission.simulation.traffic import Turn, agent
 from asgi_admission.telemetry.entries import LoggedRequest
+from benchmarks.playback import converse, in_virtual_time
 
 from .logs import event, gave_up, refused, request, started
 

@@ -17,9 +17,9 @@ from asgi_admission.cli.top.client import Poller
 from asgi_admission.cli.top.view import View
 from asgi_admission.simulation.batch import Batch
 from asgi_admission.simulation.engine import SimulatedEngine
-from asgi_admission.simulation.playback import in_virtual_time, play
 from asgi_admission.simulation.traffic import chat_traffic
 from asgi_admission.telemetry.status import LimitStatus, NotHolding, ServerStatus
+from benchmarks.playback import in_virtual_time, play
 from tests.admin.test_cache import agents_done
 from tests.engine_adapters import vllm_double
 from tests.engine_adapters.conftest import one_quick_server  # noqa: F401

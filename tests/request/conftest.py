@@ -1,6 +1,6 @@
 import pytest
 
-from asgi_admission.simulation.playback import VirtualLoop
+from benchmarks.playback import VirtualLoop
 
 
 def virtual_loop():

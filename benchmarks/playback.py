@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from starlette.types import ASGIApp, Message
 
-from .engine import BLOCKS, CHARACTERS_A_TOKEN, CHAT
-from .traffic import Request, seeming_tokens
+from asgi_admission.simulation.engine import BLOCKS, CHARACTERS_A_TOKEN, CHAT
+from asgi_admission.simulation.traffic import Request, seeming_tokens
 
 _CACHED = re.compile(rb'"simulated_hits": ?(\d+)')
 _Result = TypeVar("_Result")
