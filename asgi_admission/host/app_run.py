@@ -138,6 +138,7 @@ class AppRun(Struct, eq=False):
         if not (is_resuming or is_shielded(target)):
             target.cancel()
             self._was_cut, self._owes_a_cancel = True, not self.may_clean_up
+            awaited = None  # it may be a task, which would clean up if we waited for it
         if not self._owes_a_cancel:
             self._set_timer(CLEAN_UP_SECONDS, self.cancel)
         elif awaited is None:

@@ -107,3 +107,18 @@ async def test_a_cancel_waits_for_the_end_of_a_shield_and_for_a_result(may_clean
     await run.task
     run.spare()
     assert steps == [*expected, None]
+
+
+async def test_where_nothing_may_clean_up_neither_does_a_task_that_the_app_awaits():
+    async def work():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.Event().wait()
+
+    run = AppRun(lambda _: None, may_clean_up=False)
+    run.task = asyncio.create_task(run.run(lambda: asyncio.gather(work())))
+    await turns(2)
+    run.cancel()
+    await turns()
+    assert (run.task.done(), run.error) == (True, None)
