@@ -18,6 +18,7 @@ from .frames import (
     awaited_by,
     chain_of_base_http,
     generator_of,
+    groups_around_the_shield,
     is_parked,
     is_shielded,
     plain_generator_in,
@@ -139,6 +140,9 @@ class AppRun(Struct, eq=False):
             target.cancel()
             self._was_cut, self._owes_a_cancel = True, not self.may_clean_up
             awaited = None  # it may be a task, which would clean up if we waited for it
+        elif awaited is not None and not is_resuming:
+            for scope in groups_around_the_shield(target):  # it may be waiting for their children
+                scope.cancel()
         if not self._owes_a_cancel:
             self._set_timer(CLEAN_UP_SECONDS, self.cancel)
         elif awaited is None:

@@ -36,11 +36,18 @@ def chain_of_base_http(task: asyncio.Task[Any]) -> list[Any]:
 
 def is_shielded(task: asyncio.Task[Any]) -> bool:
     """By an anyio cancel scope."""
-    states = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
-    scope = getattr(states.get(task), "cancel_scope", None)
-    while scope is not None and not scope.shield:
-        scope = getattr(scope, "_parent_scope", None)
-    return scope is not None
+    return any(scope.shield for scope in _scopes_of(task))
+
+
+def groups_around_the_shield(task: asyncio.Task[Any]) -> Iterator[Any]:
+    """The cancel scopes of its own anyio task groups that have children, outside any shield."""
+    for scope in reversed(list(_scopes_of(task))):
+        if scope.shield:
+            return
+        inner = getattr(scope, "_child_scopes", ())
+        members = {*getattr(scope, "_tasks", ()), *map(_host_of, inner)}
+        if _host_of(scope) is task and members - {task}:
+            yield scope
 
 
 def awaited_by(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
@@ -70,6 +77,19 @@ def plain_generator_in(generator: Any) -> Any:
 def is_parked(generator: Any) -> bool:
     """At a `yield`."""
     return bool(generator and generator.ag_frame and not generator.ag_running)
+
+
+def _scopes_of(task: asyncio.Task[Any]) -> Iterator[Any]:
+    """anyio's cancel scopes, from the innermost, on through those of the task's own group."""
+    states = getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
+    scope = getattr(states.get(task), "cancel_scope", None)
+    while scope is not None:
+        yield scope
+        scope = getattr(scope, "_parent_scope", None)
+
+
+def _host_of(scope: Any) -> Any:
+    return getattr(scope, "_host_task", None)
 
 
 def _generators_in(frames: Iterable[FrameType]) -> Iterator[Any]:

@@ -132,6 +132,28 @@ async def test_behind_base_http_our_cancel_still_respects_a_shield(log):
     assert await seconds_after_leaving(gated(endpoint, "inside")) == 5
 
 
+@pytest.mark.parametrize("position", POSITIONS)
+async def test_a_shield_does_not_cover_the_children_of_a_group_around_it(log, position):
+    fed = asyncio.Event()
+
+    async def feed():
+        try:
+            with anyio.move_on_after(200):
+                await asyncio.sleep(100)
+        finally:
+            fed.set()
+
+    async def endpoint(_):
+        async with anyio.create_task_group() as group:
+            group.start_soon(feed)
+            with anyio.CancelScope(shield=True):  # as around a thread that reads what is fed
+                await fed.wait()
+        await asyncio.sleep(100)
+
+    assert await seconds_after_leaving(gated(endpoint, position)) == 1
+    assert (log.only()["outcome"], log.only()["error_type"]) == ("disconnected", None)
+
+
 async def polls(receive):
     while not current_request().disconnected:
         await asyncio.sleep(0.05)
