@@ -133,22 +133,21 @@ class AppRun(Struct, eq=False):
         target = self.task if target.done() else target
         if target.done() or not self._owes_a_cancel:
             return
-        awaited = awaited_by(target)
-        # A result that has come would be lost.
-        is_resuming = target is asyncio.current_task() or (awaited is not None and awaited.done())
-        if not (is_resuming or is_shielded(target)):
-            target.cancel()
-            self._was_cut, self._owes_a_cancel = True, not self.may_clean_up
-            awaited = None  # it may be a task, which would clean up if we waited for it
-        elif awaited is not None and not is_resuming:
+        loop, awaited = target.get_loop(), awaited_by(target)
+        if target is asyncio.current_task() or (awaited is not None and awaited.done()):
+            loop.call_soon(self._deliver, target)  # a result that has come would be lost
+        elif is_shielded(target):
             for scope in groups_around_the_shield(target):  # it may be waiting for their children
                 scope.cancel()
-        if not self._owes_a_cancel:
-            self._set_timer(CLEAN_UP_SECONDS, self.cancel)
-        elif awaited is None:
-            target.get_loop().call_soon(self._deliver, target)
+            after_its_step = loop.call_soon if awaited is None else awaited.add_done_callback
+            after_its_step(lambda *_: self._deliver(target))
         else:
-            awaited.add_done_callback(lambda _: self._deliver(target))
+            target.cancel()
+            self._was_cut, self._owes_a_cancel = True, False
+            if self.may_clean_up:
+                self._set_timer(CLEAN_UP_SECONDS, self.cancel)
+            else:
+                loop.call_soon(self.cancel)
 
     def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
         if self._grace is not None:
