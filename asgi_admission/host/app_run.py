@@ -34,6 +34,7 @@ class AppRun(Struct, eq=False):
     is_overdue: bool = False  # it was told to stop, and its grace is over
     error: BaseException | None = None
     may_clean_up: bool = True  # else every `await` is cancelled, also a background task's
+    _has_begun: bool = False
     _is_spared: bool = False
     _is_cancelled_by_server: bool = False
     _owes_a_cancel: bool = False
@@ -44,7 +45,7 @@ class AppRun(Struct, eq=False):
     _context: contextvars.Context | None = None
 
     async def run(self, app: Callable[[], Awaitable[None]]) -> None:
-        failure = None
+        failure, self._has_begun = None, True
         try:
             await app()
             if self._generator is not None and is_parked(self._generator):
@@ -134,8 +135,9 @@ class AppRun(Struct, eq=False):
         if target.done() or not self._owes_a_cancel:
             return
         loop, awaited = target.get_loop(), awaited_by(target)
-        if target is asyncio.current_task() or (awaited is not None and awaited.done()):
-            loop.call_soon(self._deliver, target)  # a result that has come would be lost
+        has_a_result = awaited is not None and awaited.done()  # which would be lost
+        if has_a_result or target is asyncio.current_task() or not self._has_begun:
+            loop.call_soon(self._deliver, target)
         elif is_shielded(target):
             for scope in groups_around_the_shield(target):  # it may be waiting for their children
                 scope.cancel()

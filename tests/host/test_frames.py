@@ -122,3 +122,15 @@ async def test_where_nothing_may_clean_up_neither_does_a_task_that_the_app_await
     run.cancel()
     await turns()
     assert (run.task.done(), run.error) == (True, None)
+
+
+async def test_our_cancel_before_the_apps_first_step_is_not_taken_for_the_servers():
+    """On uvloop, a timer can fire before a task that was made earlier has begun."""
+    endings = []
+    run = AppRun(endings.append)
+    run.task = asyncio.create_task(run.run(asyncio.Event().wait))
+    run.cancel()
+    await asyncio.wait([run.task])
+    run.note_end()
+    run.spare()
+    assert endings == [None]
