@@ -142,7 +142,11 @@ def _environment(known: Collection[str]) -> dict[str, Any]:
             table = nested
             for name in place[:-1]:  # past a bad table, which is reported, the value is dropped
                 table = inner if isinstance(inner := table.setdefault(name, {}), dict) else {}
-            table[place[-1]] = _decoded(text) if place[0] in TABLES and len(place) < 3 else text
+            is_table = place[0] in TABLES and place[2:] in ((), ("headers",))
+            earlier, given = table.get(place[-1]), _decoded(text) if is_table else text
+            if isinstance(earlier, dict) and isinstance(given, dict):
+                given = earlier | given
+            table[place[-1]] = given
     return nested
 
 

@@ -119,13 +119,20 @@ def test_what_is_no_class_or_tenant_is_taken_whole(monkeypatch, from_file):
     assert (settings.tenant_weights, settings.classes["c"].headers) == ({"b": 2}, {"x-b": "2"})
 
 
-def test_variables_may_each_hold_a_part_of_one_class(monkeypatch):
-    monkeypatch.setenv("ADMISSION_CLASSES", '{"Low-Cost": {"priority": 1, "max_queue": 1}}')
+@pytest.mark.parametrize("name", ["Low-Cost", "low_cost"])
+def test_variables_may_each_hold_a_part_of_one_class(monkeypatch, name):
+    monkeypatch.setenv("ADMISSION_CLASSES", f'{{"{name}": {{"priority": 1, "max_queue": 1}}}}')
     monkeypatch.setenv("ADMISSION_CLASSES__LOW_COST", '{"reserved": 2}')
     monkeypatch.setenv("ADMISSION_CLASSES__LOW_COST__MAX_QUEUE", "3")
     assert Settings().model_dump(exclude_defaults=True) == {
-        "classes": {"low-cost": {"priority": 1, "reserved": 2, "max_queue": 3}}
+        "classes": {name.lower(): {"priority": 1, "reserved": 2, "max_queue": 3}}
     }
+
+
+def test_variables_may_each_hold_some_of_a_classs_headers(monkeypatch):
+    monkeypatch.setenv("ADMISSION_CLASSES__C__HEADERS", '{"x-a": "1"}')
+    monkeypatch.setenv("ADMISSION_CLASSES__C__HEADERS__X_B", "2")
+    assert Settings().classes["c"].headers == {"x-a": "1", "x-b": "2"}
 
 
 def test_a_variable_that_is_no_table_is_named_though_another_adds_to_it(monkeypatch):
