@@ -106,7 +106,8 @@ def _given(settings: Settings, names: str) -> Iterator[tuple[str, Any]]:
     """Each value of these settings that is not the default, after the words that name it."""
     for kind, _, name in (each.rpartition(".") for each in names.split()):
         for table, holder in getattr(settings, kind).items() if kind else [("", settings)]:
-            if (value := getattr(holder, name)) != type(holder).model_fields[name].default:
+            default = type(holder).model_fields[name].default
+            if (value := getattr(holder, name)) not in (default, {}):
                 subject = f"[{kind}.{table}] {name}" if kind else PREFIX + name.upper()
                 yield subject, value.get_secret_value() if name == "admin_token" else value
 

@@ -86,6 +86,7 @@ def test_a_setting_without_effect_is_named(from_file, text, start):
         "max_concurrent = 3\n" + A + "priority = 1\npreemptible = true\nreserved = 2",
         A + "routes = '/x'\n[classes.b]\nmodels = 'm'\n[classes.c]\nmodels = 'm, o'",
         f"[classes.a]\ntenants = 't'\n[tenants.t]\nkeys = '{KEY}'",
+        "tenant_weights = {}",
     ],
 )
 def test_sound_settings_get_no_warning(from_file, text):
