@@ -15,10 +15,7 @@ from .errors import CommandError
 from .wording import counted
 
 _BATCH = 250  # few enough to stay in the processor's cache
-_TO_UTF_8 = (
-    "A log must be UTF-8, or UTF-16 with a byte order mark, plain or under gzip. Convert any other "
-    "with iconv, and unpack other compression with xzcat or the like."
-)
+_TO_TEXT = "Unpack any compression but gzip first, with xzcat or the like."
 _TO_LINES = (
     "Each entry must end a line, as the middleware writes it. Split one large JSON document: an "
     "array with jq -c '.[]', Loki's answer with jq -r '.data.result[].values[][1]', or "
@@ -65,7 +62,7 @@ class Logs:
         if self.account.lines == self.account.skipped_lines > 0:
             lines = counted(self.account.lines, "line")
             raise CommandError(
-                f"found no entry of the admission log in {lines}. {_TO_UTF_8} {_TO_LINES}", 1
+                f"found no entry of the admission log in {lines}. {_TO_TEXT} {_TO_LINES}", 1
             )
 
 
@@ -88,4 +85,4 @@ def doubts_about(account: InputAccount) -> Iterator[str]:
     for name in account.damaged_files:
         yield f"{name} is cut short or damaged; read up to there."
     for name in account.files_without_entries:
-        yield f"{name} has no entry of the admission log. {_TO_UTF_8}"
+        yield f"{name} has no entry of the admission log. {_TO_TEXT}"

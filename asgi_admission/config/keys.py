@@ -18,6 +18,7 @@ _KEY_PREFIX = re.compile(
 )
 _UNBROKEN = re.compile(r"[a-z0-9]{16,}|[0-9a-f]{8}-[0-9a-f-]{27}", re.IGNORECASE)
 _BETWEEN_ADDRESSES = re.compile(r'[\s,;="\[\]]+')
+_LOGIN = re.compile(r"(?<=://)\S*@")
 _WORD = re.compile(r"(?:bearer\s+)?[\w.+/~-]+", re.IGNORECASE)
 
 
@@ -72,4 +73,5 @@ def looks_like_key(text: str, *, may_be_an_id: bool = False) -> bool:
 
 
 def without_keys(text: str) -> str:
+    text = _LOGIN.sub(f"{HIDDEN}@", text)
     return _WORD.sub(lambda word: HIDDEN if looks_like_key(word[0]) else word[0], text)

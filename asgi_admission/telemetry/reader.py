@@ -57,11 +57,9 @@ class InputAccount(msgspec.Struct):
 def read_entries(name: str, file: io.BufferedReader, account: InputAccount) -> Iterator[LogEntry]:
     """In the order of their lines. Of a line over `MAX_LINE`, only its end is looked at."""
     unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-    text = io.TextIOWrapper(unpacked, "utf-8")
+    text = io.TextIOWrapper(unpacked, "utf-8-sig", errors="replace")
     finder, lines, skipped = _Finder(account), account.lines, account.skipped_lines
     try:
-        # Given three bytes, it goes by the byte order mark alone. PowerShell's `>` writes UTF-16.
-        text.reconfigure(encoding=json.detect_encoding(unpacked.peek(3)[:3]), errors="replace")
         while line := text.readline(MAX_LINE):
             if line.startswith('{"time"'):  # as nearly every line of a plain log does
                 try:
@@ -71,7 +69,8 @@ def read_entries(name: str, file: io.BufferedReader, account: InputAccount) -> I
                 except _UNREADABLE:
                     pass
             if len(line) < MAX_LINE or line.endswith("\n"):
-                yield from finder.entries(finder.unindented(line.rstrip("\n")))
+                # Entries are ASCII. A rotation in place adds zeros, and so does UTF-16.
+                yield from finder.entries(finder.unindented(line.replace("\0", "").rstrip("\n")))
     except (EOFError, zlib.error, gzip.BadGzipFile):
         account.damaged_files.append(name)
     text.detach()  # the file is its caller's to close

@@ -16,7 +16,7 @@ from .run import ALLOWANCE, EVENTS, soak
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--requests", type=int, default=200_000, help="a fifth are the warm-up")
+    parser.add_argument("--requests", type=int, default=200_000, help="with the warm-up")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--servers", type=int, default=2, help="that share the requests")
     parser.add_argument("--virtual", action="store_true", help="in virtual time, with no sockets")

@@ -12,8 +12,8 @@ from .settings import AT_REST, MAX_BODY, PATIENCE_MS, POLICIES, TENANTS, TOKEN_B
 CLIENTS = 64
 _GIVE_UP_SECONDS = 30  # far beyond every timeout of the server's
 _MARK = re.compile(rb"<(\S+) (\d+) (\d+)>")  # the request, which run of the app, and which piece
+_MARKER_AFTER_AN_ERROR = re.compile(rb'(data: {"error": [^\n]*\n\n)data: \[DONE]')
 # One that reads on gets exactly one of these: the end of a stream, a whole reply, or an error.
-_MARKER_AFTER_AN_ERROR = re.compile(rb'(data: {"error": [^\n]*\n\n)data: \[DONE]\n\n')
 _ENDING = re.compile(rb'data: \[DONE]|{"choices":\[{"message"|{"error":')
 _SOUND_APPS = (
     "answers",

@@ -16,11 +16,10 @@ from .plans import plans
 from .server import ARRIVALS, LOG
 from .settings import METERED, POLICIES, TOKENS_A_MINUTE
 
-WARM_UP_SHARE = 0.2
 # What may grow. The gate's recent history varies in size, and the allocator keeps some of its peak.
 ALLOWANCE = {"tasks": 0, "descriptors": 0, "blocks": 3000, "resident_bytes": 8 << 20}
 # After a shorter warm-up than this, that history is still filling.
-_FULL_WARM_UP = 15_000
+_FULL_WARM_UP = 50_000
 _BLOCKS_A_REQUEST_WHILE_FILLING = 30
 _BLOCKS_OF_A_FULL_HISTORY = 90_000
 # RUN_TIMEOUT and cancels end holds, and some of the app's steps are slower than the target.
@@ -61,7 +60,7 @@ class Result(NamedTuple):
 
 def soak(seed, requests, faults=(), is_virtual=False, settle_seconds=10):
     """In virtual time, this process is the server, so it should have no other middleware."""
-    warm_up = int(requests * WARM_UP_SHARE)
+    warm_up = _FULL_WARM_UP if requests >= 2 * _FULL_WARM_UP else requests // 5
     allowance = dict(ALLOWANCE)
     if warm_up < _FULL_WARM_UP:
         filling = _BLOCKS_A_REQUEST_WHILE_FILLING * requests

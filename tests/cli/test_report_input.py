@@ -90,6 +90,8 @@ ENCODINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 with no bom": lambda text: text.encode("utf-16-be"),
+    "utf-16 appended": lambda text: text[:900].encode() + text[900:].encode("utf-16-le"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "no last newline": lambda text: text.rstrip().encode(),
@@ -114,15 +116,6 @@ def test_no_encoding_changes_the_figures(report):
         assert report.json(encode(as_log(ENTRIES))) == plain, name
     rewritten = (json.dumps(entry, sort_keys=True, ensure_ascii=False) for entry in ENTRIES)
     assert report.json("\n".join(rewritten)) == plain
-
-
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_utf_16_with_no_mark_gets_its_remedy_also_among_good_files(report, pack):
-    saved = pack(as_log(ENTRIES).encode("utf-16-be"))
-    status, out, err = report.run(saved)
-    assert (status, out, "iconv" in err) == (1, "", True)
-    shown = " ".join(report.text(ENTRIES, saved).split())
-    assert ("3 requests" in shown, "iconv" in shown) == (True, True)
 
 
 @pytest.mark.parametrize("log_format", ["json", "text"])

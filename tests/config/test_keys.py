@@ -87,3 +87,9 @@ def test_addresses_are_hidden_and_many_tenants_are_counted():
         ("t99", {"weight": 2}),
         ("(omitted)", 3),
     ]
+
+
+def test_a_url_in_the_wrong_setting_is_shown_without_its_login():
+    with pytest.raises(SettingsError) as raised:
+        Settings(max_queue="redis://user:hunter/2@cache:6379/0")
+    assert "is 'redis://***@cache:6379/0'" in str(raised.value)
