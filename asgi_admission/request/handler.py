@@ -171,7 +171,7 @@ class Handler:
             return self._connection_closed()
         life.body_read()
         encoding, hashes = account.caller.body_encoding(), services.controller.wants_pieces
-        has_steps = services.memory or services.charge or services.assessor.hook
+        has_steps = services.memory or services.charge or services.assessor.hook is not None
         if not has_steps and is_quick_to_read(body, encoding):
             prompt = read_prompt(body, scope["path"], encoding, hashes)
             account.describe(scope, prompt, self._route.demand)

@@ -339,3 +339,23 @@ async def test_a_fault_between_the_grant_and_the_app_gives_the_permit_back(log):
         await Call(stage.app, state=None)
     await stage.assert_clean()
     assert ending(log.only(request_id="a")) == ("failed", "exception", None)
+
+
+@pytest.mark.parametrize("more_chunks", [0, 3])
+async def test_a_finished_request_does_not_wait_for_the_garbage_collector(log, more_chunks):
+    requests = weakref.WeakSet()
+
+    async def app(scope, receive, send):
+        requests.add(current_request())
+        await send(start())
+        for left in range(more_chunks, -1, -1):
+            await send(chunk(token(), more=bool(left)))
+
+    middleware = AdmissionMiddleware(app)
+    gc.disable()
+    try:
+        await Call(middleware)
+        await turns()
+        assert (len(requests), log.only()["outcome"]) == (0, "completed")
+    finally:
+        gc.enable()

@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import Response
 
 from asgi_admission import AdmissionMiddleware
-from tests.harness import Call, HeldApp, block_the_loop, chunk, start, turns
+from tests.harness import Call, HeldApp, block_the_loop, chunk, start, turns, until
 
 from .test_clean_up import now
 from .test_endings import LAST, sends
@@ -137,8 +137,9 @@ async def test_a_large_body_is_held_once(log):
             call.upload(piece, more=True)
         call.upload(b"")
         await call
-        left, peak = tracemalloc.get_traced_memory()
+        await until(lambda: tracemalloc.get_traced_memory()[0] < MIB)  # a thread has read it
+        peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert int(call.body) == 20 * MIB + 12
-    assert (peak < 25 * MIB, left < MIB) == (True, True)
+    assert peak < 25 * MIB
