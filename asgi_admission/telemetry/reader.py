@@ -69,8 +69,9 @@ def read_entries(name: str, file: io.BufferedReader, account: InputAccount) -> I
                 except _UNREADABLE:
                     pass
             if len(line) < MAX_LINE or line.endswith("\n"):
-                # Entries are ASCII. A rotation in place adds zeros, and so does UTF-16.
-                yield from finder.entries(finder.unindented(line.replace("\0", "").rstrip("\n")))
+                # Entries are ASCII. A rotation in place adds zeros, and UTF-16 a mark too.
+                line = line.replace("\0", "").strip("\n\ufffd")
+                yield from finder.entries(finder.unindented(line))
     except (EOFError, zlib.error, gzip.BadGzipFile):
         account.damaged_files.append(name)
     text.detach()  # the file is its caller's to close

@@ -124,6 +124,7 @@ def test_an_export_as_indented_json_is_read(report, log_format):
     export = [json.loads(google(line)) for line in as_log(ENTRIES, log_format).splitlines()]
     array = json.dumps(export, indent=2)
     assert report.json(array) == report.json(array.replace("\n", "\r\n")) == plain
+    assert report.json(array.encode("utf-16")) == plain
     assert report.json("\n".join(json.dumps(entry, indent="\t") for entry in export)) == plain
     assert report.json("[\n" + ",\n".join(map(json.dumps, export)) + "\n]") == plain
     cut = report.json(array[:-30])
