@@ -117,13 +117,12 @@ class Lines:
 
     def count_start(self, ticket: Ticket) -> None:
         """While it is still in its line, if it has waited."""
-        own = ticket.line.request_class
-        own.last_turn = next(self._turns)
-        self.policies[own].starting(ticket, self.rules.cached_weight)
+        ticket.line.request_class.last_turn = next(self._turns)
+        self.policy_of(ticket).starting(ticket, self.rules.cached_weight)
         self._count_running(ticket.line, ticket.claim.permits)
 
     def count_end(self, ticket: Ticket, served: Served) -> None:
-        self.policies[ticket.line.request_class].ending(ticket, served, self.rules.cached_weight)
+        self.policy_of(ticket).ending(ticket, served, self.rules.cached_weight)
         self._count_running(ticket.line, -ticket.claim.permits)
 
     def _count_running(self, line: Line, permits: int) -> None:

@@ -77,7 +77,7 @@ class Response(Struct, eq=False, gc=False):
         kind, encoding = header(b"content-type", b""), header(b"content-encoding", b"")
         self._reader = ReplyReader(kind.decode("latin-1"), encoding.decode("latin-1"), choices)
         self.is_stream = self._reader.is_stream
-        self.is_plain_event_stream = self.is_stream and b"event-stream" in kind and not encoding
+        self.is_plain_event_stream = b"event-stream" in kind and not encoding
 
     def note_chunk(self, body: bytes, now: float) -> None:
         self.last_chunk_at = now
