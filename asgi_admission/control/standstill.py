@@ -38,5 +38,4 @@ class Standstill(Limit):
                 if now < waiter.arrived + STANDSTILL:
                     break
                 if waiter.line.request_class.rules.queue_timeout is None:
-                    lacks_memory = self._queue.aside.get(waiter) == "memory"
-                    yield waiter, "insufficient_memory" if lacks_memory else "queue_timeout"
+                    yield waiter, self._queue.aside.get(waiter, self).shortage or "queue_timeout"

@@ -40,7 +40,7 @@ class Gate:
         self._numbers = itertools.count(1)
         self._decided: list[Ticket] = []
         self._asking: set[Ticket] = set()
-        self._blocker: Blocker = "permit"
+        self._blocker: Limit = self.permits  # at which the pass last stopped
         self._preempt_for: tuple[Ticket, int] | None = None
         self._preempt_at = math.inf
         self._starved_running: set[Ticket] = set()
@@ -170,11 +170,13 @@ class Gate:
     def waiting_for(self, ticket: Ticket) -> Blocker | None:
         if ticket.state is not TicketState.WAITING:
             return None
-        if ticket in self.queue.aside:
-            return self.queue.aside[ticket]
-        if not ticket.line.tenant.is_open:
-            return "tenant"
-        return self._blocker if ticket.line.request_class.is_open else "class"
+        if limit := self._holding_back(ticket):
+            return limit.name
+        return "class" if ticket.line.tenant.is_open else "tenant"
+
+    def _holding_back(self, waiter: Ticket) -> Limit | None:
+        """None while its whole tenant or class is passed over."""
+        return self.queue.aside.get(waiter, self._blocker if waiter.line.is_open else None)
 
     # The pass
 
@@ -186,8 +188,7 @@ class Gate:
             for ticket in list(self.queue.requests):
                 self._start(ticket, now)
         while late := self.queue.timed_out(now):
-            for_memory = self.waiting_for(late) == "memory"
-            self._refuse(late, "insufficient_memory" if for_memory else "queue_timeout", now)
+            self._refuse(late, self._blame_shortage(late) or "queue_timeout", now)
         while True:
             has_called_back = self._review(now)
             while self.lines.has_next and self._move_one(now):
@@ -248,7 +249,7 @@ class Gate:
             case _, Answer.SKIP_CLASS:
                 self.lines.close(ticket.line.request_class)
             case limit, Answer.STEP_ASIDE:
-                self.queue.set_aside(ticket, limit.name)
+                self.queue.set_aside(ticket, limit)
                 limit.stepped_aside(ticket, now)
             case _, Answer.TOO_LATE:
                 self._refuse(ticket, "deadline", now)
@@ -256,7 +257,7 @@ class Gate:
 
     def _wait_for(self, limit: Limit, ticket: Ticket, most_urgent: Ticket, now: float) -> bool:
         """Whether a class with a reservation has moved all the same."""
-        self._blocker = limit.name
+        self._blocker = limit
         self._tell_of_hold(ticket, limit)
         for request_class in list(self.lines.open_with_reservation):
             if (entitled := self.lines.next_of(request_class)) is not ticket:
@@ -316,8 +317,8 @@ class Gate:
         if self.queue.is_over_its_share(ticket):
             code = "tenant_limit"
         elif is_overfull and displaced is None:
-            lacks_memory = self.waiting_for(ticket) == "memory" and not self.queue.size_for(own)
-            code = "insufficient_memory" if lacks_memory else "queue_full"
+            shortage = None if self.queue.size_for(own) else self._blame_shortage(ticket)
+            code = shortage or "queue_full"
         else:
             code = self._refusal(self._limits, ticket, now)
         if code:
@@ -328,6 +329,13 @@ class Gate:
             self._refuse(displaced, "displaced", now)
         return displaced is None
 
+    def _blame_shortage(self, waiter: Ticket) -> GateRefusal | None:
+        """Of one that can wait no longer, if what holds it back has a refusal of its own."""
+        if (limit := self._holding_back(waiter)) is None or limit.shortage is None:
+            return None
+        waiter.waited_for = limit.name
+        return limit.shortage
+
     def _let_wait(self, ticket: Ticket, now: float) -> None:
         if ticket.state is TicketState.WAITING:
             ticket.waited_for = ticket.waited_for or self.waiting_for(ticket)
@@ -337,8 +345,8 @@ class Gate:
     # Transitions
 
     def _start(self, ticket: Ticket, now: float) -> None:
-        if ticket.waited_for == "permit":
-            ticket.waited_for = self._blocker
+        if ticket.waited_for == Limit.name:  # which says the least
+            ticket.waited_for = self._blocker.name
         self._starved_went_last = ticket.is_starved
         if ticket.is_starved:
             self._starved_running.add(ticket)
@@ -360,8 +368,6 @@ class Gate:
 
     def _refuse(self, ticket: Ticket, code: GateRefusal, now: float) -> None:
         ticket.refusal = code
-        if code == "insufficient_memory":
-            ticket.waited_for = "memory"
         self._drop(ticket, TicketState.REFUSED, now)
         self._decided.append(ticket)
 

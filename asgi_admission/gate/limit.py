@@ -55,6 +55,7 @@ class Limit(Listener):
     """A request starts when every limit answers GO."""
 
     name: Blocker = "permit"  # what those whom it holds back are said to wait for
+    shortage: GateRefusal | None = None  # and their refusal if they can wait no longer, if its own
     look_at = math.inf  # when it needs a pass, even if nothing happens
     goes_by_class = False  # its WAIT says nothing about a waiter of another class
 

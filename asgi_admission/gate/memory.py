@@ -39,7 +39,7 @@ class Memory(Limit):
     A request that only another program's memory holds up steps aside, until it could fit again.
     """
 
-    name = "memory"
+    name, shortage = "memory", "insufficient_memory"
 
     def __init__(
         self, headroom: int, need_of: Callable[[Ticket], int | None], app_can_shed: bool = False
@@ -139,7 +139,7 @@ class Memory(Limit):
             self.look_at = self._aside_until.first_key()[0]
 
     def next_is_held(self, ticket: Ticket, by: Limit) -> None:
-        if by.name == "memory" and self._next is None and ticket not in self._waiting_leases:
+        if by.name == self.name and self._next is None and ticket not in self._waiting_leases:
             self._next = ticket
 
     def review(self, now: float) -> Iterator[Verdict]:

@@ -5,16 +5,17 @@ A waiter is in its line, or it stands aside, where it holds up nobody, until a l
 
 import math
 
+from .limit import Limit
 from .lines import Lines
 from .ranking import Key, Ranking
-from .ticket import Blocker, RequestClass, Ticket
+from .ticket import RequestClass, Ticket
 
 
 class Queue:
     def __init__(self, lines: Lines) -> None:
         self.requests: Ranking[Ticket] = Ranking()  # by arrival
         self.length = 0
-        self.aside: dict[Ticket, Blocker] = {}
+        self.aside: dict[Ticket, Limit] = {}
         self._lines = lines
         self._by_timeout: Ranking[Ticket] = Ranking()
         self._sharing_room: set[Ticket] = set()  # of classes with no `max_queue` of their own
@@ -39,9 +40,9 @@ class Queue:
         self.aside.pop(ticket, None)
         self._lines.remove(ticket)
 
-    def set_aside(self, ticket: Ticket, cause: Blocker) -> None:
-        self.aside[ticket] = cause
-        ticket.waited_for = ticket.waited_for and cause
+    def set_aside(self, ticket: Ticket, by: Limit) -> None:
+        self.aside[ticket] = by
+        ticket.waited_for = ticket.waited_for and by.name
         self._lines.remove(ticket)
 
     def call_back(self, ticket: Ticket) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from .limit import Answer, Limit, Verdict, go_if
 from .lines import Lines
+from .memory import Memory
 from .rules import Rules
 from .ticket import Blocker, GateRefusal, Served, Ticket, TicketState
 
@@ -67,9 +68,10 @@ class Sharing(Limit):
 
     def next_is_held(self, ticket: Ticket, by: Limit) -> None:
         """Its place is kept also while memory is missing, or others would take all."""
-        for_memory = by.name == "memory" and self._shares_memory and self.mode == "store"
+        lacks_memory = by.name == Memory.name
+        for_memory = lacks_memory and self._shares_memory and self.mode == "store"
         if (by is self or for_memory) and (not self.wanted or self.wanted in self.refused):
-            self._wanted, self.lacks_memory = ticket, by.name == "memory"
+            self._wanted, self.lacks_memory = ticket, lacks_memory
 
     def takes_over(self, newcomer: Ticket) -> bool:
         if self._wanted is newcomer:
@@ -139,7 +141,8 @@ class Sharing(Limit):
             lines.hold(ticket.line.request_class)
         else:
             self.refused.add(ticket)
-            self.name, self.lacks_memory = blocker, blocker == "memory"
+            self.name, self.lacks_memory = blocker, blocker == Memory.name
+            self.shortage = Memory.shortage if self.lacks_memory else None
 
     def take_newcomers(self) -> list[Ticket]:
         """No answers will come for them."""

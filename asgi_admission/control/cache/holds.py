@@ -153,7 +153,7 @@ class CacheLimit(Limit):
         if not self._has_overflowed:
             due = min(due, ticket.arrived + max(_ON_SUSPICION, 2 * self._patience.usual_run))
         self._by_due.put(ticket, (due, ticket.number))
-        if self._queue.aside.get(ticket) == self.name:
+        if self._queue.aside.get(ticket) is self:
             self.held.put(ticket, (*rank_of(ticket), due, ticket.number))
         self.look_at = min(self.look_at, now + _LOOK_EVERY)
 
