@@ -131,12 +131,14 @@ def _needing_another(settings: Settings, rules: Rules | None) -> Iterator[_Rule]
         yield "policy classes.policy", lambda policy: policy == "fifo", _FIFO
     if "priority" not in (*policies, rules and rules.policy):
         yield "priority_header", bool, "does not change the order, since no policy is priority."
-    if "fair" not in policies:
-        yield idle("tenant_weights tenants.weight", f" until {PREFIX}POLICY or a class's is fair")
-        if not any(each.tokens_per_minute for each in settings.tenants.values()):
-            yield idle("cached_weight", ": no policy is fair, and no tenant has tokens_per_minute")
+    has_quotas = any(each.tokens_per_minute for each in settings.tenants.values())
+    if "fair" not in policies and not has_quotas:
+        yield idle("cached_weight", ": no policy is fair, and no tenant has tokens_per_minute")
     if settings.cache_tokens == "off" or (rules and rules.cache_tokens is None):
-        yield idle("cache_wait classes.cache_wait", f", since {PREFIX}CACHE_TOKENS is off")
+        no_cache = f"{PREFIX}CACHE_TOKENS is off"
+        yield idle("cache_wait classes.cache_wait", f", since {no_cache}")
+        if "fair" not in policies:  # the cache, too, is shared by weight
+            yield idle("tenant_weights tenants.weight", f": no policy is fair, and {no_cache}")
     if limit := settings.max_concurrent:
         # A cap of its own still frees a tenant from the cap for all.
         has_cap_for_all = settings.tenant_max_concurrent or DEFAULT in settings.tenants

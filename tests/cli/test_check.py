@@ -9,6 +9,7 @@ from asgi_admission.cli import main
 FILE = """
 shared = "redis://:hush@localhost/0"
 admin_token = "hush"
+cache_tokens = "off"
 classify = "no_such_hooks:classify"
 [classes.batch]
 queue_timeout = "1h"

@@ -4,6 +4,7 @@ from asgi_admission.config.warnings import without_effect
 
 KEY = "key-3f9a0c1b22de"
 FAIR = "policy = 'fair'\n"
+NO_CACHE = "cache_tokens = 'off'\n"
 A = "[classes.a]\nmodels = ['m', 'n']\n"
 
 
@@ -39,14 +40,14 @@ A = "[classes.a]\nmodels = ['m', 'n']\n"
         ),
         ("observe = true\n[classes.a]", "[classes.a] can match no request"),
         ("max_queue = 0\nqueue_timeout = 5", "ADMISSION_QUEUE_TIMEOUT has no effect"),
-        (f"tenant_weights = '{KEY}=2'", "ADMISSION_TENANT_WEIGHTS has no effect"),
+        (NO_CACHE + f"tenant_weights = '{KEY}=2'", "ADMISSION_TENANT_WEIGHTS has no effect"),
         (FAIR + "tenant_weights = 'gold=2'", "Entry 1 of ADMISSION_TENANT_WEIGHTS names no"),
         (
             FAIR + "tenant_weights = 'a=2/b=1'",
             "Entry 1 of ADMISSION_TENANT_WEIGHTS seems to be two",
         ),
         (FAIR + f"tenant_weights = '{KEY}=2'\n[tenants.t]\nkeys = '{KEY}'", "Entry 1 of"),
-        ("[tenants.default]\nweight = 2", "[tenants.default] weight has no effect"),
+        (NO_CACHE + "[tenants.default]\nweight = 2", "[tenants.default] weight has no effect"),
         ("[tenants.t]", "[tenants.t] can match no request"),
         ("max_concurrent = 2\ntenant_max_concurrent = 3", "ADMISSION_TENANT_MAX_CONCURRENT is"),
         ("[classes.a]", "[classes.a] can match no request: it has no condition"),
@@ -86,7 +87,9 @@ def test_a_setting_without_effect_is_named(from_file, text, start):
         "max_concurrent = 3\n" + A + "priority = 1\npreemptible = true\nreserved = 2",
         A + "routes = '/x'\n[classes.b]\nmodels = 'm'\n[classes.c]\nmodels = 'm, o'",
         f"[classes.a]\ntenants = 't'\n[tenants.t]\nkeys = '{KEY}'",
-        "tenant_weights = {}",
+        NO_CACHE + "tenant_weights = {}",
+        f"cache_tokens = '1M'\ntenant_weights = '{KEY}=2'",  # the cache is shared by weight
+        "[tenants.default]\nweight = 2",  # and an engine may have one
     ],
 )
 def test_sound_settings_get_no_warning(from_file, text):
@@ -95,7 +98,7 @@ def test_sound_settings_get_no_warning(from_file, text):
 
 def test_many_tenants_with_one_mistake_get_one_warning(from_file):
     text = "".join(f"[tenants.t{number}]\nweight = 2\n" for number in range(100))
-    [warning] = without_effect(from_file(text), has_classify=True)
+    [warning] = without_effect(from_file(NO_CACHE + text), has_classify=True)
     assert warning.startswith("[tenants.t0] weight has no effect")
     assert warning.endswith("[tenants.t10] weight and 89 more.")
 
