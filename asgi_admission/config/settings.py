@@ -102,6 +102,9 @@ class Settings(BaseSettings):
     ] = None
 
     def __init__(self, **keywords: Any) -> None:
+        if options := [name for name in keywords if name.startswith("_")]:  # the library's own
+            places = f"keywords, {PREFIX}* variables and {PREFIX}CONFIG"
+            raise SettingsError(f"{options[0]} is not supported. Settings come from {places}.")
         try:
             super().__init__(**keywords)
             errors, conflicts = [], list(self._conflicts())

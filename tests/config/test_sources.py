@@ -210,3 +210,9 @@ def test_a_file_that_is_not_there_stops_a_start(file):
     os.mkfifo(file)
     with pytest.raises(SettingsError, match="not a regular file"):
         Settings(config=file)
+
+
+@pytest.mark.parametrize("option", ["_env_file", "_env_prefix", "_secrets_dir"])
+def test_an_option_of_pydantic_settings_is_refused_and_not_ignored(option):
+    with pytest.raises(SettingsError, match=f"{option} is not supported"):
+        Settings(**{option: "x"})
