@@ -79,6 +79,27 @@ async def test_a_shield_is_seen_from_outside_its_task_and_so_is_what_the_task_aw
     await task
 
 
+async def test_a_task_group_is_found_around_its_hosts_shield():
+    done, groups = asyncio.Event(), []
+
+    async def child():
+        with anyio.CancelScope():
+            await done.wait()
+
+    async def app():
+        async with anyio.create_task_group() as group:
+            groups.append(group.cancel_scope)
+            group.start_soon(child)
+            with anyio.CancelScope(), anyio.CancelScope(shield=True):
+                await done.wait()
+
+    task = asyncio.create_task(app())
+    await turns()
+    assert list(frames.groups_around_the_shield(task)) == groups
+    done.set()
+    await task
+
+
 @pytest.mark.parametrize(("may_clean_up", "expected"), [(True, [1, 2, 3, 5]), (False, [1, 2, 3])])
 async def test_a_cancel_waits_for_the_end_of_a_shield_and_for_a_result(may_clean_up, expected):
     steps, result, shielded = [], asyncio.Future(), asyncio.Event()
