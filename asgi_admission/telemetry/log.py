@@ -26,11 +26,19 @@ _PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
 _escaped = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
+def in_ascii(encoded: bytes) -> str:
+    """For msgspec's JSON, which escapes too little to be safe on a terminal."""
+    text = encoded.decode()
+    if text.isascii() and "\x7f" not in text:
+        return text
+    return re.sub("[^\0-~]+", lambda run: _escaped(run[0])[1:-1], text)
+
+
 def as_json(time: str, event: str, fields: Fields) -> str:
-    if isinstance(fields, Record):  # msgspec takes a tenth of the time, but escapes too little
+    if isinstance(fields, Record):  # msgspec takes a tenth of the time
         try:
-            if (line := msgspec.json.encode(fields).decode()).isascii() and "\x7f" not in line:
-                return f'{{"time":"{time}","event":"{event}",{line[1:]}'
+            line = in_ascii(msgspec.json.encode(fields))
+            return f'{{"time":"{time}","event":"{event}",{line[1:]}'
         except UnicodeEncodeError:  # half of a surrogate pair
             pass
     return _escaped({"time": time, "event": event, **_as_mapping(fields)})

@@ -2,13 +2,11 @@
 
 import argparse
 import itertools
-import json
-import re
 from collections.abc import Iterator
 
 import msgspec
 
-from ...telemetry.log import tell_operator
+from ...telemetry.log import in_ascii, tell_operator
 from ..errors import CommandError, option
 from ..output import add_output_arguments, as_json, open_view
 from ..reading import Logs, add_files_argument, doubts_about, lines_read
@@ -103,15 +101,7 @@ def _print_as_json(report: Report, tenants: Iterator[TenantRow]) -> None:
     print(figures.removesuffix("]\n}"), end="")
     separator = "\n    "
     while some := list(itertools.islice(tenants, _TENANTS_AT_ONCE)):
-        lines = _in_ascii(msgspec.json.Encoder().encode_lines(some))
+        lines = in_ascii(msgspec.json.Encoder().encode_lines(some))
         print(separator + lines.rstrip().replace("\n", ",\n    "), end="")
         separator = ",\n    "
     print("\n  ]\n}")
-
-
-def _in_ascii(encoded: bytes) -> str:
-    """JSON with escapes for all else, which is safe on a terminal."""
-    text = encoded.decode()
-    if text.isascii() and "\x7f" not in text:
-        return text
-    return re.sub("[^\0-~]+", lambda run: json.dumps(run[0])[1:-1], text)
