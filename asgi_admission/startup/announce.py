@@ -88,7 +88,7 @@ def _of_limits(
         return f"Requests to {where} are logged, and never wait."
     whose = f" for {engine.engine.name}" if "max_concurrent" in rules.from_engine else ""
     whose += " in all workers together" if scopes["max_concurrent"] == "shared" else ""
-    running = f"{rules.max_concurrent} requests to {where} run at once{whose}"
+    running = f"{rules.max_concurrent} requests run at once{whose}"
     parts = [
         f"At first {running}, and the limit is then found by trying more while requests wait"
         if rules.finds_limit
@@ -99,7 +99,7 @@ def _of_limits(
         rules.tpot_target and f"each token is due in {rules.tpot_target * 1000:g} ms",
         rules.classes and f"the classes are {some(list(rules.classes))}",
     ]
-    return "; ".join(part for part in parts if isinstance(part, str)) + "."
+    return f"Gated: {where}. " + "; ".join(part for part in parts if isinstance(part, str)) + "."
 
 
 def _of_cache(rules: Rules) -> Iterator[str]:
