@@ -41,7 +41,7 @@ class AppRun(Struct, eq=False):
     _was_cut: bool = False
     _generator: Any = None
     _plain_generator: tuple[Any, Hold] | None = None
-    _grace: asyncio.TimerHandle | None = None
+    _grace: asyncio.Handle | None = None
     _context: contextvars.Context | None = None
 
     async def run(self, app: Callable[[], Awaitable[None]]) -> None:
@@ -152,9 +152,16 @@ class AppRun(Struct, eq=False):
                 loop.call_soon(self.cancel)
 
     def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
+        """The callback comes after the tasks that are awake by then, which uvloop would pass:
+        while the loop was blocked, the app had no turn in which to hear the disconnect."""
+        loop = self.task.get_loop()
+
+        def join_the_ready() -> None:
+            self._grace = loop.call_soon(callback)
+
         if self._grace is not None:
             self._grace.cancel()
-        self._grace = self.task.get_loop().call_later(seconds, callback)
+        self._grace = loop.call_later(seconds, join_the_ready)
 
 
 def _close_in_a_thread(generator: Any, hold: Hold) -> None:

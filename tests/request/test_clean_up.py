@@ -1,10 +1,12 @@
 """Under ON_DISCONNECT=cancel, an app's clean-up runs, and work that goes on is cancelled."""
 
 import asyncio
+import time
 from importlib.metadata import version
 
 import anyio
 import pytest
+import uvloop
 from packaging.version import Version
 from starlette.applications import Starlette
 from starlette.background import BackgroundTask
@@ -14,7 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from asgi_admission import AdmissionMiddleware, current_request
-from tests.harness import CHAT, Call, chunk, start, token
+from tests.harness import CHAT, Call, chunk, start, token, turns
 
 from .test_endings import forever, until_disconnect
 
@@ -62,6 +64,31 @@ async def tokens():
     while True:
         yield token()
         await asyncio.sleep(0.1)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_an_app_that_blocks_the_loop_past_its_grace_still_hears_the_disconnect_first(run, log):
+    aborted = []
+
+    async def abort():
+        await turns(5)
+        aborted.append(True)
+
+    async def main():
+        async def chunks():
+            call.send_error = OSError()
+            yield token()
+            time.sleep(0.005)  # a step of the model
+            await asyncio.Event().wait()
+
+        async def endpoint(_):
+            return StreamingResponse(chunks(), background=BackgroundTask(abort))
+
+        call = Call(gated(endpoint, disconnect_grace="1ms"))
+        await call
+
+    run(main())
+    assert aborted == [True]
 
 
 async def test_the_background_task_of_a_thread_that_outlasts_the_grace_is_left_to_finish(log):
