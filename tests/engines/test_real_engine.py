@@ -151,7 +151,8 @@ def test_a_client_that_had_stopped_reading_is_stopped_too(engine):
     client = RawClient(engine.port, CHAT, body, "", small_window=True)
     client.socket.recv(1, socket.MSG_PEEK)
     eventually(lambda: engine.gauges()[0] == 1)
-    time.sleep(4)  # nothing outside the server shows that its send is blocked
+    # Nothing outside the server shows that its send is blocked, so another request counts steps.
+    ask(engine, CHAT, chat(max_tokens=30, ignore_eos=True))
     known = len(engine.lines())
     client.leave()
     line = assert_stopped(engine, eventually(lambda: engine.lines()[known:])[0]["request_id"])
