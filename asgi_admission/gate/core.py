@@ -170,7 +170,7 @@ class Gate:
     def waiting_for(self, ticket: Ticket) -> Blocker | None:
         if ticket.state is not TicketState.WAITING:
             return None
-        if limit := self._holding_back(ticket):
+        if (limit := self._holding_back(ticket)) is not None:
             return limit.name
         return "class" if ticket.line.tenant.is_open else "tenant"
 
